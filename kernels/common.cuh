@@ -1,0 +1,206 @@
+// What every CUDA kernel shares: tensors and launches on the host, numbers and the batch's table on
+// the device. A source exports a host function with TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, function).
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/extra/cuda/device_guard.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <cassert>
+#include <cstdint>
+#include <type_traits>
+
+// Stops the kernel and prints the message, as an index out of range does in PyTorch.
+#define C128_DEVICE_ASSERT(condition, message)                                          \
+  do {                                                                                  \
+    if (!(condition)) __assert_fail("c128: " message, __FILE__, __LINE__, __func__);    \
+  } while (0)
+
+namespace c128 {
+
+// ---- Numbers ----
+
+template <class A, class B>
+__host__ __device__ constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+// 2^x in one instruction, good to 2 ulp. Results under 2^-126 are zero.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// N neighbouring elements, moved by as few loads or stores as their size allows.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  T at[N];
+
+  __device__ __forceinline__ T& operator[](int i) { return at[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return at[i]; }
+};
+
+// Between float, __nv_bfloat16 and __half, rounding to nearest.
+template <class To, class From, int N>
+__device__ __forceinline__ Vector<To, N> convert(const Vector<From, N>& from) {
+  Vector<To, N> to;
+#pragma unroll
+  for (int i = 0; i < N; ++i) to[i] = static_cast<To>(static_cast<float>(from[i]));
+  return to;
+}
+
+// ---- The batch's table ----
+
+// One row of the table, int32 [B, 5]. Rows ascend in query_row.
+struct Sequence {
+  int32_t query_row;  // the row of its first query token
+  int32_t length;     // how many query tokens it has
+  int32_t position;   // of its first query token, within the sequence
+  int32_t key_row;    // the row of that token's own key
+  int32_t entry_row;  // the row of its entry 0
+
+  __device__ __forceinline__ bool covers(int64_t row) const {
+    return query_row <= row && row - query_row < length;
+  }
+};
+
+struct Table {
+  const Sequence* rows;
+  int32_t size;
+
+  // The last sequence that starts at or before `row`, or -1. Empty sequences share their start with
+  // the next one, so only the last can cover the row.
+  __device__ __forceinline__ int index_of(int64_t row) const {
+    int low = -1, high = size - 1;
+    while (low < high) {
+      const int middle = high - (high - low) / 2;
+      if (rows[middle].query_row <= row) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
+  // The sequence that covers `row`. For a row of padding, one that does not cover it.
+  __device__ __forceinline__ Sequence sequence_of(int64_t row) const {
+    const int index = index_of(row);
+    return index < 0 ? Sequence{} : rows[index];
+  }
+};
+
+// ---- Tensors ----
+
+using Tensor = tvm::ffi::TensorView;
+using OptionalTensor = tvm::ffi::Optional<Tensor>;
+
+template <class T>
+constexpr DLDataType dtype_of() {
+  using Element = std::remove_const_t<T>;
+  constexpr uint8_t code = std::is_same_v<Element, __nv_bfloat16> ? kDLBfloat
+                           : !std::is_integral_v<Element>         ? kDLFloat
+                           : std::is_signed_v<Element>            ? kDLInt
+                                                                  : kDLUInt;
+  return {code, 8 * sizeof(Element), 1};
+}
+
+template <class T>
+T* data(const Tensor& tensor) {
+  constexpr DLDataType expected = dtype_of<T>();
+  TVM_FFI_CHECK(tensor.dtype().code == expected.code && tensor.dtype().bits == expected.bits,
+                TypeError)
+      << "a tensor's dtype is not the one that the kernel was built for";
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+// Null for None.
+template <class T>
+T* data(const OptionalTensor& tensor) {
+  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
+}
+
+inline Table as_table(const Tensor& table) {
+  TVM_FFI_CHECK(table.ndim() == 2 && table.size(1) * sizeof(int32_t) == sizeof(Sequence) &&
+                    (table.numel() == 0 || table.is_contiguous()),
+                ValueError)
+      << "the table must be a contiguous [B, 5] tensor";
+  return {reinterpret_cast<const Sequence*>(data<const int32_t>(table)),
+          static_cast<int32_t>(table.size(0))};
+}
+
+// ---- Launches ----
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  // On Hopper the kernel may start while the one before it drains. It must then call
+  // await_earlier_kernels() before it touches global memory.
+  bool starts_early = false;
+};
+
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets a following kernel that starts early take its place on the SMs. It still awaits our end.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// PyTorch's current stream on a tensor's device, which is the current device while this lives.
+class Stream {
+ public:
+  explicit Stream(const Tensor& tensor)
+      : device_(tensor.device().device_id),
+        guard_(device_),
+        stream_(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_))) {}
+
+  cudaStream_t handle() const { return stream_; }
+
+  int multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
+
+  // Throws if the launch is refused. A grid of no blocks is no work.
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) const {
+    if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+    if (grid.shared_bytes > 0) {
+      TVM_FFI_CHECK_CUDA_ERROR(cudaFuncSetAttribute(
+          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    }
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const bool starts_early = grid.starts_early && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
+                                    stream_,     &early,       starts_early ? 1u : 0u};
+    TVM_FFI_CHECK_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+ private:
+  int attribute(cudaDeviceAttr which) const {
+    int value;
+    TVM_FFI_CHECK_CUDA_ERROR(cudaDeviceGetAttribute(&value, which, device_));
+    return value;
+  }
+
+  int device_;
+  tvm::ffi::CUDADeviceGuard guard_;
+  cudaStream_t stream_;
+};
+
+}  // namespace c128
