@@ -1,0 +1,1 @@
+"""DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""

@@ -1,0 +1,232 @@
+"""Compressed attention in plain PyTorch.
+
+q, out     [N, H, D]
+kv         [M, D]       q's dtype; addressed by the table's `key_row`
+entries    [E, D]       q's dtype, or None: `ratio` is then positive and means nothing
+sink       [H]          any floating dtype, or None
+cos, sin   [N, P / 2]   any floating dtype, or both None; not always of unit norm (YaRN)
+lse        [N, H]       fp32, or fp64 for fp64; 0 in padding
+
+A gradient has the dtype of its tensor, and is None where the tensor is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from c128_inductor.kernels.formulas import blocks, rotate, widen
+from c128_inductor.kernels.table import owners, require_entry_rows
+
+
+def declines(q: Tensor, *inputs: object) -> str | None:
+    return None
+
+
+def forward(
+    q: Tensor,
+    kv: Tensor,
+    entries: Tensor | None,
+    table: Tensor,
+    sink: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    ratio: int,
+    window: int,
+    scale: float,
+    q_norm_eps: float | None,
+    *,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    if entries is not None:
+        require_entry_rows(table, ratio, len(entries))
+    attention = Attention(q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps)
+    with torch.autocast(q.device.type, enabled=False):
+        for rows in attention.blocks():
+            out[rows], lse[rows] = Block(attention, rows).results()
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    entries: Tensor | None,
+    table: Tensor,
+    sink: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    ratio: int,
+    window: int,
+    scale: float,
+    q_norm_eps: float | None,
+    *,
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_entries: Tensor | None,
+    grad_sink: Tensor | None,
+) -> None:
+    """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
+    attention = Attention(q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps)
+    key_sum = torch.zeros_like(attention.keys)
+    entry_sum = torch.zeros_like(attention.pooled)
+    sink_sum = torch.zeros_like(attention.sink_logits)
+    with torch.autocast(q.device.type, enabled=False):
+        for rows in attention.blocks():
+            block = Block(attention, rows)
+            grad_q[rows], of_window, of_entries, of_sink = block.gradients(
+                grad_out[rows], None if grad_lse is None else grad_lse[rows]
+            )
+            key_sum.index_add_(0, block.window_rows.flatten(), of_window.flatten(0, 1))
+            entry_sum[block.entry_span] += of_entries
+            sink_sum += of_sink
+    for grad, total in (grad_kv, key_sum[:-1]), (grad_entries, entry_sum), (grad_sink, sink_sum):
+        if grad is not None:
+            grad.copy_(total)
+
+
+@dataclass
+class Attention:
+    """A call's inputs, and the keys in the dtype of the arithmetic."""
+
+    q: Tensor
+    kv: Tensor
+    entries: Tensor | None
+    table: Tensor
+    sink: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    ratio: int
+    window: int
+    scale: float
+    q_norm_eps: float | None
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """kv, then one zero row for the window's empty places."""
+        return F.pad(widen(self.kv), (0, 0, 0, 1))
+
+    @cached_property
+    def pooled(self) -> Tensor:
+        return widen(self.kv[:0] if self.entries is None else self.entries)
+
+    @cached_property
+    def sink_logits(self) -> Tensor:
+        if self.sink is None:
+            return self.keys.new_full(self.q.shape[1:2], -torch.inf)
+        return self.sink.to(self.keys.dtype)
+
+    @property
+    def width(self) -> int:
+        """The window's places; no window holds more keys than there are."""
+        return min(self.window, len(self.kv))
+
+    def blocks(self) -> Iterator[slice]:
+        rows, heads, channels = self.q.shape
+        logits = heads * (self.width + len(self.pooled))
+        return blocks(rows, max(logits, max(heads, self.width) * channels), self.q.device)
+
+
+class Block:
+    """The formula, for n query rows. Each has W + E + 1 logits: window, entries and sink.
+
+    The window's keys are gathered for each token. The entries are one matrix for all the tokens,
+    so a product with it passes through `_finite`.
+    """
+
+    def __init__(self, attention: Attention, rows: slice) -> None:
+        self.attention, self.rows = attention, rows
+        self._find_keys()
+        self.window = attention.keys[self.window_rows]
+        self.entries = attention.pooled[self.entry_span]
+
+        self.unit_q = widen(attention.q[rows])
+        if attention.q_norm_eps is not None:
+            self.norm = (self.unit_q.square().mean(-1, keepdim=True) + attention.q_norm_eps).rsqrt()
+            self.unit_q = self.unit_q * self.norm
+        self.query = self._rotate(self.unit_q, +1) * attention.scale
+
+        self.logits = self._dot_keys(self.query, attention.sink_logits, hidden=-torch.inf)
+        # The clamp lets a sink of +inf take all the weight, where softmax would give NaN.
+        weights = self.logits.clamp(max=torch.finfo(self.logits.dtype).max).softmax(-1)
+        self.weights = weights.where(self.visible, 0)
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        out = self._rotate(self._mix_keys(self.weights), -1)
+        return out.where(self.live[..., None], 0), self.logits.logsumexp(-1).where(self.live, 0)
+
+    def gradients(self, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, ...]:
+        """Of the block's q, its gathered window, its span of entries, and the sink."""
+        grad_mix = self._rotate(widen(grad_out), +1)
+        grad_weights = self._dot_keys(grad_mix, grad_mix.new_zeros(1), hidden=0)
+        shift = (self.weights * grad_weights).sum(-1, keepdim=True)
+        if grad_lse is not None:
+            shift = shift - grad_lse[..., None]
+        grad_logits = (self.weights * (grad_weights - shift)).where(self.visible, 0)
+
+        grad_q = self._rotate(self._mix_keys(grad_logits), -1) * self.attention.scale
+        if self.attention.q_norm_eps is not None:
+            along_q = self.unit_q * (grad_q * self.unit_q).mean(-1, keepdim=True)
+            grad_q = (grad_q - along_q) * self.norm
+
+        # A key is also its value: the two roles stack along the heads.
+        of_window, of_entries, _ = self._split(torch.cat([grad_logits, self.weights], dim=1))
+        vectors = torch.cat([self.query, grad_mix], dim=1)
+        return (
+            grad_q.where(self.live[..., None], 0),
+            of_window.mT @ vectors,
+            of_entries.flatten(0, 1).T @ _finite(vectors).flatten(0, 1),
+            grad_logits[..., -1].sum(0),
+        )
+
+    def _find_keys(self) -> None:
+        attention, device = self.attention, self.attention.q.device
+        rows = torch.arange(self.rows.start, self.rows.stop, device=device)
+        sequence = owners(attention.table, "query_row", rows)
+        index = rows - sequence.query_row
+        position = (sequence.position + index)[:, None]
+        self.live = (index < sequence.length)[:, None]
+
+        back = torch.arange(attention.width, device=device)
+        in_window = self.live & (back <= position)
+        own_row = (sequence.key_row + index)[:, None]
+        self.window_rows = (own_row - back).where(in_window, len(attention.kv))
+
+        first = sequence.entry_row[:, None]
+        end = first + self.live * (position + 1) // attention.ratio
+        # Skipping the entries that no token of the block sees would make a GPU's host wait.
+        span = (int(first.min()), int(end.max())) if first.is_cpu else (0, None)
+        self.entry_span = slice(*span)
+        entry_rows = torch.arange(len(attention.pooled), device=device)[self.entry_span]
+        in_entries = (first <= entry_rows) & (entry_rows < end)
+        self.visible = torch.cat([in_window, in_entries, self.live], dim=1)[:, None]
+
+    def _dot_keys(self, vectors: Tensor, for_sink: Tensor, hidden: float) -> Tensor:
+        for_sink = for_sink[:, None].expand(*vectors.shape[:2], 1)
+        dots = torch.cat([vectors @ self.window.mT, vectors @ self.entries.T, for_sink], dim=-1)
+        return dots.where(self.visible, hidden)
+
+    def _mix_keys(self, weights: Tensor) -> Tensor:
+        of_window, of_entries, _ = self._split(weights)
+        return of_window @ self.window + of_entries @ _finite(self.entries)
+
+    def _split(self, per_logit: Tensor) -> tuple[Tensor, ...]:
+        return per_logit.split([self.attention.width, len(self.entries), 1], dim=-1)
+
+    def _rotate(self, x: Tensor, direction: int) -> Tensor:
+        cos, sin = self.attention.cos, self.attention.sin
+        if cos is None or sin is None:
+            return x
+        cos, sin = cos[self.rows, None].to(x.dtype), sin[self.rows, None].to(x.dtype)
+        return rotate(x, cos, direction * sin)
+
+
+def _finite(x: Tensor) -> Tensor:
+    """Keeps `0 * NaN` out of other sequences. A NaN still reaches its own through the logits."""
+    return x.nan_to_num(0, 0, 0)

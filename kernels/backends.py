@@ -1,0 +1,83 @@
+"""Which kernel serves a call.
+
+A backend of an op is the module `kernels/<op>/<backend>.py`, imported on first use. It has
+
+    declines(*inputs) -> str | None
+        Why it cannot serve these inputs of `forward`, or None. It reads devices, dtypes and the
+        static sizes alone: the tensors may be fake, and their row counts symbolic. It is asked
+        only about tensors on its own kind of device, and the answer covers `backward` too.
+    forward(*inputs, **outputs) -> None
+    backward(*gradients, *results, *inputs, **outputs) -> None
+
+Launchers take inputs of any strides and alignment, and fill every element of the contiguous
+outputs that they are given. Any row count may be zero. The `torch` backend of each op is its
+definition, and its signatures are the ones to match.
+"""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+# Best first, each with the kind of device that it needs.
+BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The backend that serves a call, and why each better one declined."""
+
+    backend: str
+    module: ModuleType
+    declined: dict[str, str]
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(f"{backend}: {reason}" for backend, reason in self.declined.items())
+
+
+@functools.cache
+def backends_of(op: str) -> tuple[str, ...]:
+    """The backends that implement `op`, best first."""
+    return tuple(name for name in BACKENDS if importlib.util.find_spec(_module_name(op, name)))
+
+
+def choose(op: str, inputs: Sequence[Any], forced: str | None = None) -> Choice:
+    """Pick the best backend for the inputs of `op`'s forward, or else the `forced` one."""
+    declined = {}
+    for backend in backends_of(op) if forced is None else (forced,):
+        reason = next(filter(None, _objections(op, backend, inputs)), None)
+        if reason is None:
+            return Choice(backend, importlib.import_module(_module_name(op, backend)), declined)
+        declined[backend] = reason
+    raise ValueError(f"the {backend} backend cannot serve {op}: {reason}")
+
+
+def launcher_module(op: str, inputs: Sequence[Any], forced: str | None = None) -> ModuleType:
+    """The module to launch. Warns once for each reason that leaves a GPU on the slow backend."""
+    choice = choose(op, inputs, forced)
+    if choice.backend == "torch" and choice.declined and inputs[0].is_cuda:
+        _warn_once(f"c128: {op} runs on the slow torch backend ({choice.reasons})")
+    return choice.module
+
+
+def _objections(op: str, backend: str, inputs: Sequence[Any]) -> Iterator[str | None]:
+    """Lazy, so that a backend is imported only when the cheaper checks pass."""
+    if backend not in backends_of(op):
+        yield "it has no such kernel"
+    if BACKENDS[backend] not in (None, inputs[0].device.type):
+        yield f"it needs {BACKENDS[backend]} tensors, and these are on {inputs[0].device.type}"
+    yield importlib.import_module(_module_name(op, backend)).declines(*inputs)
+
+
+def _module_name(op: str, backend: str) -> str:
+    return f"{__package__}.{op}.{backend}"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

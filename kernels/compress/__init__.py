@@ -1,0 +1,1 @@
+"""Pools each group of tokens into an entry."""

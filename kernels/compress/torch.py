@@ -1,0 +1,86 @@
+"""The compressor in plain PyTorch.
+
+kv, score   [M, D]   one dtype; addressed by the table's `key_row`
+ape         [R, D]   their dtype, or fp32
+entries     [E, D]   fp32, bf16 or fp16, whatever the inputs are; fp64 only from fp64
+
+A sequence writes entry `i`, for `position // R <= i < (position + length) // R`, at
+`entry_row + i`. Every other row is zero. A gradient has the dtype of its tensor.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from c128_inductor.kernels.formulas import blocks, widen
+from c128_inductor.kernels.table import owners, require_entry_rows
+
+
+def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | None:
+    return None
+
+
+def groups(table: Tensor, ratio: int, block: slice) -> tuple[Tensor, Tensor]:
+    """For a block of n entry rows: the rows of kv in each group [n, R], and if it exists [n]."""
+    rows = torch.arange(block.start, block.stop, device=table.device)
+    sequence = owners(table, "entry_row", rows)
+    start = (rows - sequence.entry_row) * ratio - sequence.position
+    exists = (start > -ratio) & (start + ratio <= sequence.length)
+    members = (sequence.key_row + start)[:, None] + torch.arange(ratio, device=table.device)
+    return members.where(exists[:, None], 0), exists
+
+
+def formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
+    pooled = (_weights(score, ape, members) * kv[members]).sum(1)
+    return pooled.where(exists[:, None], 0)
+
+
+def gradient_formula(
+    grad: Tensor, kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `kv[members]` and `score[members]`."""
+    weights, values = _weights(score, ape, members), kv[members]
+    grad_values = weights * grad[:, None]
+    grad_logits = grad_values * (values - (weights * values).sum(1, keepdim=True))
+    return grad_values.where(exists[:, None, None], 0), grad_logits.where(exists[:, None, None], 0)
+
+
+def forward(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, *, entries: Tensor) -> None:
+    require_entry_rows(table, len(ape), len(entries))
+    entries.zero_()
+    for block in _blocks(entries, kv, ape):
+        entries[block] = formula(kv, score, ape, *groups(table, len(ape), block))
+
+
+def backward(
+    grad_entries: Tensor,
+    kv: Tensor,
+    score: Tensor,
+    ape: Tensor,
+    table: Tensor,
+    *,
+    grad_kv: Tensor,
+    grad_score: Tensor,
+    grad_ape: Tensor,
+) -> None:
+    grad_kv.zero_()
+    grad_score.zero_()
+    ape_sum = widen(torch.zeros_like(ape))
+    for block in _blocks(grad_entries, kv, ape):
+        members, exists = groups(table, len(ape), block)
+        of_kv, of_score = gradient_formula(grad_entries[block], kv, score, ape, members, exists)
+        # Adding, where copying would do, lets the groups that do not exist all point at row 0.
+        grad_kv.index_add_(0, members.flatten(), of_kv.flatten(0, 1).to(kv.dtype))
+        grad_score.index_add_(0, members.flatten(), of_score.flatten(0, 1).to(kv.dtype))
+        ape_sum += of_score.sum(0)
+    grad_ape.copy_(ape_sum)
+
+
+def _weights(score: Tensor, ape: Tensor, members: Tensor) -> Tensor:
+    logits = widen(score[members]) + ape
+    return logits.softmax(1).masked_fill(logits.amax(1, keepdim=True).isneginf(), 0)
+
+
+def _blocks(entries: Tensor, kv: Tensor, ape: Tensor) -> Iterator[slice]:
+    return blocks(len(entries) if len(kv) else 0, ape.numel(), kv.device)

@@ -1,0 +1,35 @@
+"""What the `torch` backends share."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# The size of a block's largest temporary. On the CPU it should stay in cache; on a GPU it should
+# hide the launches of some fifty small kernels.
+_CPU_BLOCK_ELEMENTS = 1 << 20
+_GPU_BLOCK_ELEMENTS = 1 << 26
+
+
+def blocks(rows: int, row_elements: int, device: torch.device) -> Iterator[slice]:
+    """Cut `rows` so that a temporary of `row_elements` a row stays bounded."""
+    budget = _CPU_BLOCK_ELEMENTS if device.type == "cpu" else _GPU_BLOCK_ELEMENTS
+    step = max(1, budget // max(1, row_elements))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(arithmetic_dtype(x.dtype))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate adjacent pairs of the last `2 * cos.shape[-1]` channels."""
+    pairs = cos.shape[-1]
+    kept, turned = x.split([x.shape[-1] - 2 * pairs, 2 * pairs], dim=-1)
+    a, b = turned.unflatten(-1, (pairs, 2)).unbind(-1)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    return torch.cat([kept, turned], dim=-1)

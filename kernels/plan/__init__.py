@@ -1,0 +1,1 @@
+"""Validates offsets and builds the table of a batch."""

@@ -1,0 +1,57 @@
+"""The table: the one description of a batch that every kernel takes.
+
+It is contiguous int32 `[B, 5]`, a row per sequence, and its three row columns never descend.
+
+    query_row   the row of q that holds the sequence's first query token
+    length      how many query tokens it has
+    position    that token's position in its sequence
+    key_row     the row of kv that holds that token's own key; the earlier keys that a kernel
+                needs (the window, or the open group) lie just before it
+    entry_row   the row of the sequence's entry 0
+
+Rows that no sequence covers are padding: they may hold anything, and their results are zero.
+Kernels trust the table about q and kv, which it was planned for. They check that `entries`,
+whose row count is the caller's choice, has `entry_row + (position + length) // ratio` rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from c128_inductor._compat import assert_async
+
+
+class Sequences(NamedTuple):
+    """The table's columns."""
+
+    query_row: Tensor
+    length: Tensor
+    position: Tensor
+    key_row: Tensor
+    entry_row: Tensor
+
+
+def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
+    """For each of `rows`, the last sequence whose `column` is at or before it, in int64.
+
+    A row before the first sequence gets an empty sequence.
+    """
+    table = F.pad(table.long(), (0, 0, 1, 0))
+    starts = table[:, Sequences._fields.index(column)].contiguous()
+    return Sequences(*table[torch.searchsorted(starts, rows, right=True) - 1].unbind(1))
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raise ValueError on the CPU. Elsewhere assert on the device, so the host need not wait."""
+    if not condition.is_cpu:
+        assert_async(condition.all(), message)
+    elif not condition.all():
+        raise ValueError(message)
+
+
+def require_entry_rows(table: Tensor, ratio: int, rows: int) -> None:
+    sequences = Sequences(*table.unbind(1))
+    ends = sequences.entry_row + (sequences.position + sequences.length) // ratio
+    require(ends <= rows, f"entries has {rows} rows, too few for this batch at ratio {ratio}")
