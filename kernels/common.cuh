@@ -60,7 +60,7 @@ __device__ __forceinline__ Vector<To, N> convert(const Vector<From, N>& from) {
 
 // ---- The batch's table ----
 
-// One row of the table, int32 [B, 5]. Rows ascend in query_row.
+// One row of the table, int32 [B, 5]. Its three row columns never descend.
 struct Sequence {
   int32_t query_row;  // the row of its first query token
   int32_t length;     // how many query tokens it has
@@ -77,13 +77,13 @@ struct Table {
   const Sequence* rows;
   int32_t size;
 
-  // The last sequence that starts at or before `row`, or -1. Empty sequences share their start with
-  // the next one, so only the last can cover the row.
-  __device__ __forceinline__ int index_of(int64_t row) const {
+  // The index of the last sequence that passes `test`, or -1. Those that pass must come first.
+  template <class Test>
+  __device__ __forceinline__ int last_index(Test test) const {
     int low = -1, high = size - 1;
     while (low < high) {
       const int middle = high - (high - low) / 2;
-      if (rows[middle].query_row <= row) {
+      if (test(rows[middle])) {
         low = middle;
       } else {
         high = middle - 1;
@@ -92,10 +92,20 @@ struct Table {
     return low;
   }
 
+  // An empty sequence for -1.
+  __device__ __forceinline__ Sequence operator[](int index) const {
+    return index < 0 ? Sequence{} : rows[index];
+  }
+
+  // The last sequence that starts at or before `row`, or -1. Empty sequences share their start with
+  // the next one, so only the last can cover the row.
+  __device__ __forceinline__ int index_of(int64_t row) const {
+    return last_index([=](const Sequence& sequence) { return sequence.query_row <= row; });
+  }
+
   // The sequence that covers `row`. For a row of padding, one that does not cover it.
   __device__ __forceinline__ Sequence sequence_of(int64_t row) const {
-    const int index = index_of(row);
-    return index < 0 ? Sequence{} : rows[index];
+    return (*this)[index_of(row)];
   }
 };
 
@@ -176,7 +186,8 @@ class Stream {
 
   // Throws if the launch is refused. A grid of no blocks is no work.
   template <class... Parameters, class... Arguments>
-  void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) const {
+  void launch(void (*kernel)(Parameters...), const Grid& grid,
+              const Arguments&... arguments) const {
     if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
     if (grid.shared_bytes > 0) {
       TVM_FFI_CHECK_CUDA_ERROR(cudaFuncSetAttribute(
@@ -185,9 +196,9 @@ class Stream {
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-    const bool starts_early = grid.starts_early && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
+    const bool is_early = grid.starts_early && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
     const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                    stream_,     &early,       starts_early ? 1u : 0u};
+                                    stream_,     &early,       is_early ? 1u : 0u};
     TVM_FFI_CHECK_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 

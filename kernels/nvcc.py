@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,7 +69,9 @@ def load(source: Path, device: torch.device | None = None, /, **defines: Define)
     return tvm_ffi.load_module(build(source, arch, **defines))
 
 
-def build(source: Path, arch: str = HOPPER, /, **defines: Define) -> Path:
+def build(
+    source: Path, arch: str = HOPPER, extra_flags: Sequence[str] = (), /, **defines: Define
+) -> Path:
     """The cached library of `source`, compiled now if need be. It takes no GPU.
 
     Each define becomes a macro, and a dtype its C type. The macros reach CUDA's own headers too,
@@ -78,6 +81,7 @@ def build(source: Path, arch: str = HOPPER, /, **defines: Define) -> Path:
         raise CompileError(f"cannot build {source.name}: {reason}")
     flags = [
         *_FLAGS,
+        *extra_flags,
         f"-gencode=arch=compute_{arch},code=sm_{arch}",
         f"-cudart={_runtime_linkage()}",
         *(f"-D{name}={_macro(value)}" for name, value in sorted(defines.items())),
