@@ -1,4 +1,4 @@
-"""The compressor in CUDA C++, `compress.cu`. A library is built for each ratio and set of dtypes."""
+"""The compressor in CUDA C++, `compress.cu`. A library is built for each ratio and dtypes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | Non
 
 
 def forward(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, *, entries: Tensor) -> None:
-    _library(kv, ape, entries).forward(*map(_aligned, (kv, score, ape)), table, entries)
+    inputs = map(nvcc.aligned_rows, (kv, score, ape))
+    _library(kv, ape, entries).forward(*inputs, table, entries)
 
 
 def backward(
@@ -45,7 +46,7 @@ def backward(
     # Bounded by the GPU's size and not by the batch's: 4 MiB for ratio 128 on 132 SMs.
     shares = library.backward_shares(grad_entries)
     ape_shares = ape.new_empty(shares * ratio, channels, dtype=torch.float32)
-    inputs = map(_aligned, (grad_entries, kv, score, ape))
+    inputs = map(nvcc.aligned_rows, (grad_entries, kv, score, ape))
     library.backward(*inputs, table, grad_kv, grad_score, grad_ape, ape_shares)
 
 
@@ -57,12 +58,3 @@ def defines(
 
 def _library(kv: Tensor, ape: Tensor, entries: Tensor) -> tvm_ffi.Module:
     return nvcc.load(SOURCE, kv.device, **defines(len(ape), kv.dtype, ape.dtype, entries.dtype))
-
-
-def _aligned(matrix: Tensor) -> Tensor:
-    """The matrix itself if every row is dense and starts on 16 bytes, and otherwise a copy."""
-    row_stride, channel_stride = matrix.stride()
-    row_bytes = row_stride * matrix.element_size()
-    if channel_stride == 1 and row_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0:
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
