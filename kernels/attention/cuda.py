@@ -1,0 +1,153 @@
+"""Compressed attention on Hopper, `hopper.cu`. A library is built for each dtype and head size."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from c128_inductor.kernels import nvcc
+from c128_inductor.kernels.layout import aligned_rows, dense
+
+if TYPE_CHECKING:
+    import tvm_ffi
+
+SOURCE = Path(__file__).with_name("hopper.cu")
+DTYPES = (torch.bfloat16, torch.float16)
+CHANNELS = (128, 256, 512)
+
+# These mirror the kernels: the rows of a tile, the channels that may be rotary, and a Tile's size.
+_TILE_ROWS = 64
+_CHUNK = 64
+_TILE_INTS = 12
+
+# The backward works in passes that fit this much scratch. Halving it adds a few percent at 64k.
+_SCRATCH_BYTES = 1 << 30
+_RUN_TILES = 16
+
+
+def declines(
+    q: Tensor,
+    kv: Tensor,
+    entries: Tensor | None,
+    table: Tensor,
+    sink: Tensor | None,
+    cos: Tensor | None,
+    *rest: object,
+) -> str | None:
+    if q.dtype not in DTYPES:
+        return f"it takes bfloat16 and float16, not {q.dtype}"
+    if q.shape[2] not in CHANNELS:
+        return f"it takes heads of 128, 256 or 512 channels, not {q.shape[2]}"
+    if cos is not None and 2 * cos.shape[1] > _CHUNK:
+        return f"it takes at most {_CHUNK} rotary channels, not {2 * cos.shape[1]}"
+    if torch.cuda.get_device_capability(q.device) != (9, 0):
+        return f"it needs a Hopper GPU, not {torch.cuda.get_device_name(q.device)}"
+    return nvcc.why_unavailable()
+
+
+def forward(*inputs: Any, out: Tensor, lse: Tensor) -> None:
+    if out.numel():
+        call = _Call.of(*inputs)
+        _library(out).forward(*call, out, lse)
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    *inputs: Any,
+    grad_q: Tensor,
+    grad_kv: Tensor,
+    grad_entries: Tensor | None,
+    grad_sink: Tensor | None,
+) -> None:
+    key_rows, entry_rows = len(grad_kv), 0 if grad_entries is None else len(grad_entries)
+    grad_keys = lse.new_zeros(key_rows + entry_rows, out.shape[2])
+    sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
+    if out.numel():
+        call = _Call.of(*inputs)
+        results = dense(grad_out), _floats(grad_lse), dense(out), _floats(lse)
+        scratch = _scratch(call, entry_rows)
+        _library(out).backward(*call, *results, *scratch, grad_q, grad_keys, sink_terms)
+    grad_kv.copy_(grad_keys[:key_rows])
+    if grad_entries is not None:
+        grad_entries.copy_(grad_keys[key_rows:])
+    if grad_sink is not None and sink_terms is not None:
+        grad_sink.copy_(sink_terms.sum(0))
+
+
+def defines(dtype: torch.dtype, channels: int) -> dict[str, nvcc.Define]:
+    return {"C128_ELEMENT": dtype, "C128_CHANNELS": channels}
+
+
+class _Call(NamedTuple):
+    """The inputs as the kernels read them, and room for the tiles."""
+
+    q: Tensor
+    kv: Tensor
+    entries: Tensor | None
+    table: Tensor
+    sink: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+    ratio: int
+    window: int
+    scale: float
+    q_norm_eps: float | None
+    tiles: Tensor
+
+    @classmethod
+    def of(cls, *inputs: Any) -> _Call:
+        q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps = inputs
+        tokens, heads, _ = q.shape
+        tiles = tokens * heads // _TILE_ROWS + (len(table) + 1 if heads % _TILE_ROWS else 0)
+        return cls(
+            dense(q),
+            aligned_rows(kv),
+            None if entries is None else aligned_rows(entries),
+            table,
+            _floats(sink),
+            _floats(cos),
+            _floats(sin),
+            ratio,
+            min(window, len(kv) + 1),
+            scale,
+            q_norm_eps,
+            table.new_empty(tiles, _TILE_INTS),
+        )
+
+    def window_keys(self, tiles: int) -> int:
+        """The most keys that the window ranges of so many consecutive tiles span."""
+        later_tokens = -(-(tiles * _TILE_ROWS - 1) // self.q.shape[1])
+        return min(max(self.window, _TILE_ROWS) + later_tokens, len(self.kv))
+
+
+def _scratch(call: _Call, entry_rows: int) -> list[Tensor]:
+    """`factors`, `rotated`, `frames` and `framed`, for one pass of the backward."""
+    _, heads, channels = call.q.shape
+    # A run of 64 tokens: a longer one multiplies more zeros, and a shorter one writes more frames.
+    run_tiles = max(heads, _RUN_TILES)
+    of_a_run = [
+        ((run_tiles, 2, call.window_keys(1) + entry_rows, _TILE_ROWS), call.q.dtype),
+        ((run_tiles, 2, _TILE_ROWS, _CHUNK), call.q.dtype),
+        ((1, call.window_keys(run_tiles) + entry_rows, channels), torch.float32),
+        ((1, 4), torch.int32),
+    ]
+    run_bytes = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in of_a_run)
+    runs = max(1, _SCRATCH_BYTES // run_bytes)
+    # A run takes a block for each 128 channels. A pass is whole waves of those, if one wave fits.
+    wave = torch.cuda.get_device_properties(call.q.device).multi_processor_count * 128 // channels
+    runs = min(runs // wave * wave or runs, -(-len(call.tiles) // run_tiles))
+    return [call.q.new_empty(runs * rows, *rest, dtype=dtype) for (rows, *rest), dtype in of_a_run]
+
+
+def _library(out: Tensor) -> tvm_ffi.Module:
+    return nvcc.load(SOURCE, out.device, **defines(out.dtype, out.shape[2]))
+
+
+def _floats(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.float().contiguous()

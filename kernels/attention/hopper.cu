@@ -1,0 +1,136 @@
+// The host's side of the Hopper attention kernels. `cuda.py` shapes the tensors and sizes the scratch.
+#include <algorithm>
+
+#include "attention/hopper/forward.cuh"
+#include "attention/hopper/grad_keys.cuh"
+#include "attention/hopper/grad_q.cuh"
+#include "attention/hopper/plan.cuh"
+
+namespace c128::attention {
+namespace {
+
+// Of a matrix, or of a contiguous tensor seen as one.
+template <class Map>
+Map map_of(const Tensor& tensor) {
+  const int64_t channels = tensor.size(-1);
+  return Map(data<const Element>(tensor), tensor.numel() / channels, channels,
+             tensor.ndim() == 2 && tensor.size(0) > 1 ? tensor.stride(0) : channels);
+}
+
+// The inputs of the forward, which the backward takes too.
+struct Call {
+  Tensor q, kv;
+  OptionalTensor entries;
+  Tensor table;
+  OptionalTensor sink, cos, sin;
+  int ratio, window;
+  double scale;
+  tvm::ffi::Optional<double> q_norm_eps;
+  Tensor tiles;
+
+  int tile_count() const { return tiles.size(0); }
+  Tile* tile_data() const { return reinterpret_cast<Tile*>(data<int32_t>(tiles)); }
+  Geometry geometry() const { return {Divisor(q.size(1)), Divisor(ratio), window}; }
+
+  // Any matrix will do for entries that no tile loads.
+  Tensor entries_or_kv() const { return entries.has_value() && entries.value().numel() ? entries.value() : kv; }
+
+  Problem problem(int begin, int end) const {
+    return {.tiles = {tile_data(), begin, end},
+            .geometry = geometry(),
+            .rope = {data<const float>(cos), data<const float>(sin), cos.has_value() ? int(cos.value().size(1)) : 0},
+            .norm = {q_norm_eps.has_value(), float(q_norm_eps.value_or(0))},
+            .scale = float(scale),
+            .sink = data<const float>(sink)};
+  }
+
+  void plan(const Stream& stream, Element* rows_to_clear, float* numbers_to_clear) const {
+    TVM_FFI_ICHECK_EQ(tiles.size(1) * sizeof(int32_t), sizeof(Tile));
+    const plan::Arguments arguments{.table = as_table(table),
+                                    .geometry = geometry(),
+                                    .tokens = int(q.size(0)),
+                                    .key_rows = int(kv.size(0)),
+                                    .entry_rows = entries.has_value() ? int(entries.value().size(0)) : -1,
+                                    .tiles = tile_data(),
+                                    .tile_count = tile_count(),
+                                    .rows_to_clear = rows_to_clear,
+                                    .numbers_to_clear = numbers_to_clear};
+    stream.launch(plan::kernel, {ceil_div(tile_count(), plan::kThreads / 32), plan::kThreads}, arguments);
+  }
+};
+
+void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
+                 OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
+                 tvm::ffi::Optional<double> q_norm_eps, Tensor tiles, Tensor out, Tensor lse) {
+  using namespace forward;
+  const Call call{q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, tiles};
+  const Stream stream(q);
+  call.plan(stream, data<Element>(out), data<float>(lse));
+  stream.launch(kernel, {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Shared)},
+                Arguments{.q = map_of<Map>(q),
+                          .kv = map_of<Map>(kv),
+                          .entries = map_of<Map>(call.entries_or_kv()),
+                          .problem = call.problem(0, call.tile_count()),
+                          .q_rows = data<const Element>(q),
+                          .out = data<Element>(out),
+                          .lse = data<float>(lse)});
+}
+
+// The scratch holds one pass: `factors` [tiles, 2, lines, 64], `rotated` [tiles, 2, 64, 64],
+// `frames` [runs, frame rows, D] and `framed` [runs, 4].
+void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
+                  OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
+                  tvm::ffi::Optional<double> q_norm_eps, Tensor tiles, Tensor grad_out,
+                  OptionalTensor grad_lse, Tensor out, Tensor lse, Tensor factors, Tensor rotated,
+                  Tensor frames, Tensor framed, Tensor grad_q, Tensor grad_keys,
+                  OptionalTensor sink_terms) {
+  const Call call{q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, tiles};
+  const Stream stream(q);
+  call.plan(stream, data<Element>(grad_q), data<float>(sink_terms));
+
+  const int entry_rows = grad_keys.size(0) - kv.size(0), lines = factors.size(2);
+  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / frames.size(0), frame_rows = frames.size(1);
+  const Scratch scratch{data<Element>(factors), lines - entry_rows, lines, data<Element>(rotated)};
+  const grad_keys::Sums sums{.total = data<float>(grad_keys),
+                             .key_rows = int(kv.size(0)),
+                             .frames = data<float>(frames),
+                             .window_rows = frame_rows - entry_rows,
+                             .frame_rows = frame_rows,
+                             .framed = reinterpret_cast<Keys*>(data<int32_t>(framed))};
+  grad_q::Arguments of_q{.q = map_of<grad_q::Map>(q),
+                         .out = map_of<grad_q::Map>(out),
+                         .kv = map_of<grad_q::Map>(kv),
+                         .entries = map_of<grad_q::Map>(call.entries_or_kv()),
+                         .grad_out = map_of<grad_q::TileMap>(grad_out),
+                         .problem = call.problem(0, 0),
+                         .scratch = scratch,
+                         .streamed = {data<const Element>(grad_out), data<const Element>(out), data<const Element>(q)},
+                         .lse = data<const float>(lse),
+                         .grad_lse = data<const float>(grad_lse),
+                         .grad_q = data<Element>(grad_q),
+                         .sink_terms = data<float>(sink_terms)};
+  grad_keys::Arguments of_keys{.right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
+                               .rotated = map_of<grad_keys::Map>(rotated),
+                               .factors = map_of<grad_keys::Map>(factors),
+                               .run_tiles = run_tiles,
+                               .scratch = scratch,
+                               .sums = sums};
+  const int key_blocks = ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(entry_rows, grad_keys::kKeys);
+  const int shares = ceil_div(key_blocks, grad_keys::kMostBlocks);
+
+  for (int begin = 0; begin < call.tile_count(); begin += pass_tiles) {
+    const int count = std::min(pass_tiles, call.tile_count() - begin), runs = ceil_div(count, run_tiles);
+    of_q.problem.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
+    stream.launch(grad_q::kernel, {std::min(count, stream.multiprocessors()), grad_q::kThreads, sizeof(grad_q::Shared)}, of_q);
+    stream.launch(grad_keys::kernel,
+                  {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads, sizeof(grad_keys::Shared)},
+                  of_keys);
+    stream.launch(grad_keys::reduce, {dim3(frame_rows, runs), grad_keys::kReduceThreads}, sums);
+  }
+}
+
+}  // namespace
+}  // namespace c128::attention
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::attention::run_forward);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, c128::attention::run_backward);

@@ -1,0 +1,217 @@
+// The gradient of kv and of the entries, as matrix products with no atomics.
+//
+// The tiles are cut into runs. A block takes one run, 128 channels and up to 256 keys, and sums
+// over the run's rows. The blocks of a run start together, so L2 serves what they have in common.
+// A sequence's first run stores its sums. Its later runs leave theirs in a frame each, which
+// `reduce` then adds in order.
+#pragma once
+
+#include "attention/hopper/fragment.cuh"
+#include "attention/hopper/scratch.cuh"
+
+namespace c128::attention::grad_keys {
+
+constexpr int kKeys = 64;
+constexpr int kMostBlocks = 4;  // of keys, in one block's accumulators
+constexpr int kSummers = 2;     // warpgroups, a chunk of channels each
+constexpr int kThreads = kSummers * kWarpgroup + 32;
+constexpr int kStages = 4;
+
+using Map = RowMap<64, 1>;
+constexpr int kStageBytes = (kSummers + kMostBlocks) * Map::kBytes;
+
+struct Sums {
+  float* total;        // [M + E, D]: kv's rows, then the entries'. It starts as zeros.
+  int key_rows;        // M
+  float* frames;       // [run][frame_rows][D]: the window's keys, then from `window_rows` the entries
+  int window_rows, frame_rows;
+  Keys* framed;        // [run]: the keys that each frame holds
+
+  __device__ float* in_total(bool of_entries, int row) const {
+    return total + int64_t((of_entries ? key_rows : 0) + row) * kChannels;
+  }
+
+  __device__ float* in_frame(int run, bool of_entries, int key) const {
+    return frames + (int64_t(run) * frame_rows + (of_entries ? window_rows : 0) + key) * kChannels;
+  }
+};
+
+struct Arguments {
+  Map right[kTerms];  // q and grad_out
+  Map rotated, factors;
+  Tiles tiles;
+  int run_tiles;
+  Scratch scratch;
+  Sums sums;
+};
+
+struct Shared {
+  uint8_t stages[kStages][kStageBytes];
+  Ring<kStages, kStageBytes> ring;
+
+  __device__ uint32_t box(uint32_t step, int number) {
+    return shared_address(stages) + ring.offset(step) + number * Map::kBytes;
+  }
+};
+
+// One sequence's tiles within the run, and this block's share of their keys. Sequences never share
+// a product: the zero weights between them would not stop a NaN.
+struct Segment {
+  int begin, end;
+  bool continues;  // whether the sequence began in an earlier run
+  Keys keys;
+  int first_block, blocks;
+};
+
+__device__ inline int this_run() { return blockIdx.z; }
+
+__device__ inline Segment segment_at(const Arguments& a, int begin, int run_end) {
+  const Tile first = a.tiles.all[begin];
+  if (first.rows == 0) return {begin, begin + 1};
+  const int end = min(begin + first.tiles_left, run_end);
+  Keys keys = a.tiles.all[end - 1].keys;
+  keys.window_count += keys.window_row - first.keys.window_row;
+  keys.window_row = first.keys.window_row;
+  // Equal shares keep the blocks of a run in step.
+  const int blocks = keys.blocks<kKeys>(), shares = ceil_div(blocks, kMostBlocks);
+  const int from = min(int(blockIdx.y), shares) * blocks / shares;
+  const int to = min(int(blockIdx.y) + 1, shares) * blocks / shares;
+  return {begin, end, first.tiles_before > 0, keys, from, to - from};
+}
+
+template <class Visit>
+__device__ void for_each_segment(const Arguments& a, Visit visit) {
+  const int run_begin = a.tiles.begin + this_run() * a.run_tiles;
+  const int run_end = min(run_begin + a.run_tiles, a.tiles.end);
+  for (int begin = run_begin; begin < run_end;) {
+    const Segment segment = segment_at(a, begin, run_end);
+    if (begin == run_begin && blockIdx.x + blockIdx.y + threadIdx.x == 0) {
+      a.sums.framed[this_run()] = segment.continues ? segment.keys : Keys{};
+    }
+    if (segment.blocks > 0) visit(segment);
+    begin = segment.end;
+  }
+}
+
+__device__ inline void load(const Arguments& a, Shared& shared) {
+  uint32_t step = 0;
+  for_each_segment(a, [&](const Segment& segment) {
+    for (int index = segment.begin; index < segment.end; ++index) {
+      const Tile tile = a.tiles.all[index];
+      const int kept = index - a.tiles.begin;
+      for (int term = 0; term < kTerms; ++term, ++step) {
+        Barrier& done = shared.ring.expect(step, (kSummers + segment.blocks) * Map::kBytes);
+        for (int summer = 0; summer < kSummers; ++summer) {
+          const int chunk = blockIdx.x * kSummers + summer;
+          if (chunk == kChunks - 1) {
+            a.rotated.load(shared.box(step, summer), done, Scratch::rotated_line(kept, term), 0, tile.rows);
+          } else {
+            a.right[term].load(shared.box(step, summer), done, tile.row, 0, tile.rows, chunk);
+          }
+        }
+        for (int i = 0; i < segment.blocks; ++i) {
+          const KeyBlock block = segment.keys.block<kKeys>(segment.first_block + i);
+          // Where the block starts among the tile's own keys, which may be before the first.
+          const int first = segment.keys.row(block) - tile.keys.row({block.of_entries, 0});
+          const int count = block.of_entries ? tile.keys.entry_count : tile.keys.window_count;
+          a.factors.load(shared.box(step, kSummers + i), done,
+                         a.scratch.factor_line(kept, term, block.of_entries) + first, -first, count - first);
+        }
+      }
+    }
+  });
+}
+
+// The product is transposed, channels by keys, since only its width is free to vary.
+template <int kBlocks>
+__device__ void sum_segment(const Arguments& a, Shared& shared, const Segment& segment, int summer,
+                            uint32_t& step) {
+  float sum[kBlocks * kKeys / 2] = {};
+  pin(sum);
+  const int steps = (segment.end - segment.begin) * kTerms;
+  for (int i = 0; i < steps; ++i, ++step) {
+    const AcrossSum channels(shared.box(step, summer), 0);
+    const AlongSum factors(shared.box(step, kSummers), 0);
+    shared.ring.wait_full(step);
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < kTileRows / 16; ++k) {
+      wgmma<Element, kBlocks * kKeys>(sum, channels, factors, k, true);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+    shared.ring.empty(step - 1).arrive(1, i > 0);
+  }
+  wgmma_wait(sum);
+  shared.ring.empty(step - 1).arrive();
+
+#pragma unroll
+  for (int number = 0; number < kBlocks; ++number) {
+    const KeyBlock block = segment.keys.block<kKeys>(segment.first_block + number);
+    float* target = segment.continues ? a.sums.in_frame(this_run(), block.of_entries, block.first)
+                                      : a.sums.in_total(block.of_entries, segment.keys.row(block));
+    target += first_column() * kChannels + (blockIdx.x * kSummers + summer) * kChunk + tile_row(0);
+    const int count = block.count - first_column();
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (column(i) < count) target[column(i) * kChannels + 8 * row_half(i)] = sum[number * kKeys / 2 + i];
+    }
+  }
+}
+
+// The grid is (channel slices, shares of the keys, runs).
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Arguments a) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.ring.init(1, 4 * kSummers);
+  fence_async();
+  __syncthreads();
+
+  const int summer = warp_in_block() / 4;
+  if (summer == kSummers) {
+    if (elect_one()) load(a, shared);
+    return;
+  }
+  uint32_t step = 0;
+  for_each_segment(a, [&](const Segment& segment) {
+    switch (segment.blocks) {
+      case 1: return sum_segment<1>(a, shared, segment, summer, step);
+      case 2: return sum_segment<2>(a, shared, segment, summer, step);
+      case 3: return sum_segment<3>(a, shared, segment, summer, step);
+      default: return sum_segment<4>(a, shared, segment, summer, step);
+    }
+  });
+}
+
+constexpr int kReduceThreads = kChannels / 4;
+
+// The grid is (frame rows, runs). The frames that hold a key are consecutive, and the first of them
+// adds them all to the total.
+__global__ void __launch_bounds__(kReduceThreads) reduce(const Sums sums) {
+  const int first_run = blockIdx.y, runs = gridDim.y;
+  const int frame_row = blockIdx.x;
+  const bool of_entries = frame_row >= sums.window_rows;
+  const KeyBlock start = {of_entries, 0};
+  const int row = sums.framed[first_run].row(start) + frame_row - (of_entries ? sums.window_rows : 0);
+  const auto holds = [&](int run) {
+    if (run < 0 || run >= runs) return false;
+    const Keys keys = sums.framed[run];
+    return unsigned(row - keys.row(start)) < (of_entries ? keys.entry_count : keys.window_count);
+  };
+  if (!holds(first_run) || holds(first_run - 1)) return;
+
+  int end = first_run;
+  for (int found = kReduceThreads; found == kReduceThreads; end += found) {
+    found = __syncthreads_count(holds(end + threadIdx.x));
+  }
+  float4& total = reinterpret_cast<float4*>(sums.in_total(of_entries, row))[threadIdx.x];
+  float4 sum = total;
+#pragma unroll 8
+  for (int run = first_run; run < end; ++run) {
+    const float* frame = sums.in_frame(run, of_entries, row - sums.framed[run].row(start));
+    const float4 part = reinterpret_cast<const float4*>(frame)[threadIdx.x];
+    sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+  }
+  total = sum;
+}
+
+}  // namespace c128::attention::grad_keys

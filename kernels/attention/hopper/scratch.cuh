@@ -1,0 +1,28 @@
+// What the backward's kernels pass to each other, for one pass over a bounded range of tiles.
+#pragma once
+
+#include "attention/hopper/tile.cuh"
+
+namespace c128::attention {
+
+// A key is also its value, so its gradient is the sum of two products with one shape:
+//   grad_logitsᵀ · q  +  weightsᵀ · grad_out.
+enum Term { kOfKey, kOfValue, kTerms };
+
+struct Scratch {
+  // [tile][term][key][64 rows]: each term's left factor. A tile's window keys come first, and its
+  // entries start at `window_lines`. With a line per key, a load can start at any key.
+  Element* factors;
+  int window_lines, lines;
+  // [tile][term][64 rows][64 channels]: the last chunk of each right factor, rotated.
+  Element* rotated;
+
+  // `tile` counts from the start of the pass.
+  __device__ int factor_line(int tile, int term, bool of_entries) const {
+    return (tile * kTerms + term) * lines + (of_entries ? window_lines : 0);
+  }
+
+  __device__ static int rotated_line(int tile, int term) { return (tile * kTerms + term) * kTileRows; }
+};
+
+}  // namespace c128::attention

@@ -1,0 +1,24 @@
+"""Gives a GPU kernel the memory layout that it reads, copying only what lacks it."""
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes, for vector loads and the TMA
+
+
+def aligned_rows(matrix: Tensor) -> Tensor:
+    """A matrix whose rows are each dense and aligned, and may lie apart."""
+    row_stride, channel_stride = matrix.stride()
+    apart = row_stride >= matrix.shape[1] and row_stride * matrix.itemsize % _ALIGNMENT == 0
+    return _kept_if(channel_stride == 1 and apart, matrix)
+
+
+def dense(x: Tensor) -> Tensor:
+    """A tensor that is contiguous and aligned."""
+    return _kept_if(x.is_contiguous(), x)
+
+
+def _kept_if(strides_fit: bool, x: Tensor) -> Tensor:
+    if strides_fit and x.data_ptr() % _ALIGNMENT == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)

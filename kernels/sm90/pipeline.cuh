@@ -1,0 +1,121 @@
+// Warp roles, and the barriers through which they hand shared memory to each other.
+#pragma once
+
+#include <cstdint>
+
+namespace c128::sm90 {
+
+constexpr int kWarpgroup = 128;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Read anew at each use. Otherwise the compiler hoists every address that derives from it out of the
+// main loops, and spills them.
+__device__ inline uint32_t thread_in_block() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ inline int lane() { return thread_in_block() % 32; }
+
+// The shuffle tells the compiler that a warp agrees, which keeps what follows in uniform registers.
+__device__ inline int warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+__device__ inline bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int kCount>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Orders this warp's ordinary accesses to shared memory before the tensor cores' and the TMA's.
+__device__ inline void fence_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+class Barrier {
+ public:
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  // Arrives once for the whole warp. It has no branch, so it may stand between wgmmas.
+  __device__ void arrive(int count = 1, bool enabled = true) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::
+            "r"(address()), "r"(count), "r"(int(enabled && lane() == 0))
+        : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred p;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+        "@!p bra retry; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A queue of buffers. Writers and readers each count the steps that they have taken.
+template <int kStages, int kBytes>
+struct Ring {
+  __device__ void init(int writers, int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(writers);
+      empty_[stage].init(readers);
+    }
+  }
+
+  __device__ static uint32_t stage(uint32_t step) { return step % kStages; }
+  __device__ static uint32_t offset(uint32_t step) { return stage(step) * kBytes; }
+  __device__ Barrier& full(uint32_t step) { return full_[stage(step)]; }
+  __device__ Barrier& empty(uint32_t step) { return empty_[stage(step)]; }
+  __device__ void wait_full(uint32_t step) { full(step).wait(step / kStages & 1); }
+  __device__ void wait_empty(uint32_t step) { empty(step).wait(~(step / kStages) & 1); }
+
+  // For the thread that feeds the ring by TMA: the barrier that the step's loads must report to.
+  __device__ Barrier& expect(uint32_t step, int bytes = kBytes) {
+    wait_empty(step);
+    full(step).arrive_expecting(bytes);
+    return full(step);
+  }
+
+ private:
+  Barrier full_[kStages], empty_[kStages];
+};
+
+// The block's dynamic shared memory, aligned as the 128-byte swizzle needs.
+template <class Layout>
+__device__ Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= 227 * 1024);
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  return *reinterpret_cast<Layout*>(bytes);
+}
+
+}  // namespace c128::sm90
