@@ -40,24 +40,6 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return y;
 }
 
-// N neighbouring elements, moved by as few loads or stores as their size allows.
-template <class T, int N>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
-  T at[N];
-
-  __device__ __forceinline__ T& operator[](int i) { return at[i]; }
-  __device__ __forceinline__ const T& operator[](int i) const { return at[i]; }
-};
-
-// Between float, __nv_bfloat16 and __half, rounding to nearest.
-template <class To, class From, int N>
-__device__ __forceinline__ Vector<To, N> convert(const Vector<From, N>& from) {
-  Vector<To, N> to;
-#pragma unroll
-  for (int i = 0; i < N; ++i) to[i] = static_cast<To>(static_cast<float>(from[i]));
-  return to;
-}
-
 // ---- The batch's table ----
 
 // One row of the table, int32 [B, 5]. Its three row columns never descend.
@@ -67,10 +49,6 @@ struct Sequence {
   int32_t position;   // of its first query token, within the sequence
   int32_t key_row;    // the row of that token's own key
   int32_t entry_row;  // the row of its entry 0
-
-  __device__ __forceinline__ bool covers(int64_t row) const {
-    return query_row <= row && row - query_row < length;
-  }
 };
 
 struct Table {
@@ -78,6 +56,7 @@ struct Table {
   int32_t size;
 
   // The index of the last sequence that passes `test`, or -1. Those that pass must come first.
+  // Empty sequences share their rows with the next one, so the last to start by a row is its owner.
   template <class Test>
   __device__ __forceinline__ int last_index(Test test) const {
     int low = -1, high = size - 1;
@@ -95,17 +74,6 @@ struct Table {
   // An empty sequence for -1.
   __device__ __forceinline__ Sequence operator[](int index) const {
     return index < 0 ? Sequence{} : rows[index];
-  }
-
-  // The last sequence that starts at or before `row`, or -1. Empty sequences share their start with
-  // the next one, so only the last can cover the row.
-  __device__ __forceinline__ int index_of(int64_t row) const {
-    return last_index([=](const Sequence& sequence) { return sequence.query_row <= row; });
-  }
-
-  // The sequence that covers `row`. For a row of padding, one that does not cover it.
-  __device__ __forceinline__ Sequence sequence_of(int64_t row) const {
-    return (*this)[index_of(row)];
   }
 };
 

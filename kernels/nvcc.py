@@ -95,15 +95,6 @@ def build(
     return library
 
 
-def aligned_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """The matrix itself if every row is dense and starts on 16 bytes, and otherwise a copy."""
-    row_stride, channel_stride = matrix.stride()
-    row_bytes = row_stride * matrix.element_size()
-    if channel_stride == 1 and row_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0:
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)
-
-
 def cache_dir() -> Path:
     """The folder that holds the compiled libraries."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")

@@ -4,25 +4,6 @@
 // share, share + shares, ... The next group's loads are in flight while one is merged.
 #include "pooling.cuh"
 
-#ifndef FORWARD_BLOCKS
-#define FORWARD_BLOCKS 2
-#endif
-#ifndef FORWARD_BOUND
-#define FORWARD_BOUND 2
-#endif
-#ifndef BACKWARD_BLOCKS
-#define BACKWARD_BLOCKS 1
-#endif
-#ifndef PREFETCH_FIRST
-#define PREFETCH_FIRST 2
-#endif
-#ifndef PREFETCH_AHEAD
-#define PREFETCH_AHEAD 0
-#endif
-#ifndef DOUBLE_BUFFER
-#define DOUBLE_BUFFER 0
-#endif
-
 namespace c128 {
 namespace {
 
@@ -35,8 +16,11 @@ using Tile = Tiling<Input, kRatio>;
 
 // Threads on an SM, which also set the registers that each may use. The backward holds a second
 // group and the sums of grad_ape, and would spill with more threads.
-constexpr int kForwardThreads = FORWARD_BLOCKS * MAX_THREADS;
-constexpr int kBackwardThreads = BACKWARD_BLOCKS * MAX_THREADS;
+constexpr int kForwardThreads = 512;
+constexpr int kBackwardThreads = 256;
+
+// A strip of fp32 has half the elements, which leaves the forward room for a second group too.
+constexpr bool kHoldsTwoGroups = sizeof(Input) == 4;
 
 constexpr int kNoGroup = -1;
 
@@ -71,14 +55,17 @@ struct Inputs {
   }
 
   __device__ bool is_pooled(int64_t row) const {
-    const auto first_row = [](const Sequence& s) { return int64_t{s.key_row} - s.position % kRatio; };
+    const auto first_row = [](const Sequence& s) -> int64_t {
+      return s.key_row - s.position % kRatio;
+    };
     const Sequence sequence =
         table[table.last_index([=](const Sequence& s) { return first_row(s) <= row; })];
     const int64_t groups = (int64_t{sequence.length} + sequence.position % kRatio) / kRatio;
     return row < first_row(sequence) + groups * kRatio;
   }
 
-  // Starts R rows on their way to L2. The blocks of a share take whole rows in turn.
+  // Starts R rows on their way to L2. The blocks of a share take whole rows in turn. It saves 6% of
+  // the bf16 backward, and would slow the forward.
   __device__ __forceinline__ void prefetch(int64_t first_row) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 32 != 0) return;
@@ -92,16 +79,6 @@ struct Inputs {
       }
     }
 #endif
-  }
-
-  // Until the kernel before has ended, the table cannot be read, but a prefetch is always safe. So
-  // guess that groups follow each other: the guesses of all blocks cover the first rows between them.
-  __device__ __forceinline__ void prefetch_first_groups() const {
-    for (int i = 0; i < PREFETCH_FIRST; ++i) prefetch(int64_t{blockIdx.y + i * gridDim.y} * kRatio);
-  }
-
-  __device__ __forceinline__ void prefetch_after(int64_t row) const {
-    if (PREFETCH_AHEAD && row != kNoGroup) prefetch(row + int64_t{PREFETCH_AHEAD} * gridDim.y * kRatio);
   }
 };
 
@@ -134,7 +111,6 @@ struct Group {
     if (!exists()) return;
     score.load(in.score.slice(row), in.score.stride);
     kv.load(in.kv.slice(row), in.kv.stride);
-    in.prefetch_after(row);
   }
 
   __device__ __forceinline__ Floats values(int i) { return kv[i].floats(); }
@@ -151,11 +127,10 @@ struct Group {
   }
 };
 
-__global__ void __launch_bounds__(Tile::kThreads, FORWARD_BOUND * MAX_THREADS / Tile::kThreads)
-    forward_kernel(const Inputs in, const Matrix<Output> entries) {
+__global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThreads)
+    forward_kernel(Inputs in, Matrix<Output> entries) {
   __shared__ Pool<Tile> pool;
 
-  in.prefetch_first_groups();
   await_earlier_kernels();
   admit_next_kernel();
 
@@ -167,14 +142,14 @@ __global__ void __launch_bounds__(Tile::kThreads, FORWARD_BOUND * MAX_THREADS / 
 
   for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
     const bool exists = group.exists();
-#if DOUBLE_BUFFER
-    Group next;
-    next.load(in, rows.next(in));
-    if (exists) group.add_to(pool, ape);
-#else
-    if (exists) group.add_to(pool, ape);
-    group.load(in, rows.next(in));
-#endif
+    if constexpr (kHoldsTwoGroups) {
+      Group current = group;
+      group.load(in, rows.next(in));
+      if (exists) current.add_to(pool, ape);
+    } else {
+      if (exists) group.add_to(pool, ape);
+      group.load(in, rows.next(in));
+    }
 
     Output* out = entries.slice(entry);
     if (exists) {
@@ -182,15 +157,12 @@ __global__ void __launch_bounds__(Tile::kThreads, FORWARD_BOUND * MAX_THREADS / 
     } else if (threadIdx.x < Tile::kChannels) {
       out[threadIdx.x] = Output(0.f);
     }
-#if DOUBLE_BUFFER
-    group = next;
-#endif
   }
 
   if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
     const Sequence last = in.table[in.table.size - 1];
-    C128_DEVICE_ASSERT(last.entry_row + (int64_t{last.position} + last.length) / kRatio <= entries.rows,
-                       "entries has too few rows for this batch");
+    const int64_t needed = last.entry_row + (int64_t{last.position} + last.length) / kRatio;
+    C128_DEVICE_ASSERT(needed <= entries.rows, "entries has too few rows for this batch");
   }
 }
 
@@ -203,11 +175,11 @@ struct Gradients {
 // Writes the gradients of the rows in groups. The softmax is computed again, which costs no memory
 // traffic and is more exact than the rounded entries.
 __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThreads)
-    backward_kernel(const Inputs in, const Matrix<const Output> grad_entries, const Gradients grad) {
+    backward_kernel(Inputs in, Matrix<const Output> grad_entries, Gradients grad) {
   __shared__ Pool<Tile> pool;
   __shared__ Pooled merged[Tile::kChannels];
 
-  in.prefetch_first_groups();
+  in.prefetch(int64_t{blockIdx.y} * kRatio);  // a guess, as the table may not be written yet
   await_earlier_kernels();
   admit_next_kernel();
 
@@ -222,9 +194,9 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
   Packed<Output> next_grad;
   const auto load_next = [&](int64_t entry) {
     next.load(in, rows.next(in));
-    if (next.exists()) {
-      next_grad = reinterpret_cast<const Packed<Output>&>(grad_entries.slice(entry)[Tile::channel()]);
-    }
+    if (!next.exists()) return;
+    next_grad = reinterpret_cast<const Packed<Output>&>(grad_entries.slice(entry)[Tile::channel()]);
+    in.prefetch(next.row + int64_t{gridDim.y} * kRatio);  // about where the group after it lies
   };
 
   load_next(blockIdx.y);
@@ -268,7 +240,7 @@ constexpr int kFinishThreads = 256;
 
 // Zeroes the gradients of tails and padding, and adds up grad_ape's shares in order.
 __global__ void __launch_bounds__(kFinishThreads)
-    finish_kernel(const Inputs in, const Gradients grad, const int channels) {
+    finish_kernel(Inputs in, Gradients grad, int channels) {
   await_earlier_kernels();
   admit_next_kernel();
 

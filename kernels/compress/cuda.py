@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels import nvcc
+from c128_inductor.kernels.layout import aligned_rows
 
 if TYPE_CHECKING:
     import tvm_ffi
@@ -26,7 +27,7 @@ def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | Non
 
 
 def forward(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, *, entries: Tensor) -> None:
-    inputs = map(nvcc.aligned_rows, (kv, score, ape))
+    inputs = map(aligned_rows, (kv, score, ape))
     _library(kv, ape, entries).forward(*inputs, table, entries)
 
 
@@ -46,7 +47,7 @@ def backward(
     # Bounded by the GPU's size and not by the batch's: 4 MiB for ratio 128 on 132 SMs.
     shares = library.backward_shares(grad_entries)
     ape_shares = ape.new_empty(shares * ratio, channels, dtype=torch.float32)
-    inputs = map(nvcc.aligned_rows, (grad_entries, kv, score, ape))
+    inputs = map(aligned_rows, (grad_entries, kv, score, ape))
     library.backward(*inputs, table, grad_kv, grad_score, grad_ape, ape_shares)
 
 

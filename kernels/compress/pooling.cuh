@@ -14,17 +14,15 @@
 
 namespace c128 {
 
-#ifndef SLICE_BYTES
-#define SLICE_BYTES 128
-#endif
-#ifndef MAX_THREADS
-#define MAX_THREADS 256
-#endif
-
 // A thread's channels. Eight would double the partial results that the block has to merge.
 constexpr int kWidth = 4;
 
-using Floats = Vector<float, kWidth>;
+struct alignas(16) Floats {
+  float of_channel[kWidth];
+
+  __device__ float& operator[](int c) { return of_channel[c]; }
+  __device__ float operator[](int c) const { return of_channel[c]; }
+};
 
 template <class Visit>
 __device__ __forceinline__ void for_channels(Visit visit) {
@@ -80,10 +78,11 @@ struct Packed<__half> {
 
 template <class Input, int kRatio>
 struct Tiling {
-  static constexpr int kChannels = SLICE_BYTES / sizeof(Input);
+  static constexpr int kChannels = 128 / sizeof(Input);
   static constexpr int kChannelLanes = kChannels / kWidth;
+  // At least four rows a thread where the ratio allows, a thread for each channel, and at most 256.
   static constexpr int kRowLanes =
-      std::clamp<int>(std::bit_ceil(unsigned{ceil_div(kRatio, 4)}), kWidth, MAX_THREADS / kChannelLanes);
+      std::clamp<int>(std::bit_ceil(unsigned{ceil_div(kRatio, 4)}), kWidth, 256 / kChannelLanes);
   static constexpr int kThreads = kRowLanes * kChannelLanes;
   static constexpr int kStripRows = ceil_div(kRatio, kRowLanes);
   // Longer strips would spill. They stay in memory, and are read through the cache at each use.
