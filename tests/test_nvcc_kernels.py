@@ -1,0 +1,61 @@
+"""Every CUDA kernel compiles and links. This takes nvcc, and no GPU."""
+
+import pytest
+import torch
+
+from c128_inductor.kernels import nvcc
+from c128_inductor.kernels.attention import cuda as attention
+from c128_inductor.kernels.compress import cuda as compress
+from c128_inductor.kernels.plan import cuda as plan
+
+pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
+
+AMPERE = "80"
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def first_fast(*cases):
+    return [
+        pytest.param(*case, marks=[pytest.mark.slow] if i else [], id="-".join(map(str, case)))
+        for i, case in enumerate(cases)
+    ]
+
+
+def assert_builds(kernel, arch, exports, **defines):
+    import tvm_ffi
+
+    library = nvcc.build(kernel.SOURCE, arch, **defines)
+    assert f"for 'sm_{arch}'" in library.with_suffix(".log").read_text()
+    module = tvm_ffi.load_module(library)
+    assert [name for name in exports if module.implements_function(name)] == exports
+
+
+@pytest.mark.parametrize(("arch",), first_fast([nvcc.HOPPER], [AMPERE]))
+def test_the_planner_builds(arch):
+    assert_builds(plan, arch, ["plan"])
+
+
+@pytest.mark.parametrize(
+    ("arch", "ratio", "dtype", "ape_dtype", "out_dtype"),
+    first_fast(
+        (nvcc.HOPPER, 128, BF16, FP32, BF16),
+        (nvcc.HOPPER, 128, FP32, FP32, FP32),
+        (nvcc.HOPPER, 128, FP16, FP16, FP32),
+        (nvcc.HOPPER, 1, FP32, FP32, FP16),
+        (nvcc.HOPPER, 37, FP16, FP32, BF16),
+        (nvcc.HOPPER, 4096, BF16, BF16, BF16),
+        (AMPERE, 128, BF16, BF16, BF16),
+    ),
+)
+def test_the_compressor_builds(arch, ratio, dtype, ape_dtype, out_dtype):
+    defines = compress.defines(ratio, dtype, ape_dtype, out_dtype)
+    assert_builds(compress, arch, ["forward", "backward"], **defines)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"),
+    first_fast(*((dtype, size) for dtype in attention.DTYPES for size in attention.CHANNELS[::-1])),
+)
+def test_attention_builds(dtype, channels):
+    defines = attention.defines(dtype, channels)
+    assert_builds(attention, nvcc.HOPPER, ["forward", "backward"], **defines)
