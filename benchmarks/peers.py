@@ -1,0 +1,139 @@
+"""The other implementations, each behind a function that takes our tensors.
+
+None of them is a dependency. Their plans and index lists are made beforehand, outside the timing.
+"""
+
+import functools
+import hashlib
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import c128_inductor as c128
+from benchmarks.workloads import CHANNELS, DEVICE, RATIO, WINDOW, offsets_of
+from c128_inductor.kernels import nvcc
+
+
+@functools.cache
+def sglang_library() -> Path:
+    spec = importlib.util.find_spec("sglang")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'sglang'", name="sglang")
+    jit = Path(spec.origin).parent / "kernels" / "jit"
+    headers = sorted([*jit.glob("include/**/*.*"), *jit.glob("csrc/deepseek_v4/*.*")])
+    contents = hashlib.sha256(b"".join(header.read_bytes() for header in headers)).hexdigest()
+    flags = ["-use_fast_math", f"-I{jit / 'include'}", f"-I{jit / 'csrc'}"]
+    source = Path(__file__).with_name("sglang.cu")
+    return nvcc.build(source, nvcc.HOPPER, flags, SGL_CUDA_ARCH=900, SGLANG_SOURCES=contents)
+
+
+@functools.cache
+def _sglang() -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(sglang_library())
+
+
+def sglang_compress(lengths: list[int], dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
+    """From `[N, 2D]` rows of kv and score, and ape, to entries.
+
+    It is given no tails to store in its cache, since our op stores none.
+    """
+    records, start = [], 0
+    for page, length in enumerate(lengths):
+        records += [(end, start + end - 1, page, page) for end in range(RATIO, length + 1, RATIO)]
+        start += length
+    groups = torch.tensor(records, dtype=torch.int32, device=DEVICE).view(torch.uint8)
+    no_tails = groups.new_empty(0, 8)
+    cache = groups.new_zeros(len(lengths), RATIO, 2 * CHANNELS, dtype=dtype)
+    kernel = getattr(_sglang(), f"compress_{str(dtype).removeprefix('torch.')}")
+
+    def compress(projection: Tensor, ape: Tensor) -> Tensor:
+        entries = ape.new_empty(len(records), CHANNELS)
+        kernel(cache, projection, entries, ape, groups, no_tails)
+        return entries
+
+    return compress
+
+
+def within_sglang_norm_and_rope(
+    attend: Callable[[Tensor], Tensor], eps: float, cos: Tensor, sin: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """Normalises and rotates the query before `attend`, and rotates the output back after it."""
+    rotations = torch.stack([cos, sin], dim=-1).flatten(1)
+    rows = torch.arange(len(rotations), dtype=torch.int32, device=DEVICE)
+
+    def pipeline(q: Tensor) -> Tensor:
+        prepared = torch.empty_like(q)
+        _sglang().query_norm_and_rope(q, prepared, rotations, rows, eps)
+        out = attend(prepared)
+        _sglang().rope(out[..., -rotations.shape[1] :], None, rotations, rows, True)
+        return out
+
+    return pipeline
+
+
+def flashmla(
+    lengths: list[int], kv: Tensor, entries: Tensor, sink: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """From q to the output, by FlashMLA's sparse prefill."""
+    from sgl_kernel.flash_mla import flash_mla_sparse_fwd
+
+    keys, (indices, counts) = torch.cat([kv, entries])[:, None], key_lists(lengths)
+    scale = CHANNELS**-0.5
+    return lambda q: flash_mla_sparse_fwd(q, keys, indices[:, None], scale, CHANNELS, sink, counts)[
+        0
+    ]
+
+
+def cudnn_backward(
+    lengths: list[int], kv: Tensor, entries: Tensor, sink: Tensor
+) -> Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]:
+    """From q, out, lse and out's gradient to the gradients of q, the keys and the sink."""
+    from cudnn.deepseek_sparse_attention.sparse_attention_backward._interface_sm90 import (
+        flash_attn_bwd_sm90,
+    )
+
+    keys, (indices, counts) = torch.cat([kv, entries]), key_lists(lengths)
+    return lambda q, out, lse, grad: flash_attn_bwd_sm90(
+        q, keys, out, grad, lse, sink, topk_idxs=indices, topk_length=counts, need_d_sink=True
+    )
+
+
+def key_lists(lengths: list[int]) -> tuple[Tensor, Tensor]:
+    """The rows of `cat([kv, entries])` that each token sees, padded with -1, and their number."""
+    offsets, rows = offsets_of(lengths), sum(lengths)
+    seen = c128.positions(offsets, rows)[:, None] + 1
+    in_window, pooled = seen.clamp(max=WINDOW), seen // RATIO
+    first_key = torch.arange(rows, device=DEVICE)[:, None] + 1 - in_window
+    first_entry = rows + c128.entry_offsets(offsets, RATIO)[:-1].repeat_interleave(offsets.diff())
+
+    counts = in_window + pooled
+    places = torch.arange(-(-int(counts.max()) // 128) * 128, device=DEVICE)  # whole tiles
+    indices = places + torch.where(places < in_window, first_key, first_entry[:, None] - in_window)
+    return indices.where(places < counts, -1).int(), counts.flatten().int()
+
+
+def transformers_layer(
+    layer: nn.Module, sizes: dict[str, int], length: int
+) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+    """A `DeepseekV4Attention` on the weights of `layer`, and its compiled call on one sequence."""
+    from transformers.models.deepseek_v4 import DeepseekV4Config, modeling_deepseek_v4
+
+    config = DeepseekV4Config(num_hidden_layers=1, attn_implementation="eager", **sizes)
+    with DEVICE:
+        attention = modeling_deepseek_v4.DeepseekV4Attention(config, 0)
+    attention.load_state_dict(layer.state_dict(), assign=True)
+
+    positions = torch.arange(length, device=DEVICE)[None]
+    distances = positions.T - positions
+    mask = torch.zeros(1, 1, length, length, dtype=torch.bfloat16, device=DEVICE)
+    mask.masked_fill_((distances < 0) | (distances >= WINDOW), torch.finfo(mask.dtype).min)
+    rotary = modeling_deepseek_v4.DeepseekV4RotaryEmbedding(config).to(DEVICE)
+    tables = {"compress": rotary(mask, positions, "compress")}  # it reads only the mask's dtype
+    forward = torch.compile(attention, dynamic=False)
+    return attention, lambda x: forward(x[None], tables, positions, mask)[0][0]

@@ -1,0 +1,42 @@
+"""The batches and sizes that are timed. Without a GPU they shrink, so that the code still runs."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+CHANNELS = 512 if ON_GPU else 64
+ROTARY_CHANNELS = CHANNELS // 8
+RATIO = WINDOW = 128
+
+_LENGTHS = {
+    "8k": [8192],
+    "ragged": [37, 90, 127, 128, 129, 255, 411, 640,
+               1000, 1337, 1900, 2500, 3333, 4096, 6500, 10285],
+    "64k": [65536],
+    "128k": [131072],
+    "2048x16": [16] * 2048,
+}  # fmt: skip
+STANDARD = ("8k", "ragged", "64k")
+
+
+def lengths_of(workload: str) -> list[int]:
+    lengths = _LENGTHS[workload]
+    return lengths if ON_GPU else [min(length, 2 * RATIO) for length in lengths[:5]]
+
+
+def offsets_of(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=DEVICE)
+
+
+def query_key_pairs(lengths: list[int]) -> int:
+    """How many keys all the tokens see together."""
+    seen = torch.cat([torch.arange(1, length + 1) for length in lengths])
+    return int((seen.clamp(max=WINDOW) + seen // RATIO).sum())
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
