@@ -14,6 +14,7 @@ outputs that they are given. Any row count may be zero. The `torch` backend of e
 definition, and its signatures are the ones to match.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -25,6 +26,28 @@ from typing import Any
 
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
+OPS = ("plan", "compress", "attention")
+
+# A global, since Dynamo guards on those. It reaches the ops as an argument, and so the backward
+# pass and the compile caches.
+forced_backend: str | None = None
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Serve every op called in the block, on any thread, and its backward, with one backend.
+
+    A call that the backend cannot serve raises ValueError with the reason.
+    """
+    global forced_backend
+    known = [backend for backend in BACKENDS if any(backend in backends_of(op) for op in OPS)]
+    if name not in known:
+        raise ValueError(f"the backend must be one of {known}, got {name!r}")
+    previous, forced_backend = forced_backend, name
+    try:
+        yield
+    finally:
+        forced_backend = previous
 
 
 @dataclass(frozen=True)
@@ -48,7 +71,7 @@ def backends_of(op: str) -> tuple[str, ...]:
 
 def choose(op: str, inputs: Sequence[Any], forced: str | None = None) -> Choice:
     """Pick the best backend for the inputs of `op`'s forward, or else the `forced` one."""
-    declined = {}
+    declined: dict[str, str] = {}
     for backend in backends_of(op) if forced is None else (forced,):
         reason = next(filter(None, _objections(op, backend, inputs)), None)
         if reason is None:

@@ -18,6 +18,15 @@ def blocks(rows: int, row_elements: int, device: torch.device) -> Iterator[slice
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
+def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`total[rows] += values`, through the op that uses no atomics on this device."""
+    rows, values = rows.flatten(), values.flatten(0, -2).to(total.dtype)
+    if total.is_cpu:
+        total.index_add_(0, rows, values)
+    else:
+        total.index_put_((rows,), values, accumulate=True)
+
+
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

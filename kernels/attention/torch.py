@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor.kernels.formulas import blocks, rotate, widen
+from c128_inductor.kernels.formulas import add_rows, blocks, rotate, widen
 from c128_inductor.kernels.table import owners, require_entry_rows
 
 
@@ -83,7 +83,7 @@ def backward(
             grad_q[rows], of_window, of_entries, of_sink = block.gradients(
                 grad_out[rows], None if grad_lse is None else grad_lse[rows]
             )
-            key_sum.index_add_(0, block.window_rows.flatten(), of_window.flatten(0, 1))
+            add_rows(key_sum, block.window_rows, of_window)
             entry_sum[block.entry_span] += of_entries
             sink_sum += of_sink
     for grad, total in (grad_kv, key_sum[:-1]), (grad_entries, entry_sum), (grad_sink, sink_sum):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.formulas import blocks, widen
+from c128_inductor.kernels.formulas import add_rows, blocks, widen
 from c128_inductor.kernels.table import owners, require_entry_rows
 
 
@@ -71,8 +71,8 @@ def backward(
         members, exists = groups(table, len(ape), block)
         of_kv, of_score = gradient_formula(grad_entries[block], kv, score, ape, members, exists)
         # Adding, where copying would do, lets the groups that do not exist all point at row 0.
-        grad_kv.index_add_(0, members.flatten(), of_kv.flatten(0, 1).to(kv.dtype))
-        grad_score.index_add_(0, members.flatten(), of_score.flatten(0, 1).to(kv.dtype))
+        add_rows(grad_kv, members, of_kv)
+        add_rows(grad_score, members, of_score)
         ape_sum += of_score.sum(0)
     grad_ape.copy_(ape_sum)
 

@@ -1,0 +1,75 @@
+"""Checks of arguments. They read metadata alone, so they also run under `torch.compile`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from c128_inductor._compat import fail, holds, spell
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+MAX_ROWS = 2**31 - 1  # the table is int32
+
+# A dimension that must have a size, or the name of one that is free.
+Dim = int | str
+
+
+def check_tensor(
+    name: str,
+    x: object,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    if not isinstance(x, Tensor):
+        fail(TypeError, f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        expected = " or ".join([str(dtype) for dtype in dtypes])
+        fail(TypeError, f"{name} must have dtype {expected}, got {x.dtype}")
+    if device is not None and x.device != device:
+        fail(ValueError, f"{name} must be on {device} with the other inputs, got {x.device}")
+
+
+def check_shape(name: str, x: Tensor, dims: Sequence[Dim], hint: str = "") -> None:
+    """`x` is an ordinary tensor of shape `dims`."""
+    if x.is_nested:
+        fail(TypeError, f"{name} must be an ordinary tensor{hint}, got a NestedTensor")
+    check_sizes(name, x.shape, dims, hint)
+
+
+def check_sizes(name: str, shape: Sequence[Dim], dims: Sequence[Dim], hint: str = "") -> None:
+    fits = len(shape) == len(dims)
+    for size, dim in zip(shape, dims, strict=False):
+        fits = fits and (isinstance(dim, str) or holds(size == dim))
+    if not fits:
+        fail(ValueError, f"{name} must have shape {show(dims)}{hint}, got {show(shape)}")
+
+
+def check_int(name: str, value: object, least: int) -> None:
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
+        fail(TypeError, f"{name} must be an int, got {type(value).__name__}")
+    if not holds(value >= least):
+        fail(ValueError, f"{name} must be at least {least}, got {spell(value)}")
+
+
+def check_float(name: str, value: object, least: float = -math.inf) -> None:
+    if not isinstance(value, (int, float)) or isinstance(value, bool):
+        fail(TypeError, f"{name} must be a float, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        fail(ValueError, f"{name} must be finite, got {spell(value)}")
+    if value < least:
+        fail(ValueError, f"{name} must be at least {least}, got {spell(value)}")
+
+
+def check_rotary_width(pairs: int, channels: int) -> None:
+    if 2 * pairs > channels:
+        fail(
+            ValueError,
+            f"cos and sin must have at most {spell(channels // 2)} columns, one for each pair "
+            f"of the {spell(channels)} channels, got {spell(pairs)}",
+        )
+
+
+def show(dims: Sequence[Dim]) -> str:
+    return f"[{spell(*dims)}]"

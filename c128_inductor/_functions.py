@@ -1,0 +1,214 @@
+"""The public functions: each checks its arguments, packs them and calls an op.
+
+Shapes are given for a packed batch: B sequences, N rows, H heads, D channels, ratio R and
+P rotary channels. For a jagged batch read `[B, j]` for `[N]`, and for a dense one `[B, T]`.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c128_inductor._batch import Batch
+from c128_inductor._checks import (
+    FLOATS,
+    MAX_ROWS,
+    check_float,
+    check_int,
+    check_rotary_width,
+    check_shape,
+    check_tensor,
+    show,
+)
+from c128_inductor._compat import fail, holds, spell
+from c128_inductor._forms import Jagged, entry_offsets_of, form_of
+from c128_inductor.kernels import backends
+from c128_inductor.kernels.formulas import rotate, widen
+
+
+def compress(
+    kv: Tensor,
+    score: Tensor,
+    ape: Tensor,
+    *,
+    offsets: Tensor | Batch | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Pool each whole group of R tokens into an entry, channel by channel.
+
+        entry[i] = Σ_j softmax_j(score[iR + j] + ape[j]) · kv[iR + j]
+
+    Args:
+        kv, score: `[N, D]`, read in place.
+        ape: `[R, D]`, the bias of each place in a group; their dtype or fp32.
+        offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        out_dtype: by default that of `kv`.
+
+    Returns:
+        Packed: every sequence's entries in order, then zeros, `N // R + 2` rows in all.
+        Jagged: a NestedTensor with a new ragged dimension. Dense: `[B, T // R, D]`.
+    """
+    check_tensor("kv", kv, FLOATS)
+    check_tensor("score", score, [kv.dtype], kv.device)
+    check_tensor("ape", ape, [d for d in FLOATS if d in (kv.dtype, torch.float32)], kv.device)
+    check_shape("ape", ape, ["R", "D"])
+    ratio = operator.index(ape.shape[0])  # a constant of the kernel, even among dynamic shapes
+    check_int("the row count of ape", ratio, 1)
+    out_dtype = kv.dtype if out_dtype is None else out_dtype
+    if out_dtype not in FLOATS or (out_dtype == torch.float64 and kv.dtype != torch.float64):
+        fail(
+            TypeError,
+            f"out_dtype must be float16, bfloat16, float32 or the dtype of kv, got {out_dtype}",
+        )
+
+    form = form_of("kv", kv, ["D"], offsets, ratio)
+    kv = form.pack("kv", kv, "D")
+    score = form.pack("score", score, kv.shape[1])
+    check_shape("ape", ape, ["R", kv.shape[1]])
+    table, rows = form.batch._table(ratio), form.entry_rows(ratio)
+    entries = torch.ops.c128.compress_forward(
+        kv, score, ape, table, rows, out_dtype, backends.forced_backend
+    )
+    return form.unpack_entries(entries, ratio)
+
+
+def compressed_attention(
+    q: Tensor,
+    kv: Tensor,
+    entries: Tensor | None = None,
+    *,
+    offsets: Tensor | Batch | None = None,
+    ratio: int | None = None,
+    window: int = 128,
+    sink: Tensor | None = None,
+    scale: float | None = None,
+    q_norm_eps: float | None = None,
+    rope: tuple[Tensor, Tensor] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attend, in one softmax, to the last `window` tokens and to every completed entry.
+
+    The token at position t sees its sequence's tokens `t - window + 1 .. t`, and its entries
+    `i < (t + 1) // ratio`. All heads share the keys, and each key is its own value.
+
+    Args:
+        q: `[N, H, D]`.
+        kv: `[N, D]`.
+        entries: laid out as `compress` returns them, and given with their `ratio`.
+        offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        sink: `[H]`, one more logit for each head, not scaled, whose value is zero.
+        scale: of the logits; by default `D ** -0.5`.
+        q_norm_eps: first divide each head's query by `sqrt(mean(q²) + q_norm_eps)`.
+        rope: `(cos, sin)`, each `[N, P / 2]`. Then rotate the query, and the output back.
+            They get no gradient.
+        return_lse: also return the log of the softmax's denominator, `[N, H]` in fp32.
+
+    Returns:
+        The output `[N, H, D]`, or `(output, lse)`. Padding rows are zero.
+    """
+    check_tensor("q", q, FLOATS)
+    check_tensor("kv", kv, [q.dtype], q.device)
+    check_int("window", window, 1)
+    if ratio is not None:
+        check_int("ratio", ratio, 1)
+    if entries is not None and ratio is None:
+        fail(ValueError, "ratio must be given with entries, got None")
+    ratio = None if entries is None else ratio
+
+    form = form_of("q", q, ["H", "D"], offsets, ratio)
+    q = form.pack("q", q, "H", "D")
+    heads, channels = q.shape[1:]
+    check_int("the channel count of q", channels, 1)
+    kv = form.pack("kv", kv, channels)
+    if entries is not None and ratio is not None:
+        check_tensor("entries", entries, [q.dtype], q.device)
+        entries = form.pack_entries(entries, ratio, channels)
+    if sink is not None:
+        check_tensor("sink", sink, FLOATS, q.device)
+        check_shape("sink", sink, [heads])
+    if scale is not None:
+        check_float("scale", scale)
+    if q_norm_eps is not None:
+        check_float("q_norm_eps", q_norm_eps, 0)
+    cos = sin = None
+    if rope is not None:
+        if not isinstance(rope, (tuple, list)) or len(rope) != 2:
+            fail(TypeError, f"rope must be the pair (cos, sin), got {type(rope).__name__}")
+        check_tensor("cos", rope[0], FLOATS, q.device)
+        check_tensor("sin", rope[1], FLOATS, q.device)
+        cos = form.pack("cos", rope[0], "P / 2").detach()
+        sin = form.pack("sin", rope[1], cos.shape[1]).detach()
+        check_rotary_width(cos.shape[1], channels)
+
+    out, lse = torch.ops.c128.attention_forward(
+        q,
+        kv,
+        entries,
+        form.batch._table(ratio),
+        sink,
+        cos,
+        sin,
+        1 if ratio is None else ratio,
+        min(window, MAX_ROWS),
+        channels**-0.5 if scale is None else scale,
+        q_norm_eps,
+        backends.forced_backend,
+    )
+    return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) -> Tensor:
+    """Rotate adjacent pairs of the last P channels: `(a, b) -> (a·cos - b·sin, a·sin + b·cos)`.
+
+    `cos` and `sin` end in `P / 2`, have as many dimensions as `x`, and broadcast to it.
+    `inverse` negates `sin`.
+    """
+    check_tensor("x", x, FLOATS)
+    check_tensor("cos", cos, FLOATS, x.device)
+    check_tensor("sin", sin, FLOATS, x.device)
+    if x.is_nested:
+        form, dims = Jagged("x", x), ["*"] * (x.dim() - 3) + ["D"]
+        x, cos, sin = (form.pack(n, t, *dims) for n, t in [("x", x), ("cos", cos), ("sin", sin)])
+        return form.unpack(apply_rope(x, cos, sin, inverse=inverse))
+
+    check_shape("x", x, ["*"] * (x.dim() - 1) + ["D"])
+    check_shape("cos", cos, ["*"] * (x.dim() - 1) + ["P / 2"], " to have the dimensions of x")
+    check_shape("sin", sin, cos.shape, " as cos has")
+    for size, full in zip(cos.shape[:-1], x.shape, strict=False):
+        if not holds((size == 1) | (size == full)):
+            fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
+    check_rotary_width(cos.shape[-1], x.shape[-1])
+    wide = widen(x)
+    cos, sin = cos.to(wide.dtype), sin.to(wide.dtype)
+    return rotate(wide, cos, -sin if inverse else sin).to(x.dtype)
+
+
+def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:
+    """`[B + 1]`: the row at which each sequence's entries start, then their count.
+
+    `offsets` may also be a `Batch`, or a NestedTensor of tokens.
+    """
+    check_int("ratio", ratio, 1)
+    if isinstance(offsets, Batch):
+        return entry_offsets_of(offsets, ratio)
+    if isinstance(offsets, Tensor) and offsets.is_nested:
+        return entry_offsets_of(Jagged("offsets", offsets).batch, ratio)
+    return entry_offsets_of(Batch(offsets, MAX_ROWS, ratios=()), ratio)
+
+
+def positions(offsets: Tensor | Batch, rows: int | None = None) -> Tensor:
+    """`[rows]`: each row's position in its sequence, and 0 for padding.
+
+    A `Batch` knows its rows. So does a NestedTensor of tokens, which gives a NestedTensor `[B, j]`.
+    """
+    if isinstance(offsets, Tensor) and offsets.is_nested:
+        form = Jagged("offsets", offsets)
+        return form.unpack(positions(form.batch, rows))
+    if not isinstance(offsets, Batch):
+        if rows is None:
+            fail(TypeError, "rows must be given with a tensor of offsets, got None")
+        offsets = Batch(offsets, rows)
+    if rows is not None and not holds(rows == offsets.rows):
+        fail(ValueError, f"rows must be the batch's {spell(offsets.rows)}, got {spell(rows)}")
+    return offsets._locate()[0].to(offsets.offsets.dtype)

@@ -1,0 +1,89 @@
+"""Turns one declaration into an op: its registration, its choice of backend and its lowering."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from c128_inductor._compat import schema_of
+from c128_inductor.kernels import backends
+
+KERNEL_OPS: list["KernelOp"] = []
+
+
+class KernelOp:
+    """`torch.ops.c128.<name>`, which allocates its results and has a launcher fill them.
+
+    `allocate` takes the op's arguments and returns empty results, so it is the fake
+    implementation too. The launcher gets the arguments that its `torch` backend names.
+    """
+
+    def __init__(
+        self, name: str, schema: str, allocate: Callable[..., Any], contiguous: Sequence[str]
+    ) -> None:
+        self.kernel, _, direction = name.partition("_")
+        self.launcher = direction or "forward"
+        self.allocate = allocate
+        self.contiguous = contiguous
+        self.definition = torch.library.custom_op(
+            f"c128::{name}", self._run, mutates_args=(), schema=schema
+        )
+        self.definition.register_fake(self._trace)
+        self.overload = getattr(torch.ops.c128, name).default
+
+        declared = schema_of(self.overload)
+        self.defaults = {argument.name: argument.default_value for argument in declared.arguments}
+        self.outputs = [result.name for result in declared.returns]
+        self.inputs = _positional_names(self.kernel, self.launcher)
+        self.forward_inputs = _positional_names(self.kernel, "forward")
+
+    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        """Arguments by name. The dispatcher drops trailing ones that equal their defaults."""
+        return self.defaults | dict(zip(self.defaults, args, strict=False))
+
+    def backend(self, arguments: dict[str, Any]) -> ModuleType:
+        inputs = [arguments[name] for name in self.forward_inputs]
+        return backends.launcher_module(self.kernel, inputs, arguments["backend"])
+
+    def name_results(self, results: Any) -> dict[str, Any]:
+        return dict(zip(self.outputs, results if len(self.outputs) > 1 else [results], strict=True))
+
+    def _run(self, *args: Any) -> Any:
+        arguments = self.bind(args)
+        launch = getattr(self.backend(arguments), self.launcher)
+        results = self.allocate(**arguments)
+        launch(*(arguments[name] for name in self.inputs), **self.name_results(results))
+        return results
+
+    def _trace(self, *args: Any) -> Any:
+        """Every compile passes here before it reads a cache, and no eager call does."""
+        from c128_inductor import lowerings
+
+        arguments = self.bind(args)
+        lowerings.install()
+        self.backend(arguments)  # for its warning or error, which a cached graph would skip
+        return self.allocate(**arguments)
+
+
+def kernel_op(
+    name: str, schema: str, contiguous: Sequence[str] = ()
+) -> Callable[[Callable[..., Any]], KernelOp]:
+    """Declare `<kernel>_forward` or `<kernel>_backward`, or `<kernel>` if it has no backward.
+
+    Launchers take any strides, but the fast ones would copy the arguments named in `contiguous`,
+    so Inductor is asked to produce those in that layout.
+    """
+
+    def declare(allocate: Callable[..., Any]) -> KernelOp:
+        KERNEL_OPS.append(KernelOp(name, schema, allocate, contiguous))
+        return KERNEL_OPS[-1]
+
+    return declare
+
+
+def _positional_names(kernel: str, launcher: str) -> list[str]:
+    definition = importlib.import_module(f"c128_inductor.kernels.{kernel}.torch")
+    return inspect.getfullargspec(getattr(definition, launcher)).args

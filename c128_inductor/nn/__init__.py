@@ -1,0 +1,7 @@
+"""DeepSeek-V4's attention layer, and its rotary table."""
+
+from c128_inductor.nn._attention import CompressedAttention
+from c128_inductor.nn._config import AttentionConfig
+from c128_inductor.nn._rotary import RotaryEmbedding
+
+__all__ = ["AttentionConfig", "CompressedAttention", "RotaryEmbedding"]

@@ -1,0 +1,70 @@
+"""The sizes of a layer."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from c128_inductor._checks import check_float, check_int
+
+HEAVY = "heavily_compressed_attention"
+SLIDING = "sliding_attention"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """The fields of transformers' `DeepseekV4Config`, with the defaults of DeepSeek-V4-Flash.
+
+    `rope_parameters` is flat (YaRN's settings, for compressed layers alone), or nested under
+    `"main"` for sliding layers and `"compress"` for the others.
+    """
+
+    layer_type: str = HEAVY
+    hidden_size: int = 4096
+    num_attention_heads: int = 64
+    head_dim: int = 512
+    q_lora_rank: int = 1024
+    o_groups: int = 8
+    o_lora_rank: int = 1024
+    sliding_window: int = 128
+    compress_rates: dict[str, int] = field(default_factory=lambda: {HEAVY: 128})
+    rms_norm_eps: float = 1e-6
+    partial_rotary_factor: float = 64 / 512
+    rope_theta: float = 10_000.0
+    compress_rope_theta: float = 160_000.0
+    rope_parameters: dict[str, Any] | None = None
+    max_position_embeddings: int = 1_048_576
+
+    def __post_init__(self) -> None:
+        if self.layer_type not in (HEAVY, SLIDING):
+            raise ValueError(
+                f"layer_type must be {HEAVY!r} or {SLIDING!r}, got {self.layer_type!r}"
+            )
+        for spec in fields(self):
+            if spec.type is int:
+                check_int(spec.name, getattr(self, spec.name), 1)
+            elif spec.type is float:
+                check_float(spec.name, getattr(self, spec.name), 0)
+        if self.layer_type != SLIDING:
+            check_int(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
+        if (width := self.num_attention_heads * self.head_dim) % self.o_groups:
+            raise ValueError(
+                f"o_groups must divide num_attention_heads * head_dim = {width}, "
+                f"got {self.o_groups}"
+            )
+
+    @property
+    def _ratio(self) -> int | None:
+        return None if self.layer_type == SLIDING else self.compress_rates.get(self.layer_type)
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        """This layer's rotary parameters, flat and complete."""
+        sliding = self.layer_type == SLIDING
+        given = self.rope_parameters or {}
+        defaults = {
+            "rope_theta": self.rope_theta if sliding else self.compress_rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor,
+        }
+        if "main" in given and "compress" in given:
+            return defaults | given["main" if sliding else "compress"]
+        # DeepSeek's own code does not scale cos and sin, and the flat form follows it.
+        return defaults if sliding else {"attention_factor": 1.0} | given | defaults

@@ -1,0 +1,42 @@
+"""The layer's submodules, with the parameters of transformers' classes for the same jobs."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from c128_inductor.kernels.formulas import widen
+from c128_inductor.nn._config import AttentionConfig
+
+
+class RMSNorm(nn.RMSNorm):
+    """Keeps its input's dtype beside a weight of another, as under autocast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = widen(x)
+        weight = self.weight.to(wide.dtype)
+        return F.rms_norm(wide, self.normalized_shape, weight, self.eps).to(x.dtype)
+
+
+class GroupedLinear(nn.Linear):
+    """`[N, groups, in_features]` to `[N, groups, rank]`, with a matrix for each group."""
+
+    def __init__(self, in_features: int, rank: int, groups: int) -> None:
+        super().__init__(in_features, groups * rank, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        matrices = self.weight.unflatten(0, (x.shape[1], -1))
+        return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1)
+
+
+class Compressor(nn.Module):
+    """The compressor's weights. The layer calls them, as it does those of transformers' class."""
+
+    def __init__(self, config: AttentionConfig, ratio: int) -> None:
+        super().__init__()
+        self.kv_proj = nn.Linear(config.hidden_size, config.head_dim, bias=False)
+        self.gate_proj = nn.Linear(config.hidden_size, config.head_dim, bias=False)
+        self.position_bias = nn.Parameter(torch.zeros(ratio, config.head_dim))
+        self.kv_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.position_bias)
