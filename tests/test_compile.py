@@ -1,0 +1,134 @@
+"""`torch.compile` and the code that Inductor generates."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+from harness import (
+    assert_layer_matches,
+    assert_same_bits,
+    offsets_of,
+    pipeline,
+    random_inputs,
+    random_tokens,
+    run,
+    run_layer,
+    small_layer,
+)
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch.nested import nested_tensor_from_jagged
+
+import c128_inductor as c128
+from c128_inductor import lowerings
+
+
+def launches(sources):
+    return re.findall(r"^ +c128_(\w+\.\w+)\(", "\n".join(sources), re.MULTILINE)
+
+
+def test_the_generated_code_calls_the_launchers_for_any_lengths(target):
+    compiled = torch.compile(pipeline, fullgraph=True, dynamic=True)
+
+    def check(lengths, offsets):
+        inputs = random_inputs(sum(lengths), target.device, target.dtype)
+        offsets.copy_(offsets_of(lengths, target.device))
+        results = run(partial(compiled, offsets=offsets), inputs)
+        assert_same_bits(results, run(partial(pipeline, offsets=offsets), inputs))
+
+    offsets = offsets_of([0, 0], target.device)
+    _, sources = run_and_get_code(check, [128, 130], offsets)
+    assert set(launches(sources)) == {f"plan_{target.backend}.forward"} | {
+        f"{op}_{target.backend}.{launcher}"
+        for op in ("compress", "attention")
+        for launcher in ("forward", "backward")
+    }
+    assert not re.search(r"= torch\.ops\.c128", "\n".join(sources))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check([1, 257], offsets)
+        check([5, 9], offsets)
+        check([700, 3, 90], offsets_of([0, 0, 0], target.device))
+
+
+def test_a_jagged_batch_trains_in_one_graph_that_copies_nothing_as_large_as_q(target):
+    layer = small_layer(target)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+
+    def check(lengths):
+        x, offsets = random_tokens(sum(lengths), target), offsets_of(lengths, target.device)
+        ours = run_layer(
+            layer, lambda x: compiled(nested_tensor_from_jagged(x, offsets)).values(), x
+        )
+        assert_layer_matches(ours, layer, lengths, x)
+
+    _, sources = run_and_get_code(check, [3, 130, 77])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check([300, 0, 1, 129])
+
+    # q and out, then their gradients; and only BLAS and the launchers touch them.
+    code = "\n".join(line for line in "\n".join(sources).splitlines() if "#" not in line)
+    wide = r"(buf\d+) = empty_strided_\w+\(\((?:s\d+, (?:1024|8, 128|2, 512)|2, s\d+, 512)\)"
+    assert len(re.findall(wide, code)) == 4
+
+
+def test_a_graph_may_return_the_new_ragged_dimension(target):
+    offsets = offsets_of([128, 256], target.device)
+    inputs = random_inputs(384, target.device, target.dtype)
+
+    def entries_by(compress, kv, score, ape):
+        entries = compress(*(nested_tensor_from_jagged(x, offsets) for x in (kv, score)), ape)
+        assert [len(sequence) for sequence in entries.unbind()] == [1, 2]
+        return entries.values()
+
+    inputs = {name: inputs[name] for name in ("kv", "score", "ape")}
+    results = run(partial(entries_by, torch.compile(c128.compress, fullgraph=True)), inputs)
+    assert_same_bits(results, run(partial(entries_by, c128.compress), inputs))
+
+
+def test_layers_that_share_a_batch_plan_once(target):
+    def model(q, offsets):
+        batch = c128.Batch(offsets, q.shape[0])
+        for _ in range(3):
+            q = c128.compressed_attention(q, q[:, 0], offsets=batch)
+        return q
+
+    q = random_inputs(200, target.device, target.dtype)["q"]
+    offsets = offsets_of([130, 70], target.device)
+    out, sources = run_and_get_code(torch.compile(model, fullgraph=True), q, offsets)
+    assert launches(sources) == [
+        f"{op}_{target.backend}.forward" for op in ["plan"] + ["attention"] * 3
+    ]
+    assert_same_bits(out, model(q, offsets))
+
+
+def test_a_changed_source_is_not_served_from_the_compile_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    kv, ape, offsets = torch.randn(8, 4), torch.randn(4, 4), torch.tensor([0, 8])
+
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        entries = torch.compile(c128.compress, fullgraph=True)(kv, kv, ape, offsets=offsets)
+        assert_same_bits(entries, c128.compress(kv, kv, ape, offsets=offsets))
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    assert [hits(), hits()] == [0, 1]
+    monkeypatch.setattr(lowerings, "_fingerprint", lambda: "edited")
+    assert hits() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "gib"), [(8192, 4.5), (131_072, 64)])
+def test_the_flash_layer_trains_within_its_memory(fast_gpu, tokens, gib):
+    if torch.cuda.mem_get_info()[0] < gib * 2**30:
+        pytest.skip(f"needs {gib} GiB free on the GPU")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.device(fast_gpu):
+        layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig()).bfloat16()
+        x = torch.randn(tokens, 4096, dtype=torch.bfloat16, requires_grad=True)
+    y = torch.compile(layer, fullgraph=True)(x, offsets_of([tokens], fast_gpu))
+    y.backward(y.detach())
+    assert torch.cuda.max_memory_allocated() - before < gib * 2**30
+    assert x.grad.isfinite().all()
