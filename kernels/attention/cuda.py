@@ -21,7 +21,7 @@ CHANNELS = (128, 256, 512)
 # These mirror the kernels: the rows of a tile, the channels that may be rotary, and a Tile's size.
 _TILE_ROWS = 64
 _CHUNK = 64
-_TILE_INTS = 12
+_TILE_INTS = 16
 
 # The backward works in passes that fit this much scratch. Halving it adds a few percent at 64k.
 _SCRATCH_BYTES = 1 << 30
@@ -35,7 +35,11 @@ def declines(
     table: Tensor,
     sink: Tensor | None,
     cos: Tensor | None,
-    *rest: object,
+    sin: Tensor | None,
+    ratio: int,
+    window: int,
+    scale: float,
+    q_norm_eps: float | None,
 ) -> str | None:
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
@@ -43,6 +47,8 @@ def declines(
         return f"it takes heads of 128, 256 or 512 channels, not {q.shape[2]}"
     if cos is not None and 2 * cos.shape[1] > _CHUNK:
         return f"it takes at most {_CHUNK} rotary channels, not {2 * cos.shape[1]}"
+    if scale <= 0:
+        return f"it takes a positive scale, not {scale}"
     if torch.cuda.get_device_capability(q.device) != (9, 0):
         return f"it needs a Hopper GPU, not {torch.cuda.get_device_name(q.device)}"
     return nvcc.why_unavailable()

@@ -62,14 +62,14 @@ struct Call {
 void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
                  OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
                  tvm::ffi::Optional<double> q_norm_eps, Tensor tiles, Tensor out, Tensor lse) {
-  using namespace forward;
+  using Map = Forward::Map;
   const Call call{q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, tiles};
   const Stream stream(q);
   call.plan(stream, data<Element>(out), data<float>(lse));
-  stream.launch(kernel, {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Shared)},
-                Arguments{.q = map_of<Map>(q),
-                          .kv = map_of<Map>(kv),
-                          .entries = map_of<Map>(call.entries_or_kv()),
+  stream.launch(kernel<Forward>, {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Forward::Shared)},
+                Forward::Arguments{.q = map_of<Map>(q),
+                          .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
+                          .half_keys = {map_of<Forward::HalfMap>(kv), map_of<Forward::HalfMap>(call.entries_or_kv())},
                           .problem = call.problem(0, call.tile_count()),
                           .q_rows = data<const Element>(q),
                           .out = data<Element>(out),
@@ -97,20 +97,21 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
                              .window_rows = frame_rows - entry_rows,
                              .frame_rows = frame_rows,
                              .framed = reinterpret_cast<Keys*>(data<int32_t>(framed))};
-  grad_q::Arguments of_q{.q = map_of<grad_q::Map>(q),
-                         .out = map_of<grad_q::Map>(out),
-                         .kv = map_of<grad_q::Map>(kv),
-                         .entries = map_of<grad_q::Map>(call.entries_or_kv()),
-                         .grad_out = map_of<grad_q::TileMap>(grad_out),
+  GradQ::Arguments of_q{.q = map_of<GradQ::Map>(q),
+                         .out = map_of<GradQ::Map>(out),
+                         .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
+                         .grad_out = map_of<GradQ::TileMap>(grad_out),
+                         .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
                          .problem = call.problem(0, 0),
                          .scratch = scratch,
-                         .streamed = {data<const Element>(grad_out), data<const Element>(out), data<const Element>(q)},
+                         .q_rows = data<const Element>(q),
+                         .out_rows = data<const Element>(out),
+                         .grad_out_rows = data<const Element>(grad_out),
                          .lse = data<const float>(lse),
                          .grad_lse = data<const float>(grad_lse),
                          .grad_q = data<Element>(grad_q),
                          .sink_terms = data<float>(sink_terms)};
   grad_keys::Arguments of_keys{.right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
-                               .rotated = map_of<grad_keys::Map>(rotated),
                                .factors = map_of<grad_keys::Map>(factors),
                                .run_tiles = run_tiles,
                                .scratch = scratch,
@@ -121,7 +122,7 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
   for (int begin = 0; begin < call.tile_count(); begin += pass_tiles) {
     const int count = std::min(pass_tiles, call.tile_count() - begin), runs = ceil_div(count, run_tiles);
     of_q.problem.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
-    stream.launch(grad_q::kernel, {std::min(count, stream.multiprocessors()), grad_q::kThreads, sizeof(grad_q::Shared)}, of_q);
+    stream.launch(kernel<GradQ>, {std::min(count, stream.multiprocessors()), kThreads, sizeof(GradQ::Shared)}, of_q);
     stream.launch(grad_keys::kernel,
                   {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads, sizeof(grad_keys::Shared)},
                   of_keys);

@@ -41,6 +41,12 @@ __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+// For one group of threads in a block only: it uses named barrier 1.
+template <int kThreads>
+__device__ void sync_group() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // Orders this warp's ordinary accesses to shared memory before the tensor cores' and the TMA's.
 __device__ inline void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -58,8 +64,9 @@ class Barrier {
   // Arrives once for the whole warp. It has no branch, so it may stand between wgmmas.
   __device__ void arrive(int count = 1, bool enabled = true) {
     asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::
-            "r"(address()), "r"(count), "r"(int(enabled && lane() == 0))
+        "{ .reg .pred one, go; elect.sync _|one, 0xffffffff; setp.ne.and.b32 go, %2, 0, one;\n"
+        "@go mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(address()),
+        "r"(count), "r"(int(enabled))
         : "memory");
   }
 
@@ -82,7 +89,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// A queue of buffers. Writers and readers each count the steps that they have taken.
+// The barriers of a queue of buffers. Writers and readers each count the steps that they have taken.
 template <int kStages, int kBytes>
 struct Ring {
   __device__ void init(int writers, int readers) {
@@ -93,21 +100,30 @@ struct Ring {
   }
 
   __device__ static uint32_t stage(uint32_t step) { return step % kStages; }
-  __device__ static uint32_t offset(uint32_t step) { return stage(step) * kBytes; }
   __device__ Barrier& full(uint32_t step) { return full_[stage(step)]; }
   __device__ Barrier& empty(uint32_t step) { return empty_[stage(step)]; }
   __device__ void wait_full(uint32_t step) { full(step).wait(step / kStages & 1); }
   __device__ void wait_empty(uint32_t step) { empty(step).wait(~(step / kStages) & 1); }
 
-  // For the thread that feeds the ring by TMA: the barrier that the step's loads must report to.
+  // For the warp that feeds the ring by TMA: the barrier that the step's loads must report to.
   __device__ Barrier& expect(uint32_t step, int bytes = kBytes) {
     wait_empty(step);
-    full(step).arrive_expecting(bytes);
+    if (elect_one()) full(step).arrive_expecting(bytes);
     return full(step);
   }
 
  private:
   Barrier full_[kStages], empty_[kStages];
+};
+
+// The buffers themselves. They stand apart from their ring, so that each stays aligned.
+template <int kStages, int kBytes>
+struct Stages {
+  using Ring = sm90::Ring<kStages, kBytes>;
+
+  __device__ uint32_t operator[](uint32_t step) const { return shared_address(bytes) + step % kStages * kBytes; }
+
+  uint8_t bytes[kStages * kBytes];
 };
 
 // The block's dynamic shared memory, aligned as the 128-byte swizzle needs.

@@ -1,6 +1,7 @@
 // Loads a range of rows of a 16-bit matrix into shared memory, with zeros around it.
 //
-// A box lands as [chunk][row][64 channels] in the 128-byte swizzle that wgmma reads.
+// A box lands as [chunk][row][64 channels] in the 128-byte swizzle that wgmma reads. A whole warp
+// calls each function here, and one of its threads acts.
 #pragma once
 
 #include <cuda.h>
@@ -16,6 +17,16 @@ namespace c128::sm90 {
 
 constexpr int kChunk = 64;        // channels in one swizzled line
 constexpr int kLineBytes = 128;
+
+// Whether a load is the last use of its data, which L2 may then drop first. Keys must not carry a
+// hint of any kind: requests with one are not merged with their neighbours', which costs 50% more
+// L2 traffic.
+enum class Use { kShared, kLast };
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // as createpolicy makes it
+
+#ifndef HINTS
+#define HINTS 3
+#endif
 
 // The TMA zero-fills only outside a tensor's bounds, but a ragged batch needs it at every sequence's
 // end: a zero weight times a neighbour's NaN is NaN. So a row's number is spread over three
@@ -41,19 +52,45 @@ struct RowMap {
 
   // Box row i is matrix row `row + i` for begin <= i < end, and zero elsewhere. Only one side can be
   // clipped: begin <= 0, or end >= kRows.
-  __device__ void load(uint32_t target, Barrier& done, int row, int begin, int end,
-                       int chunk = 0) const {
-    const bool at_start = begin > 0;
-    const int edge = at_start ? begin : max(0, min(end, kRows)), far = at_start ? 0 : kFar;
+  template <Use kUse = Use::kShared>
+  __device__ void load(uint32_t target, Barrier& done, int row, int begin, int end, int chunk = 0) const {
+    const int4 at = place(row, begin, end, chunk);
+    if (!elect_one()) return;
     asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {0, %3, %4, %5, %6}], [%2];" ::"r"(target),
-        "l"(&map_), "r"(done.address()), "r"(far - edge), "r"(chunk), "r"(row + edge), "r"(far)
+        "{ .reg .pred last; setp.ne.b32 last, %7, 0;\n"
+        "@last cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {0, %3, %4, %5, %6}], [%2], %8;\n"
+        "@!last cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {0, %3, %4, %5, %6}], [%2]; }" ::"r"(target),
+        "l"(&map_), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "n"(int(kUse == Use::kLast && HINTS & 2)),
+        "l"(kEvictFirst)
+        : "memory");
+  }
+
+  // Stores the box's first `count` rows.
+  __device__ void store(uint32_t source, int row, int count) const {
+    const int4 at = place(row, 0, count, 0);
+    if (!elect_one()) return;
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+#if HINTS & 1
+        ".L2::cache_hint [%1, {0, %2, %3, %4, %5}], [%0], %6;\n"
+#else
+        " [%1, {0, %2, %3, %4, %5}], [%0];\n"
+#endif
+        "cp.async.bulk.commit_group;" ::"r"(source),
+        "l"(&map_), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(kEvictFirst)
         : "memory");
   }
 
  private:
   static constexpr int kFar = 1 << 30;
+
+  __device__ static int4 place(int row, int begin, int end, int chunk) {
+    const bool at_start = begin > 0;
+    const int edge = at_start ? begin : max(0, min(end, kRows)), far = at_start ? 0 : kFar;
+    return {far - edge, chunk, row + edge, far};
+  }
 
   static auto encoder() {
     static const auto function = [] {
@@ -68,13 +105,30 @@ struct RowMap {
   CUtensorMap map_;
 };
 
-__device__ inline void prefetch_line(const void* data) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
+// The functions below move bytes as they are. Addresses and sizes are multiples of 16.
+
+__device__ inline void prefetch_bytes(const void* source, int bytes) {
+  if (elect_one()) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
-// `data` and `bytes` are multiples of 16.
-__device__ inline void prefetch_to_l2(const void* data, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+__device__ inline void load_bytes(uint32_t target, Barrier& done, const void* source, int bytes) {
+  if (!elect_one()) return;
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(done.address())
+               : "memory");
+}
+
+__device__ inline void store_bytes(void* target, uint32_t source, int bytes) {
+  if (!elect_one()) return;
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(target),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the warp's stores have read their sources.
+__device__ inline void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
 }
 
 }  // namespace c128::sm90

@@ -28,6 +28,15 @@ class Operand {
     return kSwizzle128 | kEightLines | low;
   }
 
+  // The same operand, but for a bit that the hardware ignores. Without it the compiler would keep
+  // one product's descriptors for the next, and they do not fit the uniform registers.
+  __device__ Operand again() const {
+    static_assert(kLines == Lines::kAlongSum);
+    Operand same = *this;
+    same.start_ += 1 << 16;
+    return same;
+  }
+
   __device__ Operand after_chunks(int count) const {
     Operand rest = *this;
     rest.start_ += count * chunk_;
@@ -100,8 +109,8 @@ __device__ void wgmma(float* d, Operand<kA> a, Operand<kB> b, int k, bool add) {
 
 // The same with the step's part of `a` in registers: four packed pairs in the order of d's elements.
 template <class T, int N>
-__device__ void wgmma(float* d, const uint32_t* a, AlongSum b, int k, bool add) {
-#define C128_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b[k])
+__device__ void wgmma(float* d, uint4 a, AlongSum b, int k, bool add) {
+#define C128_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b[k])
   static_assert(N == 32 || N == 64);
   if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "{%18, %19, %20, %21}, %22, add, 1, 1, 0", C128_INPUTS);
   if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}, %38, add, 1, 1, 0", C128_INPUTS);
@@ -114,12 +123,6 @@ template <int kCount>
 __device__ void pin(float (&registers)[kCount]) {
 #pragma unroll
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
-}
-
-template <int kCount>
-__device__ void pin(uint32_t (&registers)[kCount]) {
-#pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
 // Opens a batch of products, after ordinary writes to their registers.

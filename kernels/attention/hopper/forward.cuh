@@ -1,237 +1,160 @@
-// The forward pass: a persistent block on each SM, with four warpgroups.
-//
-//   loader    streams each tile's q, then its key blocks, through one ring
-//   scorer    holds q in registers, and turns a key block into softmax weights
-//   mixers    two, each adding weights · keys into half of the output's channels
-//
-// The output's accumulators fill half of the SM's registers, so there is room for one tile only.
-// The roles overlap tiles instead: the scorer starts the next while the mixers write this one.
+// The forward pass. `roles.cuh` describes the block that runs it.
 #pragma once
 
-#include <cfloat>
-
-#include "attention/hopper/query.cuh"
+#include "attention/hopper/roles.cuh"
+#include "attention/hopper/softmax.cuh"
 
 #ifndef F_HANDOVER
-#define F_HANDOVER 6
+#define F_HANDOVER 8
 #endif
 #ifndef F_PREFETCH
-#define F_PREFETCH 1
+#define F_PREFETCH 3
 #endif
 
-namespace c128::attention::forward {
+namespace c128::attention {
 
-constexpr int kKeys = 64;
-constexpr int kThreads = 4 * kWarpgroup;
-constexpr int kMixedChannels = kChannels / 2;
-constexpr int kMixerWarps = 8;
+struct Forward {
+  static constexpr int kKeys = 64;
+  using Map = RowMap<kKeys, kChunks>;
+  using HalfMap = RowMap<kKeys / 2, kChunks>;
 
-using Map = RowMap<kKeys, kChunks>;
-constexpr int kChunkBytes = kKeys * kLineBytes;
-constexpr int kSlots = 192 * 1024 / Map::kBytes;
-
-// A block's weights are handed over this far into the next block's logits. The mixers' products
-// then run during the scorer's softmax, when the tensor cores would otherwise stand idle.
-constexpr int kHandoverStep = kChannels / 16 * F_HANDOVER / 8;
-
-struct Arguments {
-  Map q, kv, entries;
-  Problem problem;
-  const Element* q_rows;
-  Element* out;
-  float* lse;
-};
-
-struct Shared {
-  uint8_t slots[kSlots][Map::kBytes];
-  uint8_t weights[2][kKeys * kLineBytes];
-  Query::Parking parking;
-  // With each block of weights: what to multiply the sum so far by, and after the last, the result.
-  float2 rescale[2][kTileRows / 2], normalise[2][kTileRows / 2];
-  Ring<kSlots, Map::kBytes> slot_ring;
-  Ring<2, kKeys * kLineBytes> weight_ring;
-
-  __device__ uint32_t slot(uint32_t step) { return shared_address(slots) + slot_ring.offset(step); }
-  __device__ uint32_t weight(uint32_t step) { return shared_address(weights) + weight_ring.offset(step); }
-};
-
-__device__ inline void load(const Arguments& a, Shared& shared) {
-  const Problem& p = a.problem;
-  uint32_t step = 0;
-  const auto push = [&](const Map& map, int row, int count) {
-    map.load(shared.slot(step), shared.slot_ring.expect(step), row, 0, count);
-    ++step;
+  struct Arguments {
+    Map q, keys[2];  // kv, then the entries
+    HalfMap half_keys[2];
+    Problem problem;
+    const Element* q_rows;
+    Element* out;
+    float* lse;
   };
-  p.tiles.for_each_of_block([&](const Tile& tile, int index) {
-    p.rope.prefetch(tile, p.geometry);
-    push(a.q, tile.row, tile.rows);
-    const int blocks = tile.keys.blocks<kKeys>();
-    for (int i = 0; i < blocks; ++i) {
-      if (F_PREFETCH && i == max(0, blocks - 3)) {
-        const Tile next = p.tiles.following(index);
-        if (next.rows > 0) prefetch_to_l2(a.q_rows + int64_t(next.row) * kChannels, next.rows * kChannels * 2);
-      }
-      const KeyBlock block = tile.keys.block<kKeys>(i);
-      push(block.of_entries ? a.entries : a.kv, tile.keys.row(block), block.count);
+
+  // What goes with a block of weights, for two rows. The last two are set with a tile's last block.
+  struct Notes {
+    float2 shrink, top, total;
+  };
+
+  struct Shared {
+    Stages<kRingBytes / Map::kBytes, Map::kBytes> slots;
+    Stages<2, kKeys * kLineBytes> weights;
+    Query::Parking parking;
+    Deck deck;
+    Notes notes[2][kTileRows / 2];
+    decltype(slots)::Ring slot_ring;
+    decltype(weights)::Ring weight_ring;
+
+    __device__ void init() {
+      deck.init(kMixerWarps + kScorerWarps + 1);
+      slot_ring.init(1, kMixerWarps);
+      weight_ring.init(kScorerWarps, kMixerWarps);
     }
-  });
-}
+  };
+  static_assert(kKeys * kLineBytes >= Mix::kStagingBytes);
 
-// A block that is at most half full takes half the work.
-template <class Body>
-__device__ void with_width(int count, Body body) {
-  if (count > kKeys / 2) {
-    body.template operator()<kKeys>();
-  } else {
-    body.template operator()<kKeys / 2>();
-  }
-}
-
-// The running softmax of a thread's two rows, in base 2.
-struct Softmax {
-  float top[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a block that a row does not see adds 0
-  float sum[2] = {};                    // of this thread's columns
-
-  // Turns logits into weights, and returns the factor that the earlier ones shrink by.
-  template <int kCount>
-  __device__ float2 add(float (&x)[kCount]) {
-    float raised[2] = {top[0], top[1]}, shrink[2];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) raised[row_half(i)] = fmaxf(raised[row_half(i)], x[i]);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      raised[h] = row_max(raised[h]);
-      shrink[h] = fast_exp2(top[h] - raised[h]);
-      top[h] = raised[h];
-      sum[h] *= shrink[h];
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum[row_half(i)] += x[i] = fast_exp2(x[i] - top[row_half(i)]);
-    return {shrink[0], shrink[1]};
-  }
-
-  // Adds the sink, which may be infinite. Returns the factor that normalises the weights.
-  __device__ float finish(int h, float sink, float& lse) const {
-    const float keys_top = top[h] / kLog2e;
-    const bool sink_leads = sink > keys_top;
-    const float gap = fast_exp2(-fabsf(sink - keys_top) * kLog2e);
-    const float of_keys = sink_leads ? gap : 1, of_sink = sink_leads ? 1 : gap;
-    const float total = row_sum(sum[h]) * of_keys + of_sink;
-    lse = (sink_leads ? sink : keys_top) + __logf(total);
-    return __fdividef(of_keys, total);
-  }
-};
-
-__device__ inline void score(const Arguments& a, Shared& shared) {
-  const Problem& p = a.problem;
+  const Arguments& a;
+  const Problem& p;
+  Shared& shared;
   uint32_t slot_step = 0, weight_step = 0;
-  p.tiles.for_each_of_block([&](const Tile& tile, int) {
+
+  __device__ void prefetch(const Tile& tile) const { p.rope.prefetch(tile, p.geometry); }
+
+  __device__ void load(const Tile& tile, uint32_t tile_step) {
+    a.q.load<Use::kLast>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0, tile.rows);
+    ++slot_step;
+    const Keys keys = tile.keys;
+    const int blocks = keys.blocks<kKeys>();
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, ++slot_step) {
+      if (F_PREFETCH && i == max(0, blocks - F_PREFETCH)) prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
+      const KeyBlock block = keys.block<kKeys>(i);
+      const auto push = [&](const auto& map) {
+        map.load(shared.slots[slot_step], shared.slot_ring.expect(slot_step, map.kBytes), keys.row(block), 0, block.count);
+      };
+      block.count > kKeys / 2 ? push(a.keys[block.of_entries]) : push(a.half_keys[block.of_entries]);
+    }
+  }
+
+  __device__ void score(const Tile& tile, uint32_t, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
+    const float sinks[2] = {p.sink_of(tile.row + tile_row(0)), p.sink_of(tile.row + tile_row(1))};
     shared.slot_ring.wait_full(slot_step);
-    Query q(shared.slot(slot_step) + 16 * warp_in_group() * kLineBytes, kChunkBytes, angles, p.norm, shared.parking);
-    shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / 4);
-
+    Query q(WarpRows<kKeys>(shared.slots[slot_step]), angles, p.norm, shared.parking, [&] {
+      shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
+    });
     Softmax softmax;
-    const auto weigh = [&]<int kWidth>(const KeyBlock& block, bool first) {
-      float x[kWidth / 2] = {};
-      const AlongSum keys(shared.slot(slot_step), kChunkBytes);
-      shared.slot_ring.wait_full(slot_step++);
-      wgmma_begin(q.pairs);
-#pragma unroll
-      for (int k = 0; k < kChannels / 16; ++k) {
-        if (k == kHandoverStep) shared.weight_ring.full(weight_step - 1).arrive(1, !first);
-        q.dot(x, keys, k);
-      }
-      wgmma_commit();
-      wgmma_wait(x);
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) x[i] *= q.factor[row_half(i)] * (p.scale * kLog2e);
-      hide<kWidth>(x, -INFINITY, tile, block, p.geometry);
-      const float2 shrink = softmax.add(x);
-      shared.weight_ring.wait_empty(weight_step);
-      store_weights<kWidth>(shared.weight(weight_step), x);
-      shared.rescale[weight_step++ % 2][thread_in_group() / 4] = shrink;
-      fence_async();
-    };
-    const int blocks = tile.keys.blocks<kKeys>();
-    for (int i = 0; i < blocks; ++i) {
-      const KeyBlock block = tile.keys.block<kKeys>(i);
-      with_width(block.count, [&]<int kWidth>() { weigh.template operator()<kWidth>(block, i == 0); });
-    }
+    for (int h = 0; h < 2; ++h) softmax.start(h, sinks[h], q.factor[h] * p.scale);
 
-    float factor[2], lse[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) factor[h] = softmax.finish(h, p.sink_of(tile.row + tile_row(h)), lse[h]);
-    shared.normalise[(weight_step - 1) % 2][thread_in_group() / 4] = {factor[0], factor[1]};
-    __syncwarp();
-    shared.weight_ring.full(weight_step - 1).arrive();
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      if (lane() % 4 == 0 && tile_row(h) < tile.rows) a.lse[tile.row + tile_row(h)] = lse[h];
-    }
-  });
-}
-
-template <int kCount>
-__device__ void scale_rows(float (&x)[kCount], float2 by) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) x[i] *= row_half(i) ? by.y : by.x;
-}
-
-__device__ inline void mix(const Arguments& a, Shared& shared, int warp) {
-  const Problem& p = a.problem;
-  const int half = warp / 4;
-  uint32_t slot_step = 0, weight_step = 0;
-  p.tiles.for_each_of_block([&](const Tile& tile, int) {
-    float sum[kMixedChannels / 2] = {};
-    float2 normalise = {};
-    ++slot_step;  // q's
-    const int blocks = tile.keys.blocks<kKeys>();
+    const Keys keys = tile.keys;
+    const int blocks = keys.blocks<kKeys>();
     for (int i = 0; i < blocks; ++i, ++slot_step, ++weight_step) {
-      const int count = tile.keys.block<kKeys>(i).count;
-      const AcrossSum weights(shared.weight(weight_step), 0);
-      const AcrossSum keys(shared.slot(slot_step) + half * Map::kBytes / 2, kChunkBytes);
-      shared.weight_ring.wait_full(weight_step);
-      const float2 shrink = shared.rescale[weight_step % 2][thread_in_group() / 4];
-      if (i > 0 && __any_sync(kWholeWarp, shrink.x != 1 || shrink.y != 1)) scale_rows(sum, shrink);
-      normalise = shared.normalise[weight_step % 2][thread_in_group() / 4];
-      with_width(count, [&]<int kWidth>() {
-        wgmma_begin(sum);
+      const KeyBlock block = keys.block<kKeys>(i);
+      with_width(block, [&]<int kWidth>() {
+        float dots[kWidth / 2] = {};
+        shared.slot_ring.wait_full(slot_step);
+        wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < kWidth / 16; ++k) add_weighted(sum, weights, keys, k);
+        for (int k = 0; k < kSteps; ++k) {
+          if (k == kSteps * F_HANDOVER / 8) shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
+          q.dot(dots, AlongSum(shared.slots[slot_step], kWidth * kLineBytes), k);
+        }
         wgmma_commit();
-        wgmma_wait(sum);
+        // The block before is handed over only now, so that the mixers' products queue behind this
+        // one and keep the tensor cores busy during the softmax.
+        if (F_HANDOVER == 8) shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
+        shared.weight_ring.wait_empty(weight_step);
+        const bool all_see = tile.all_see<kWidth>(block);
+        wgmma_wait(dots);
+        if (F_HANDOVER == 9) shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
+        if (!all_see) hide<kWidth>(dots, -INFINITY, tile, block, p.geometry);
+        Notes& note = shared.notes[weight_step % 2][writer.row_pair];
+        note.shrink = softmax.add(dots, i == 0, [&](int k, const float* weights) {
+          writer.store(shared.weights[weight_step], k, weights);
+        });
+        if (i == blocks - 1) note.top = {softmax.top[0], softmax.top[1]}, note.total = softmax.total();
+        fence_async();
+      });
+    }
+    shared.weight_ring.full(weight_step - 1).arrive();
+  }
+
+  __device__ void mix(const Tile& tile, Mix out) {
+    ++slot_step;  // q's
+    const Keys keys = tile.keys;
+    const int blocks = keys.blocks<kKeys>();
+    for (int i = 0; i < blocks; ++i, ++slot_step, ++weight_step) {
+      const Notes& note = notes(weight_step);
+      const KeyBlock block = keys.block<kKeys>(i);
+      shared.weight_ring.wait_full(weight_step);
+      const float2 shrink = note.shrink;
+      if (i > 0 && __any_sync(kWholeWarp, shrink.x != 1 || shrink.y != 1)) out.scale(shrink);
+      with_width(block, [&]<int kWidth>() {
+        out.start<kWidth>(shared.weights[weight_step], shared.slots[slot_step]);
+        out.wait();
       });
       shared.slot_ring.empty(slot_step).arrive();
-      shared.weight_ring.empty(weight_step).arrive();
+      shared.weight_ring.empty(weight_step).arrive(1, i < blocks - 1);
     }
-    scale_rows(sum, normalise);
-    write_rows(a.out, sum, tile, half, [&](float* last_chunk) {
-      p.rope.undo(last_chunk, tile, p.geometry);
-    });
-  });
-}
 
-__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Arguments a) {
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) {
-    shared.slot_ring.init(1, kMixerWarps);
-    shared.weight_ring.init(4, kMixerWarps);
+    const Notes last = notes(weight_step - 1);
+    out.scale({__fdividef(1, last.total.x), __fdividef(1, last.total.y)});
+    out.rotate_back(tile, p);
+    out.write(a.out, tile, shared.weights[weight_step - 1]);
+    shared.weight_ring.empty(weight_step - 1).arrive();
+    const int h = lane() % 4, row = tile_row(h);
+    if (out.half() == 0 && h < 2 && row < tile.rows) {
+      a.lse[tile.row + row] = ((h ? last.top.y : last.top.x) + __log2f(h ? last.total.y : last.total.x)) * (1 / kLog2e);
+    }
   }
-  fence_async();
-  __syncthreads();
 
-  const int warp = warp_in_block();
-  if (warp < kMixerWarps) {
-    grow_registers<160>();
-    mix(a, shared, warp);
-  } else if (warp < kMixerWarps + 4) {
-    grow_registers<168>();
-    score(a, shared);
-  } else {
-    shrink_registers<24>();
-    if (warp == kMixerWarps + 4 && elect_one()) load(a, shared);
+  __device__ Notes& notes(uint32_t step) const { return shared.notes[step % 2][thread_in_group() / 4]; }
+
+  // A block that is at most half full takes half the work.
+  template <class Body>
+  __device__ static void with_width(const KeyBlock& block, Body body) {
+    if (block.count > kKeys / 2) {
+      body.template operator()<kKeys>();
+    } else {
+      body.template operator()<kKeys / 2>();
+    }
   }
-}
+};
 
-}  // namespace c128::attention::forward
+}  // namespace c128::attention

@@ -13,7 +13,7 @@ namespace c128::attention {
 using namespace sm90;
 
 constexpr int kChunks = kChannels / kChunk;
-constexpr int kChunkPairs = kChunk / 4;  // a thread's share of a chunk
+constexpr int kSteps = kChannels / 16;  // of a product that sums over the channels
 
 __device__ inline int thread_in_group() { return thread_in_block() % kWarpgroup; }
 __device__ inline int warp_in_group() { return thread_in_block() / 32 % 4; }
@@ -69,100 +69,113 @@ __device__ inline uint4 load_shared(uint32_t address) {
   return v;
 }
 
-// Past L1, which is small beside this much shared memory and holds the tiles and the angles.
+// For results, which no cache should keep.
 __device__ inline void store_global(void* address, uint4 v) {
+#if HINTS & 1
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w), "l"(kEvictFirst) : "memory");
+#else
   asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.x),
                "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+#endif
 }
 
-// A chunk of the warp's 16 rows, whose first line is at `lines`.
-__device__ inline void load_chunk(uint32_t* pairs, uint32_t lines) {
-  const uint32_t first = lines + swizzled(lane() % 16, lane() / 16);
+// Four 8 × 8 matrices. Each thread gives the address of one of their 32 rows.
+__device__ inline uint4 load_matrices(uint32_t address) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(address)
+               : "memory");
+  return pairs;
+}
+
+__device__ inline void store_matrices(uint32_t address, uint4 pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
+// The warp's 16 rows of a box in shared memory, which has chunks of kRows lines.
+template <int kRows>
+class WarpRows {
+ public:
+  // `box` holds the warp's rows, and starts at a multiple of kRows in the tile.
+  __device__ explicit WarpRows(uint32_t box)
+      : first_(box + swizzled((16 * warp_in_group() + lane() % 16) % kRows, lane() / 16)) {}
+
+  // Step k is channels 16k to 16k + 15: pairs 4k to 4k + 3.
+  __device__ uint4 load(int k) const { return load_matrices(address(k)); }
+
+  __device__ void load_chunk(uint4 (&steps)[4], int chunk) const {
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    uint32_t* p = pairs + 4 * k;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
-                 : "r"(first ^ k * 32)
-                 : "memory");
+    for (int k = 0; k < 4; ++k) steps[k] = load(4 * chunk + k);
   }
-}
 
-__device__ inline void store_chunk(uint32_t lines, const uint32_t* pairs) {
-  const uint32_t first = lines + swizzled(lane() % 16, lane() / 16);
+  __device__ void store_chunk(const uint4 (&steps)[4], int chunk) const {
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    const uint32_t* p = pairs + 4 * k;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(first ^ k * 32),
-                 "r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3])
-                 : "memory");
+    for (int k = 0; k < 4; ++k) store_matrices(address(4 * chunk + k), steps[k]);
   }
-}
 
-// Weights of kKeys keys, transposed: a line per key, and in it the tile's 64 rows.
-template <int kKeys>
-__device__ void store_weights(uint32_t lines, const float* weights) {
-  const uint32_t first = lines + swizzled(lane() / 16 * 8 + lane() % 8, 2 * warp_in_group() + lane() / 8 % 2);
+ private:
+  __device__ uint32_t address(int k) const { return (first_ ^ k % 4 * 32) + k / 4 * kRows * kLineBytes; }
+
+  uint32_t first_;
+};
+
+// Each row's dot product of two matrices: the diagonal of a · bᵀ. The tensor cores waste 15/16 of
+// their work on it, and still take an eighth of the instructions that unpacking would.
+class RowDots {
+ public:
+  // Step k. Even and odd steps are summed apart, to hide the instruction's latency.
+  __device__ void add(int k, uint4 a, uint4 b) {
 #pragma unroll
-  for (int k = 0; k < kKeys / 16; ++k) {
-    const float* w = weights + 8 * k;
+    for (int h = 0; h < 2; ++h) {
+      float* d = products_[h][k % 2];
+      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(h ? b.y : b.x), "r"(h ? b.w : b.z),
+            "C"(PtxType<Element>::kName));
+    }
+  }
+
+  // This thread's share of a row's dot product: all of it or zero.
+  __device__ float share(int h) const {
+    const int column = lane() / 4 - first_column();
+    const auto& [even, odd] = products_[h];
+    return column == 0 ? even[2 * h] + odd[2 * h] : column == 1 ? even[2 * h + 1] + odd[2 * h + 1] : 0;
+  }
+
+ private:
+  float products_[2][2][4] = {};
+};
+
+// Stores weights transposed: a line per key, and in it the tile's 64 rows.
+class WeightWriter {
+ public:
+  __device__ WeightWriter()
+      : offset_(swizzled(lane() / 16 * 8 + lane() % 8, 2 * warp_in_group() + lane() / 8 % 2)) {}
+
+  // Keys 16k to 16k + 15, from 8 elements of an accumulator.
+  __device__ void store(uint32_t lines, int k, const float* w) const {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     first + k * 16 * kLineBytes),
+                     lines + offset_ + k * 16 * kLineBytes),
                  "r"(pack(w[0], w[1])), "r"(pack(w[2], w[3])), "r"(pack(w[4], w[5])),
                  "r"(pack(w[6], w[7]))
                  : "memory");
   }
-}
 
-// Step k of sum += weights · keys. One wgmma of 256 columns would need more registers than a block
-// of 512 threads starts with, and ptxas refuses that.
-template <int kCount>
-__device__ void add_weighted(float (&sum)[kCount], AcrossSum weights, AcrossSum keys, int k) {
-  constexpr int kWidth = kCount < 64 ? 2 * kCount : 128;
+  template <int kCount>
+  __device__ void store_all(uint32_t lines, const float (&weights)[kCount]) const {
 #pragma unroll
-  for (int first = 0; first < 2 * kCount; first += kWidth) {
-    wgmma<Element, kWidth>(sum + first / 2, weights, keys.after_chunks(first / kChunk), k, true);
+    for (int k = 0; k < kCount / 8; ++k) store(lines, k, weights + 8 * k);
   }
-}
 
-// Transposes four pairs among a row's four threads, so that each holds 8 adjacent columns.
-__device__ inline uint4 gather_columns(uint4 v, int thread) {
-  const auto trade = [&](uint32_t& low, uint32_t& high, int bit) {
-    const uint32_t got = __shfl_xor_sync(kWholeWarp, thread & bit ? low : high, bit);
-    low = thread & bit ? got : low, high = thread & bit ? high : got;
-  };
-  trade(v.x, v.y, 1), trade(v.z, v.w, 1), trade(v.x, v.z, 2), trade(v.y, v.w, 2);
-  return v;
-}
+  const int row_pair = thread_in_group() / 4;
 
-// Writes a chunk of the tile's rows, which lie kPitch apart. `pair(i)` gives packed pair i.
-template <int kPitch, class Pair>
-__device__ void write_chunk(Element* first_row, int rows, Pair pair) {
-  const int thread = lane() % 4, row = tile_row(0);
-  Element* target = first_row + row * kPitch + 8 * thread;
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-#pragma unroll
-    for (int j = 0; j < kChunk / 8; j += 4) {
-      const int i = 2 * j + h;
-      const uint4 columns = gather_columns({pair(i), pair(i + 2), pair(i + 4), pair(i + 6)}, thread);
-      if (row + 8 * h < rows) store_global(target + 8 * h * kPitch + 8 * j, columns);
-    }
-  }
-}
-
-// Writes one half of the channels of a tile's rows. `finish` first gets the rows' last chunk, once
-// the other chunks' registers are free.
-template <int kCount, class Finish>
-__device__ void write_rows(Element* matrix, float (&sum)[kCount], const Tile& tile, int half, Finish finish) {
-  Element* target = matrix + int64_t(tile.row) * kChannels + half * kChannels / 2;
-#pragma unroll
-  for (int chunk = 0; chunk < kChunks / 2; ++chunk) {
-    float* x = sum + chunk * 2 * kChunkPairs;
-    if (chunk == kChunks / 2 - 1 && half == 1) finish(x);
-    write_chunk<kChannels>(target + chunk * kChunk, tile.rows, [&](int i) { return pack(x[2 * i], x[2 * i + 1]); });
-  }
-}
+ private:
+  uint32_t offset_;
+};
 
 // Sets the elements that their row does not see.
 template <int kKeys>
@@ -171,7 +184,6 @@ __device__ void hide(float* logits, float value, const Tile& tile, const KeyBloc
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const Columns seen = tile.visible(tile_row(h), block, geometry).from(first_column());
-    if (seen.has(0) && seen.has(column(kKeys / 2 - 1))) continue;
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (row_half(i) == h && !seen.has(column(i))) logits[i] = value;

@@ -14,7 +14,7 @@ namespace c128::attention::grad_keys {
 constexpr int kKeys = 64;
 constexpr int kMostBlocks = 4;  // of keys, in one block's accumulators
 constexpr int kSummers = 2;     // warpgroups, a chunk of channels each
-constexpr int kThreads = kSummers * kWarpgroup + 32;
+constexpr int kThreads = kSummers * kWarpgroup + 32 * kMostBlocks;
 constexpr int kStages = 4;
 
 using Map = RowMap<64, 1>;
@@ -38,7 +38,7 @@ struct Sums {
 
 struct Arguments {
   Map right[kTerms];  // q and grad_out
-  Map rotated, factors;
+  Map factors;
   Tiles tiles;
   int run_tiles;
   Scratch scratch;
@@ -46,11 +46,11 @@ struct Arguments {
 };
 
 struct Shared {
-  uint8_t stages[kStages][kStageBytes];
-  Ring<kStages, kStageBytes> ring;
+  Stages<kStages, kStageBytes> stages;
+  decltype(stages)::Ring ring;
 
   __device__ uint32_t box(uint32_t step, int number) {
-    return shared_address(stages) + ring.offset(step) + number * Map::kBytes;
+    return stages[step] + number * Map::kBytes;
   }
 };
 
@@ -93,28 +93,32 @@ __device__ void for_each_segment(const Arguments& a, Visit visit) {
   }
 }
 
-__device__ inline void load(const Arguments& a, Shared& shared) {
+// One warp could not issue a step's six loads in time. So each loads one block of factors, and the
+// last two, which more often have none, a chunk of channels as well.
+__device__ inline void load(const Arguments& a, Shared& shared, int loader) {
+  const int summer = kMostBlocks - 1 - loader, chunk = blockIdx.x * kSummers + summer;
   uint32_t step = 0;
   for_each_segment(a, [&](const Segment& segment) {
+    const bool has_block = loader < segment.blocks, has_chunk = summer < kSummers;
+    const KeyBlock block = segment.keys.block<kKeys>(segment.first_block + loader);
+    Tile next = a.tiles.all[segment.begin];
     for (int index = segment.begin; index < segment.end; ++index) {
-      const Tile tile = a.tiles.all[index];
+      const Tile tile = next;
+      next = a.tiles.all[min(index + 1, segment.end - 1)];
       const int kept = index - a.tiles.begin;
+      // Where the block starts among the tile's own keys, which may be before the first.
+      const int first = segment.keys.row(block) - tile.keys.row({block.of_entries, 0});
+      const int count = block.of_entries ? tile.keys.entry_count : tile.keys.window_count;
+#pragma unroll
       for (int term = 0; term < kTerms; ++term, ++step) {
-        Barrier& done = shared.ring.expect(step, (kSummers + segment.blocks) * Map::kBytes);
-        for (int summer = 0; summer < kSummers; ++summer) {
-          const int chunk = blockIdx.x * kSummers + summer;
-          if (chunk == kChunks - 1) {
-            a.rotated.load(shared.box(step, summer), done, Scratch::rotated_line(kept, term), 0, tile.rows);
-          } else {
-            a.right[term].load(shared.box(step, summer), done, tile.row, 0, tile.rows, chunk);
-          }
+        Barrier& done = shared.ring.expect(step, (has_block + has_chunk) * Map::kBytes);
+        if (has_chunk && chunk == kChunks - 1) {
+          load_bytes(shared.box(step, summer), done, a.scratch.rotated_chunk(kept, term), Map::kBytes);
+        } else if (has_chunk) {
+          a.right[term].load(shared.box(step, summer), done, tile.row, 0, tile.rows, chunk);
         }
-        for (int i = 0; i < segment.blocks; ++i) {
-          const KeyBlock block = segment.keys.block<kKeys>(segment.first_block + i);
-          // Where the block starts among the tile's own keys, which may be before the first.
-          const int first = segment.keys.row(block) - tile.keys.row({block.of_entries, 0});
-          const int count = block.of_entries ? tile.keys.entry_count : tile.keys.window_count;
-          a.factors.load(shared.box(step, kSummers + i), done,
+        if (has_block) {
+          a.factors.load(shared.box(step, kSummers + loader), done,
                          a.scratch.factor_line(kept, term, block.of_entries) + first, -first, count - first);
         }
       }
@@ -162,15 +166,12 @@ __device__ void sum_segment(const Arguments& a, Shared& shared, const Segment& s
 // The grid is (channel slices, shares of the keys, runs).
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Arguments a) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.ring.init(1, 4 * kSummers);
+  if (threadIdx.x == 0) shared.ring.init(kMostBlocks, 4 * kSummers);
   fence_async();
   __syncthreads();
 
-  const int summer = warp_in_block() / 4;
-  if (summer == kSummers) {
-    if (elect_one()) load(a, shared);
-    return;
-  }
+  const int warp = warp_in_block(), summer = warp / 4;
+  if (summer == kSummers) return load(a, shared, warp % 4);
   uint32_t step = 0;
   for_each_segment(a, [&](const Segment& segment) {
     switch (segment.blocks) {

@@ -66,8 +66,11 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
   // A range is a whole block long unless its sequence is shorter. The gradient of the keys relies
   // on that: it can then clip each of its loads on one side only.
   const int first_key = max(-a.earlier_keys(s), first + 1 - max(geometry.window, kTileRows));
-  const int entries = a.entry_rows < 0 ? 0 : (s.position + last + 1) / geometry.ratio;
-  return {.keys = {s.key_row + first_key, last + 1 - first_key, s.entry_row, entries},
+  const auto entries_of = [&](int token) { return a.entry_rows < 0 ? 0 : (s.position + token + 1) / geometry.ratio; };
+  const bool full = rows == kTileRows;
+  return {.keys = {s.key_row + first_key, last + 1 - first_key, s.entry_row, entries_of(last)},
+          .shared_window = {last + 1 - geometry.window - first_key, full ? first + 1 - first_key : 0},
+          .shared_entries = {0, full ? entries_of(first) : 0},
           .row = s.query_row * geometry.heads.value + first_row,
           .rows = rows,
           .key_shift = -s.query_row - first_key,
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   }
   if (thread / 32 >= a.tile_count) return;
   const int number = thread / 32, lane = thread % 32, index = a.sequence_of_tile(number);
-  const Tile tile = cut(a, a.sequence(index), number - a.first_tile(index));
+  Tile tile = cut(a, a.sequence(index), number - a.first_tile(index));
+  tile.number = number;
   if (lane == 0) a.tiles[number] = tile;
 
   const int end_token = min(a.next_query_row(index), a.tokens);

@@ -12,6 +12,11 @@ __device__ inline float2 turn(float2 x, float2 angle) {
   return {x.x * angle.x - x.y * angle.y, x.x * angle.y + x.y * angle.x};
 }
 
+// Brings a sector into L1. A miss later would queue behind the bulk loads for microseconds.
+__device__ inline void touch(const float* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // One token's angles, as a thread sees them.
 struct TokenAngles {
   const float *cos, *sin;  // where the thread's pair of the chunk's first columns would be
@@ -33,13 +38,12 @@ struct Rope {
     return {cos + first, sin + first, unrotated};
   }
 
+  // By a whole warp.
   __device__ void prefetch(const Tile& tile, const Geometry& geometry) const {
-    if (pairs == 0) return;
+    const int64_t first = int64_t(tile.token(0, geometry)) * pairs;
+    const int count = (tile.token(kTileRows, geometry) + 1) * int64_t(pairs) - first;
 #pragma unroll 1
-    for (int token = tile.token(0, geometry); token <= tile.token(kTileRows, geometry); ++token) {
-      prefetch_line(cos + int64_t(token) * pairs);
-      prefetch_line(sin + int64_t(token) * pairs);
-    }
+    for (int i = lane(); i < count; i += 32) touch(cos + first + i), touch(sin + first + i);
   }
 
   // Rotates the last chunk of an accumulator back.
@@ -58,25 +62,30 @@ struct Rope {
 };
 
 // A thread's angles. They are loaded before the wait for q, which hides their latency.
-struct Angles {
+class Angles {
+ public:
   __device__ Angles(const Rope& rope, const Tile& tile, const Geometry& geometry) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const TokenAngles angles = rope.of(tile.token(tile_row(h), geometry));
 #pragma unroll
-      for (int j = 0; j < kChunk / 8; ++j) of_pair[2 * j + h] = angles[j];
+      for (int j = 0; j < kChunk / 8; ++j) of_pair_[2 * j + h] = angles[j];
     }
   }
 
-  __device__ void apply(uint32_t* pairs) const {
+  // Rotates the last chunk, and adds the squares of what it held to each row's `squares`.
+  __device__ void apply(uint4 (&chunk)[4], float (&squares)[2]) const {
 #pragma unroll
-    for (int i = 0; i < kChunkPairs; ++i) {
-      const float2 turned = turn(unpack(pairs[i]), of_pair[i]);
-      pairs[i] = pack(turned.x, turned.y);
+    for (int i = 0; i < kChunk / 4; ++i) {
+      uint32_t& pair = reinterpret_cast<uint32_t*>(chunk)[i];
+      const float2 x = unpack(pair), turned = turn(x, of_pair_[i]);
+      squares[i % 2] += x.x * x.x + x.y * x.y;
+      pair = pack(turned.x, turned.y);
     }
   }
 
-  float2 of_pair[kChunkPairs];
+ private:
+  float2 of_pair_[kChunk / 4];
 };
 
 struct Norm {
@@ -85,59 +94,65 @@ struct Norm {
 };
 
 // The left operand of the logits. From registers it takes half the shared memory traffic, and its
-// slot is free for the next load at once. The chunks that do not fit are parked in shared memory.
+// slot is free for the next load at once. The last chunks, which do not fit, are parked in shared
+// memory.
 class Query {
  public:
-  static constexpr int kHeld = kChunks < 6 ? kChunks : 6, kParked = kChunks - kHeld;
-  static constexpr int kParkedChunkBytes = kTileRows * kLineBytes;
-  using Parking = uint8_t[2][kParkedChunkBytes];
+  static constexpr int kParked = kChunks > 6 ? kChunks - 6 : 1, kHeld = kChunks - kParked;
+  static constexpr int kChunkBytes = kTileRows * kLineBytes;
+  using Parking = uint8_t[kParked][kChunkBytes];
 
-  // `lines` is the first line of the warp's 16 rows.
-  __device__ Query(uint32_t lines, int chunk_bytes, const Angles& angles, const Norm& norm, Parking& parking)
-      : parked_(shared_address(parking)) {
-    float2 squares[2] = {};
-    const auto read = [&](uint32_t* target, int chunk) {
-      load_chunk(target, lines + chunk * chunk_bytes);
+  static_assert(kParked <= 2);
+
+  // Calls `release` once it has read the source.
+  template <int kRows, class Release>
+  __device__ Query(const WarpRows<kRows>& source, const Angles& angles, const Norm& norm, Parking& parking, Release release)
+      : parking_(shared_address(parking)) {
+    // While the tensor cores run, shared memory answers slowly. So all loads go out before any use.
+    const WarpRows<kTileRows> parked(parking_);
+    uint4 rotary[4], spare[4];
+    float squares[2] = {};
+    source.load_chunk(rotary, kChunks - 1);
+    if (kParked > 1) source.load_chunk(spare, kHeld);
+    angles.apply(rotary, squares);
+    pin(squares);
+    if (kParked > 1) parked.store_chunk(spare, 0);
+    parked.store_chunk(rotary, kParked - 1);
 #pragma unroll
-      for (int i = 0; i < kChunkPairs; ++i) {
-        const float2 x = unpack(target[i]);
-        squares[i % 2].x += x.x * x.x, squares[i % 2].y += x.y * x.y;
-      }
-    };
+    for (int k = 0; k < 4 * kHeld; ++k) held_[k] = source.load(k);
+    fence_async();  // enough, since a warp's wgmma reads only the warp's own rows
+    release();
+
+    RowDots dots;
 #pragma unroll
-    for (int chunk = 0; chunk < kParked; ++chunk) {
-      uint32_t passing[kChunkPairs];
-      read(passing, chunk);
-      store_chunk(parked_ + chunk * kParkedChunkBytes + 16 * warp_in_group() * kLineBytes, passing);
+    for (int k = 0; k < kSteps - 4; ++k) {
+      const uint4 pairs = k < 4 * kHeld ? held_[k] : spare[k % 4];
+      dots.add(k, pairs, pairs);
     }
-#pragma unroll
-    for (int chunk = 0; chunk < kHeld; ++chunk) read(pairs + chunk * kChunkPairs, kParked + chunk);
-    angles.apply(last_chunk());
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float mean = row_sum(squares[h].x + squares[h].y) / kChannels;
+      const float mean = row_sum(squares[h] + dots.share(h)) / kChannels;
       factor[h] = norm.enabled ? rsqrtf(mean + norm.eps) : 1;
     }
-    fence_async();  // enough, since a warp's wgmma reads only the warp's own rows
   }
 
-  __device__ uint32_t* last_chunk() { return pairs + (kHeld - 1) * kChunkPairs; }
+  __device__ uint32_t rotated_chunk() const { return parking_ + (kParked - 1) * kChunkBytes; }
 
   // Step k of dots = q · keysᵀ.
   template <int kCount>
   __device__ void dot(float (&dots)[kCount], AlongSum keys, int k) const {
-    if (k < 4 * kParked) {
-      wgmma<Element, 2 * kCount>(dots, AlongSum(parked_, kParkedChunkBytes), keys, k, k > 0);
+    if (k < 4 * kHeld) {
+      wgmma<Element, 2 * kCount>(dots, held_[k], keys, k, k > 0);
     } else {
-      wgmma<Element, 2 * kCount>(dots, pairs + 4 * (k - 4 * kParked), keys, k, k > 0);
+      wgmma<Element, 2 * kCount>(dots, AlongSum(parking_, kChunkBytes), keys.after_chunks(kHeld), k - 4 * kHeld, true);
     }
   }
 
-  uint32_t pairs[kHeld * kChunkPairs];
   float factor[2];  // the norm's, for each row
 
  private:
-  uint32_t parked_;
+  uint4 held_[4 * kHeld];
+  uint32_t parking_;
 };
 
 // What the forward and the backward both take.

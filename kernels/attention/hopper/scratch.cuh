@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/hopper/tile.cuh"
+#include "sm90/tma.cuh"
 
 namespace c128::attention {
 
@@ -14,7 +15,7 @@ struct Scratch {
   // entries start at `window_lines`. With a line per key, a load can start at any key.
   Element* factors;
   int window_lines, lines;
-  // [tile][term][64 rows][64 channels]: the last chunk of each right factor, rotated.
+  // [tile][term]: the last chunk of each right factor, rotated, as it lay in shared memory.
   Element* rotated;
 
   // `tile` counts from the start of the pass.
@@ -22,7 +23,9 @@ struct Scratch {
     return (tile * kTerms + term) * lines + (of_entries ? window_lines : 0);
   }
 
-  __device__ static int rotated_line(int tile, int term) { return (tile * kTerms + term) * kTileRows; }
+  __device__ Element* rotated_chunk(int tile, int term) const {
+    return rotated + int64_t(tile * kTerms + term) * kTileRows * sm90::kChunk;
+  }
 };
 
 }  // namespace c128::attention

@@ -73,16 +73,24 @@ struct Columns {
 
 struct alignas(16) Tile {
   Keys keys;           // all that any of its rows sees
+  Columns shared_window, shared_entries;  // the keys of each range that all 64 rows see
   int row;             // its first row of q
   int rows;            // 0 for a tile that holds only padding
   int key_shift;       // token t's own key is number t + key_shift of the window range
   int position_shift;  // token t is at position t + position_shift of its sequence
   int tiles_before;    // in its sequence
   int tiles_left;      // in its sequence, itself included
+  int number;          // in the batch
 
   // Rows past the end count as the last token, so that they index nothing outside a tensor.
   __device__ int token(int tile_row, const Geometry& geometry) const {
     return (row + min(tile_row, rows - 1)) / geometry.heads;
+  }
+
+  template <int kKeys>
+  __device__ bool all_see(const KeyBlock& block) const {
+    const Columns shared = block.of_entries ? shared_entries : shared_window;
+    return shared.begin <= block.first && block.first + kKeys <= shared.end;
   }
 
   __device__ Columns visible(int tile_row, const KeyBlock& block, const Geometry& geometry) const {
@@ -94,23 +102,9 @@ struct alignas(16) Tile {
   }
 };
 
-// Neighbours cost about the same, so dealing the tiles in turn balances the blocks.
 struct Tiles {
   const Tile* all;
   int begin, end;
-
-  template <class Visit>
-  __device__ void for_each_of_block(Visit visit) const {
-    for (int index = begin + blockIdx.x; index < end; index += gridDim.x) {
-      const Tile tile = all[index];
-      if (tile.rows > 0) visit(tile, index);
-    }
-  }
-
-  // The block's tile after `index`, or an empty one.
-  __device__ Tile following(int index) const {
-    return index + gridDim.x < end ? all[index + gridDim.x] : Tile{};
-  }
 };
 
 }  // namespace c128::attention
