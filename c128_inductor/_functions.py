@@ -68,7 +68,7 @@ def compress(
     check_shape("ape", ape, ["R", kv.shape[1]])
     table, rows = form.batch._table(ratio), form.entry_rows(ratio)
     entries = torch.ops.c128.compress_forward(
-        kv, score, ape, table, rows, out_dtype, backends.forced_backend
+        kv, score, ape, table, rows, str(out_dtype).removeprefix("torch."), backends.forced_backend
     )
     return form.unpack_entries(entries, ratio)
 

@@ -28,11 +28,12 @@ def plan(offsets: Tensor, **_: Any) -> Tensor:
 
 @kernel_op(
     "compress_forward",
-    "(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, ScalarType out_dtype, "
+    "(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, str out_dtype, "
     "str? backend=None) -> Tensor entries",
 )
-def compress_forward(kv: Tensor, rows: int, out_dtype: torch.dtype, **_: Any) -> Tensor:
-    return kv.new_empty(rows, kv.shape[1], dtype=out_dtype)
+def compress_forward(kv: Tensor, rows: int, out_dtype: str, **_: Any) -> Tensor:
+    """The dtype goes by name: AOTInductor in torch 2.11 hands an op the wrong ScalarType."""
+    return kv.new_empty(rows, kv.shape[1], dtype=getattr(torch, out_dtype))
 
 
 @kernel_op(

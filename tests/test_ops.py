@@ -33,7 +33,12 @@ def calls(target):
 
     inner = {
         "plan": (offsets, None, 140, 128),
-        "compress_forward": (*pooling(leaves), table, 3, target.dtype),
+        "compress_forward": (
+            *pooling(leaves),
+            table,
+            3,
+            "float32" if target.device == "cpu" else "bfloat16",
+        ),
         "compress_backward": (fixed["entries"], *pooling(fixed), table),
         "attention_forward": attention(leaves),
         "attention_forward bare": attention(leaves, full=False),
@@ -121,7 +126,7 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         "compress(Tensor kv, Tensor score, Tensor ape, Tensor? offsets=None, "
         "ScalarType? out_dtype=None) -> Tensor",
         "compress_forward(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, "
-        "ScalarType out_dtype, str? backend=None) -> Tensor entries",
+        "str out_dtype, str? backend=None) -> Tensor entries",
         "compress_backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, "
         "str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
         "compressed_attention(Tensor q, Tensor kv, Tensor? entries=None, Tensor? offsets=None, "
