@@ -1,5 +1,6 @@
 """`torch.compile` and the code that Inductor generates."""
 
+import ast
 import re
 from functools import partial
 
@@ -26,6 +27,10 @@ from c128_inductor import lowerings
 
 def launches(sources):
     return re.findall(r"^ +c128_(\w+\.\w+)\(", "\n".join(sources), re.MULTILINE)
+
+
+def buffers(node):
+    return set(re.findall(r"\bbuf\d+\b", ast.unparse(node)))
 
 
 def test_the_generated_code_calls_the_launchers_for_any_lengths(target):
@@ -66,10 +71,16 @@ def test_a_jagged_batch_trains_in_one_graph_that_copies_nothing_as_large_as_q(ta
     with torch.compiler.set_stance("fail_on_recompile"):
         check([300, 0, 1, 129])
 
-    # q and out, then their gradients; and only BLAS and the launchers touch them.
-    code = "\n".join(line for line in "\n".join(sources).splitlines() if "#" not in line)
-    wide = r"(buf\d+) = empty_strided_\w+\(\((?:s\d+, (?:1024|8, 128|2, 512)|2, s\d+, 512)\)"
-    assert len(re.findall(wide, code)) == 4
+    # Forward q and out, backward their gradients: only BLAS and the launchers touch them.
+    for source, large in zip(sources, [(0, "out"), (0, "grad_q")], strict=True):
+        calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+        (launch,) = (call for call in calls if ast.unparse(call).startswith("c128_attention"))
+        arguments = dict(enumerate(launch.args)) | {k.arg: k.value for k in launch.keywords}
+        wide = set.union(*(buffers(arguments[key]) for key in large))
+        fused = [call for call in calls if re.match("cpp_fused|triton_", ast.unparse(call))]
+        assert fused
+        assert len(wide) == 2
+        assert not any(buffers(call) & wide for call in fused)
 
 
 def test_a_graph_may_return_the_new_ragged_dimension(target):
