@@ -1,0 +1,77 @@
+"""Prints the versions and the backends, and checks a compiled jagged batch on this machine."""
+
+import argparse
+import copy
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import c128_inductor as c128
+from c128_inductor._report import choices
+from c128_inductor.kernels import nvcc
+
+# Flash's heads, on narrow projections.
+CONFIG = c128.nn.AttentionConfig(hidden_size=64, q_lora_rank=32, o_lora_rank=16)
+OFFSETS = (0, 3, 133, 133, 400)
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m c128_inductor", description=__doc__).parse_args()
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+
+    print(f"{'c128_inductor':<16}{c128.__version__}")
+    print(f"{'python':<16}{platform.python_version()}")
+    for package in "torch", "triton", "apache-tvm-ffi", "transformers":
+        print(f"{package:<16}{_version(package)}")
+    print(f"{'nvcc':<16}{nvcc.why_unavailable() or '.'.join(map(str, nvcc.nvcc_version()))}")
+    print(f"{'device':<16}{torch.cuda.get_device_name() if on_gpu else 'cpu'}, {dtype}\n")
+    for op, choice in choices(CONFIG, device, dtype).items():
+        why = f"not {choice.reasons}" if choice.declined else "the best there is"
+        print(f"{op:<16}{choice.backend} ({why})")
+
+    print("\nCompiling a layer for a jagged batch, forward and backward...", flush=True)
+    error, allowed = _errors(device, dtype)
+    verdict = "ok" if error <= allowed else "FAILED"
+    print(f"{verdict}: relative error {error:.1e} against fp64, with {allowed:.1e} allowed")
+    return verdict != "ok"
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _errors(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+    """The compiled layer's error, and twice that of the `torch` backend in eager mode."""
+    torch.manual_seed(0)
+    layer = c128.nn.CompressedAttention(CONFIG).to(device, dtype)
+    double = copy.deepcopy(layer).double()
+    x = torch.randn(OFFSETS[-1], CONFIG.hidden_size, device=device, dtype=dtype)
+    ours = _results(torch.compile(_jagged, fullgraph=True), layer, x)
+    with c128.use_backend("torch"):
+        plain, exact = _results(_jagged, layer, x), _results(_jagged, double, x.double())
+    error, plain_error = (float((y - exact).norm() / exact.norm()) for y in (ours, plain))
+    return error, 2 * plain_error
+
+
+def _jagged(layer: torch.nn.Module, x: Tensor, offsets: Tensor) -> Tensor:
+    return layer(torch.nested.nested_tensor_from_jagged(x, offsets)).values()
+
+
+def _results(forward: Callable[..., Tensor], layer: torch.nn.Module, x: Tensor) -> Tensor:
+    """The output and the input's gradient, which every kernel has a part in."""
+    x = x.detach().requires_grad_()
+    y = forward(layer, x, torch.tensor(OFFSETS, device=x.device))
+    return torch.cat([y, *torch.autograd.grad(y, x, x.detach())]).detach()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
