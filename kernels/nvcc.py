@@ -43,7 +43,7 @@ C_TYPES = {
 # Libraries built from one source share their symbols' names, so all but the exports are hidden.
 _FLAGS = (
     "-std=c++20",
-    "-O3",
+    "-O0",  # of the host's glue alone: -O3 would double the time that a build takes
     "-lineinfo",
     "--expt-relaxed-constexpr",
     "-shared",

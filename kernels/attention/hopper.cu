@@ -97,8 +97,8 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
                              .window_rows = frame_rows - entry_rows,
                              .frame_rows = frame_rows,
                              .framed = reinterpret_cast<Keys*>(data<int32_t>(framed))};
-  GradQ::Arguments of_q{.q = map_of<GradQ::Map>(q),
-                         .out = map_of<GradQ::Map>(out),
+  GradQ::Arguments of_q{.q = map_of<GradQ::HalfMap>(q),
+                         .out = map_of<GradQ::HalfMap>(out),
                          .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
                          .grad_out = map_of<GradQ::TileMap>(grad_out),
                          .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
@@ -126,7 +126,7 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
     stream.launch(grad_keys::kernel,
                   {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads, sizeof(grad_keys::Shared)},
                   of_keys);
-    stream.launch(grad_keys::reduce, {dim3(frame_rows, runs), grad_keys::kReduceThreads}, sums);
+    stream.launch(grad_keys::reduce, {dim3(ceil_div(frame_rows, grad_keys::kReduceWarps), runs), 32 * grad_keys::kReduceWarps}, sums);
   }
 }
 

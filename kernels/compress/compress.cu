@@ -65,7 +65,7 @@ struct Inputs {
   }
 
   // Starts R rows on their way to L2. The blocks of a share take whole rows in turn. It saves 6% of
-  // the bf16 backward, and would slow the forward.
+  // the bf16 backward. The forward gains only from it for its first group.
   __device__ __forceinline__ void prefetch(int64_t first_row) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 32 != 0) return;
@@ -79,6 +79,15 @@ struct Inputs {
       }
     }
 #endif
+  }
+
+  // While the kernel before drains. The rows are a guess, as the table may not be written yet.
+  __device__ __forceinline__ void prefetch_start() const {
+    const int sequence = threadIdx.x * 6;  // about a cache line apart
+    if (threadIdx.x < 32 && sequence < table.size) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(table.rows + sequence));
+    }
+    prefetch(int64_t{blockIdx.y} * kRatio);
   }
 };
 
@@ -109,8 +118,8 @@ struct Group {
   __device__ __forceinline__ void load(const Inputs& in, int first_row) {
     row = first_row;
     if (!exists()) return;
-    score.load(in.score.slice(row), in.score.stride);
-    kv.load(in.kv.slice(row), in.kv.stride);
+    score.stream(in.score.slice(row), in.score.stride);
+    kv.stream(in.kv.slice(row), in.kv.stride);
   }
 
   __device__ __forceinline__ Floats values(int i) { return kv[i].floats(); }
@@ -131,14 +140,15 @@ __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThrea
     forward_kernel(Inputs in, Matrix<Output> entries) {
   __shared__ Pool<Tile> pool;
 
+  in.prefetch_start();
   await_earlier_kernels();
   admit_next_kernel();
 
-  ApeStrip ape;
-  ape.load(in.ape.slice(0), in.ape.stride);
   GroupRows rows;
   Group group;
   group.load(in, rows.next(in));
+  ApeStrip ape;
+  ape.load(in.ape.slice(0), in.ape.stride);
 
   for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
     const bool exists = group.exists();
@@ -179,7 +189,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
   __shared__ Pool<Tile> pool;
   __shared__ Pooled merged[Tile::kChannels];
 
-  in.prefetch(int64_t{blockIdx.y} * kRatio);  // a guess, as the table may not be written yet
+  in.prefetch_start();
   await_earlier_kernels();
   admit_next_kernel();
 

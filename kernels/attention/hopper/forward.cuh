@@ -76,11 +76,10 @@ struct Forward {
     const Angles angles(p.rope, tile, p.geometry);
     const float sinks[2] = {p.sink_of(tile.row + tile_row(0)), p.sink_of(tile.row + tile_row(1))};
     shared.slot_ring.wait_full(slot_step);
-    Query q(WarpRows<kKeys>(shared.slots[slot_step]), angles, p.norm, shared.parking, [&] {
-      shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
-    });
+    Query q({shared.slots[slot_step], shared.slots[slot_step] + Map::kBytes / 2}, angles, shared.parking);
+    shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
     Softmax softmax;
-    for (int h = 0; h < 2; ++h) softmax.start(h, sinks[h], q.factor[h] * p.scale);
+    for (int h = 0; h < 2; ++h) softmax.start(h, sinks[h]);
 
     const Keys keys = tile.keys;
     const int blocks = keys.blocks<kKeys>();
@@ -99,6 +98,7 @@ struct Forward {
         // The block before is handed over only now, so that the mixers' products queue behind this
         // one and keep the tensor cores busy during the softmax.
         if (F_HANDOVER == 8) shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
+        if (i == 0) softmax.set_scale(q.factors(p.norm), p.scale);
         shared.weight_ring.wait_empty(weight_step);
         const bool all_see = tile.all_see<kWidth>(block);
         wgmma_wait(dots);
@@ -126,7 +126,7 @@ struct Forward {
       const float2 shrink = note.shrink;
       if (i > 0 && __any_sync(kWholeWarp, shrink.x != 1 || shrink.y != 1)) out.scale(shrink);
       with_width(block, [&]<int kWidth>() {
-        out.start<kWidth>(shared.weights[weight_step], shared.slots[slot_step]);
+        out.start_on_slot<kWidth>(shared.weights[weight_step], shared.slots[slot_step]);
         out.wait();
       });
       shared.slot_ring.empty(slot_step).arrive();

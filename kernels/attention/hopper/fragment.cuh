@@ -13,6 +13,7 @@ namespace c128::attention {
 using namespace sm90;
 
 constexpr int kChunks = kChannels / kChunk;
+constexpr int kTileChunkBytes = kTileRows * kLineBytes;
 constexpr int kSteps = kChannels / 16;  // of a product that sums over the channels
 
 __device__ inline int thread_in_group() { return thread_in_block() % kWarpgroup; }
@@ -96,58 +97,40 @@ __device__ inline void store_matrices(uint32_t address, uint4 pairs) {
                : "memory");
 }
 
-// The warp's 16 rows of a box in shared memory, which has chunks of kRows lines.
-template <int kRows>
-class WarpRows {
- public:
-  // `box` holds the warp's rows, and starts at a multiple of kRows in the tile.
-  __device__ explicit WarpRows(uint32_t box)
-      : first_(box + swizzled((16 * warp_in_group() + lane() % 16) % kRows, lane() / 16)) {}
-
-  // Step k is channels 16k to 16k + 15: pairs 4k to 4k + 3.
-  __device__ uint4 load(int k) const { return load_matrices(address(k)); }
-
-  __device__ void load_chunk(uint4 (&steps)[4], int chunk) const {
+// A thread's pairs of one chunk. Step k is channels 16k to 16k + 15: pairs 4k to 4k + 3.
+struct Chunk {
+  // The warp's 16 rows, of a chunk of the whole tile in shared memory.
+  __device__ static Chunk load(uint32_t lines) {
+    Chunk chunk;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) steps[k] = load(4 * chunk + k);
+    for (int k = 0; k < 4; ++k) chunk.steps[k] = load_matrices(lines + offset(k));
+    return chunk;
   }
 
-  __device__ void store_chunk(const uint4 (&steps)[4], int chunk) const {
+  __device__ void store(uint32_t lines) const {
 #pragma unroll
-    for (int k = 0; k < 4; ++k) store_matrices(address(4 * chunk + k), steps[k]);
+    for (int k = 0; k < 4; ++k) store_matrices(lines + offset(k), steps[k]);
   }
+
+  __device__ uint32_t& operator[](int i) { return (&steps[i / 4].x)[i % 4]; }
+  __device__ uint32_t operator[](int i) const { return (&steps[i / 4].x)[i % 4]; }
+
+  static constexpr int kPairs = kChunk / 4;
+  uint4 steps[4];
 
  private:
-  __device__ uint32_t address(int k) const { return (first_ ^ k % 4 * 32) + k / 4 * kRows * kLineBytes; }
-
-  uint32_t first_;
+  __device__ static uint32_t offset(int k) {
+    return swizzled(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, threadIdx.x / 16 % 2) ^ k * 32;
+  }
 };
 
-// Each row's dot product of two matrices: the diagonal of a · bᵀ. The tensor cores waste 15/16 of
-// their work on it, and still take an eighth of the instructions that unpacking would.
-class RowDots {
- public:
-  // Step k. Even and odd steps are summed apart, to hide the instruction's latency.
-  __device__ void add(int k, uint4 a, uint4 b) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      float* d = products_[h][k % 2];
-      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-          : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(h ? b.y : b.x), "r"(h ? b.w : b.z),
-            "C"(PtxType<Element>::kName));
-    }
+// A tile's rows in shared memory, as two halves of their channels that need not be adjacent.
+struct TileRows {
+  __device__ uint32_t chunk(int number) const {
+    return halves[number / (kChunks / 2)] + number % (kChunks / 2) * kTileChunkBytes;
   }
 
-  // This thread's share of a row's dot product: all of it or zero.
-  __device__ float share(int h) const {
-    const int column = lane() / 4 - first_column();
-    const auto& [even, odd] = products_[h];
-    return column == 0 ? even[2 * h] + odd[2 * h] : column == 1 ? even[2 * h + 1] + odd[2 * h + 1] : 0;
-  }
-
- private:
-  float products_[2][2][4] = {};
+  uint32_t halves[2];
 };
 
 // Stores weights transposed: a line per key, and in it the tile's 64 rows.
@@ -171,7 +154,8 @@ class WeightWriter {
     for (int k = 0; k < kCount / 8; ++k) store(lines, k, weights + 8 * k);
   }
 
-  const int row_pair = thread_in_group() / 4;
+  // The shuffle keeps this in a register, where the compiler would read the thread's index again.
+  const int row_pair = __shfl_sync(kWholeWarp, thread_in_group() / 4, lane());
 
  private:
   uint32_t offset_;

@@ -108,7 +108,7 @@ __device__ inline void load(const Arguments& a, Shared& shared, int loader) {
       const int kept = index - a.tiles.begin;
       // Where the block starts among the tile's own keys, which may be before the first.
       const int first = segment.keys.row(block) - tile.keys.row({block.of_entries, 0});
-      const int count = block.of_entries ? tile.keys.entry_count : tile.keys.window_count;
+      const int count = tile.keys.count(block.of_entries);
 #pragma unroll
       for (int term = 0; term < kTerms; ++term, ++step) {
         Barrier& done = shared.ring.expect(step, (has_block + has_chunk) * Map::kBytes);
@@ -183,36 +183,39 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Ar
   });
 }
 
-constexpr int kReduceThreads = kChannels / 4;
+constexpr int kReduceWarps = 8;
 
-// The grid is (frame rows, runs). The frames that hold a key are consecutive, and the first of them
-// adds them all to the total.
-__global__ void __launch_bounds__(kReduceThreads) reduce(const Sums sums) {
-  const int first_run = blockIdx.y, runs = gridDim.y;
-  const int frame_row = blockIdx.x;
+// A warp to each row of each frame. The frames that hold a key are consecutive, and the first of
+// them adds them all to the total.
+__global__ void __launch_bounds__(32 * kReduceWarps) reduce(const Sums sums) {
+  const int first_run = blockIdx.y, runs = gridDim.y, thread = threadIdx.x % 32;
+  const int frame_row = blockIdx.x * kReduceWarps + threadIdx.x / 32;
   const bool of_entries = frame_row >= sums.window_rows;
-  const KeyBlock start = {of_entries, 0};
-  const int row = sums.framed[first_run].row(start) + frame_row - (of_entries ? sums.window_rows : 0);
+  const auto first_row = [&](int run) { return sums.framed[run].row({of_entries, 0}); };
+  const int row = first_row(first_run) + frame_row - (of_entries ? sums.window_rows : 0);
   const auto holds = [&](int run) {
-    if (run < 0 || run >= runs) return false;
-    const Keys keys = sums.framed[run];
-    return unsigned(row - keys.row(start)) < (of_entries ? keys.entry_count : keys.window_count);
+    return run >= 0 && run < runs && unsigned(row - first_row(run)) < sums.framed[run].count(of_entries);
   };
   if (!holds(first_run) || holds(first_run - 1)) return;
-
   int end = first_run;
-  for (int found = kReduceThreads; found == kReduceThreads; end += found) {
-    found = __syncthreads_count(holds(end + threadIdx.x));
-  }
-  float4& total = reinterpret_cast<float4*>(sums.in_total(of_entries, row))[threadIdx.x];
-  float4 sum = total;
-#pragma unroll 8
+  for (int found = 32; found == 32; end += found) found = __popc(__ballot_sync(kWholeWarp, holds(end + thread)));
+
+  constexpr int kPieces = kChannels / 128;
+  float4* total = reinterpret_cast<float4*>(sums.in_total(of_entries, row)) + thread;
+  float4 sum[kPieces];
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) sum[i] = total[32 * i];
+#pragma unroll 4
   for (int run = first_run; run < end; ++run) {
-    const float* frame = sums.in_frame(run, of_entries, row - sums.framed[run].row(start));
-    const float4 part = reinterpret_cast<const float4*>(frame)[threadIdx.x];
-    sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+    const auto* frame = reinterpret_cast<const float4*>(sums.in_frame(run, of_entries, row - first_row(run)));
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const float4 part = __ldcs(frame + thread + 32 * i);
+      sum[i].x += part.x, sum[i].y += part.y, sum[i].z += part.z, sum[i].w += part.w;
+    }
   }
-  total = sum;
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) total[32 * i] = sum[i];
 }
 
 }  // namespace c128::attention::grad_keys

@@ -9,23 +9,31 @@
 #include "attention/hopper/scratch.cuh"
 
 #ifndef B_HANDOVER
-#define B_HANDOVER 8
+#define B_HANDOVER 9
 #endif
 #ifndef B_PREFETCH
-#define B_PREFETCH 1
+#define B_PREFETCH 3
 #endif
 
 namespace c128::attention {
 
+// Tells which elements of a 64 × 64 accumulator lie on its diagonal.
+struct Diagonal {
+  __device__ bool has(int e) const { return column(e) - 8 * row_half(e) == offset; }
+
+  int offset = tile_row(0) - first_column();
+};
+
 struct GradQ {
   static constexpr int kKeys = 32;  // the scorer has registers for q and two products of this width
-  static constexpr int kParts = kTileRows / kKeys;  // a tile's rows take this many slots
   static constexpr int kFactorBytes = kKeys * kLineBytes;
   using Map = RowMap<kKeys, kChunks>;
+  using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half of a tile's channels, which fills a slot too
   using TileMap = RowMap<kTileRows, kChunks>;
 
   struct Arguments {
-    Map q, out, keys[2];  // kv, then the entries
+    HalfMap q, out;
+    Map keys[2];  // kv, then the entries
     TileMap grad_out;
     RowMap<kKeys, 1> factors;
     Problem problem;
@@ -75,35 +83,36 @@ struct GradQ {
   }
 
   __device__ void load(const Tile& tile, uint32_t tile_step) {
-    const auto push = [&]<Use kUse>(const Map& map, int row, int count) {
-      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), row, 0, count);
-      ++slot_step;
-    };
-    const auto push_rows = [&]<Use kUse>(const Map& map) {
-      for (int first = 0; first < kTileRows; first += kKeys) push.template operator()<kUse>(map, tile.row + first, tile.rows - first);
-    };
-    const auto push_grad_out = [&] { a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step), tile.row, 0, tile.rows); };
-    if (p.norm.enabled) push_grad_out();
-    push_rows.template operator()<Use::kShared>(a.q);
-    if (!p.norm.enabled) push_grad_out();
-    push_rows.template operator()<Use::kLast>(a.out);
+    a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step), tile.row, 0, tile.rows);
+    load_rows<Use::kShared>(a.q, tile);
+    load_rows<Use::kLast>(a.out, tile);
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i) {
       const KeyBlock block = tile.keys.block<kKeys>(i);
-      push.template operator()<Use::kShared>(a.keys[block.of_entries], tile.keys.row(block), block.count);
+      a.keys[block.of_entries].load(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.keys.row(block), 0, block.count);
+      ++slot_step;
       if (B_PREFETCH && i == max(0, blocks - 1 - B_PREFETCH)) prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
       if (B_PREFETCH && i == max(0, blocks - B_PREFETCH)) prefetch_rows(a.grad_out_rows, shared.deck.peek(tile_step + 1));
       if (B_PREFETCH && i == min(blocks - 1, max(0, blocks + 1 - B_PREFETCH))) prefetch_rows(a.out_rows, shared.deck.peek(tile_step + 1));
     }
-    if (p.norm.enabled) push_rows.template operator()<Use::kLast>(a.q);
+    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile);
+  }
+
+  template <Use kUse>
+  __device__ void load_rows(const HalfMap& map, const Tile& tile) {
+    for (int half = 0; half < 2; ++half, ++slot_step) {
+      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0, tile.rows, half * kChunks / 2);
+    }
   }
 
   __device__ void score(const Tile& tile, uint32_t tile_step, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
-    Query q(take_rows(), angles, p.norm, shared.parking, [&] { release_rows(); });
+    Query q(take_rows(), angles, shared.parking);
+    release_rows();
     keep_rotated(tile, kOfKey, q.rotated_chunk());
-    const Rows rows = read_rows(tile, tile_step, q);
+    shared.grad_out_ring.wait_full(tile_step);
+    const Rows rows = read_rows(tile, q);
     float along_q[2] = {};  // this thread's part of q · its gradient, before the norm's own
 
     const Keys keys = tile.keys;
@@ -162,35 +171,35 @@ struct GradQ {
       multiple[h] = -row_sum(along_q[h]) / kChannels * norm * norm;
     }
     shared.factor_ring.wait_empty(factor_step);
+    const Diagonal diagonal;
+    float weights[kTileRows / 2];
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const int diagonal = tile_row(0) - first_column() - part * kKeys;
-      float weights[kKeys / 2];
-#pragma unroll
-      for (int e = 0; e < kKeys / 2; ++e) weights[e] = column(e) - 8 * row_half(e) == diagonal ? multiple[row_half(e)] : 0;
-      writer.store_all(factor(factor_step, part), weights);
-    }
+    for (int e = 0; e < kTileRows / 2; ++e) weights[e] = diagonal.has(e) ? multiple[row_half(e)] : 0;
+    writer.store_all(shared.factors[factor_step], weights);
     fence_async();
-    for (int part = 0; p.norm.enabled && part < kParts; ++part) shared.slot_ring.wait_full(slot_step++);
+    if (p.norm.enabled) take_rows(), slot_step += 2;
     shared.factor_ring.full(factor_step++).arrive();
   }
 
   __device__ void mix(const Tile& tile, Mix grad) {
-    const auto add = [&](int term) {
-      grad.start<kKeys>(factor(factor_step, term), shared.slots[slot_step]);
-      grad.wait();
-      shared.slot_ring.empty(slot_step++).arrive();
-    };
-    slot_step += 2 * kParts;  // q's and out's
+    slot_step += 4;  // q's and out's
     const int blocks = tile.keys.blocks<kKeys>();
-    for (int i = 0; i < blocks; ++i, ++factor_step) {
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, ++slot_step, ++factor_step) {
       shared.factor_ring.wait_full(factor_step);
-      add(kOfKey);
+      grad.start_on_slot<kKeys>(factor(factor_step, kOfKey), shared.slots[slot_step]);
+      grad.wait();
+      shared.slot_ring.empty(slot_step).arrive();
       shared.factor_ring.empty(factor_step).arrive();
     }
     grad.rotate_back(tile, p);
     shared.factor_ring.wait_full(factor_step);
-    for (int part = 0; p.norm.enabled && part < kParts; ++part) add(part);
+    if (p.norm.enabled) {
+      grad.start<kTileRows>(shared.factors[factor_step], shared.slots[slot_step + grad.half()]);
+      grad.wait();
+      shared.slot_ring.empty(slot_step + grad.half()).arrive(2);
+      slot_step += 2;
+    }
     grad.write(a.grad_q, tile, shared.factors[factor_step]);
     shared.factor_ring.empty(factor_step++).arrive();
   }
@@ -211,51 +220,61 @@ struct GradQ {
     }
   }
 
-  // Also rotates grad_out in place, and writes the sink's terms.
-  __device__ Rows read_rows(const Tile& tile, uint32_t tile_step, const Query& q) {
-    float lse[2], grad_lse[2], sink[2];
+  // Each row's grad_out · out is the diagonal of one more product. Then rotates grad_out in
+  // place, and writes the sink's terms.
+  __device__ Rows read_rows(const Tile& tile, Query& q) {
+    float products[kTileRows / 2] = {};
+    const TileRows out = take_rows();
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < kSteps; ++k) {
+      const AlongSum right(out.chunk(k / 4), 0), left(shared.grad_out[0] + k / 4 * kTileChunkBytes, 0);
+      wgmma<Element, kTileRows>(products, left, right, k % 4, k > 0);
+    }
+    wgmma_commit();
+    const float2 norm = q.factors(p.norm);
+    float lse[2], grad_lse[2], sink[2], dot[2] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int row = tile.row + min(tile_row(h), tile.rows - 1);
       lse[h] = a.lse[row], grad_lse[h] = a.grad_lse ? a.grad_lse[row] : 0, sink[h] = p.sink_of(row);
     }
-    shared.grad_out_ring.wait_full(tile_step);
-    const WarpRows<kTileRows> grad_out(shared.grad_out[0]);
-    const WarpRows<kKeys> out = take_rows();
-    RowDots dots;
-    uint4 rotary[4];
-#pragma unroll
-    for (int k = 0; k < kSteps; ++k) dots.add(k, rotary[k % 4] = grad_out.load(k), out.load(k));
-    float shifts[2] = {dots.share(0), dots.share(1)}, unused[2] = {};
-    __syncwarp();
+    wgmma_wait(products);
     release_rows();
-    Angles(p.rope, tile, p.geometry).apply(rotary, unused);
-    grad_out.store_chunk(rotary, kChunks - 1);
-    fence_async();
-    keep_rotated(tile, kOfValue, shared.grad_out[0] + (kChunks - 1) * Query::kChunkBytes);
 
+    const Diagonal diagonal;
+#pragma unroll
+    for (int e = 0; e < kTileRows / 2; ++e) dot[row_half(e)] = diagonal.has(e) ? products[e] : dot[row_half(e)];
+    pin(dot);
+    const Angles angles(p.rope, tile, p.geometry);
+    const uint32_t rotary = shared.grad_out[0] + (kChunks - 1) * kTileChunkBytes;
+    angles.rotate(Chunk::load(rotary)).store(rotary);
+    fence_async();
+    keep_rotated(tile, kOfValue, rotary);
+
+    const float shift[2] = {row_sum(dot[0]) - grad_lse[0], row_sum(dot[1]) - grad_lse[1]};
     Rows rows;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
+      // Rows past the tile's end get no weights. An eps of 0 makes their norm's factor infinite.
       const bool live = tile_row(h) < tile.rows;
-      const float shift = row_sum(shifts[h]) - grad_lse[h];
-      rows.scale[h] = live ? q.factor[h] * p.scale : 0;  // an eps of 0 makes the factor infinite
-      rows.lse[h] = lse[h] * kLog2e;
-      rows.scaled_shift[h] = rows.scale[h] * shift;
+      rows.scale[h] = live ? (h ? norm.y : norm.x) * p.scale : 0;
+      rows.lse[h] = live ? lse[h] * kLog2e : INFINITY;
+      rows.scaled_shift[h] = rows.scale[h] * shift[h];
       const float sink_weight = sink[h] >= lse[h] ? 1 : fast_exp2((sink[h] - lse[h]) * kLog2e);
-      if (a.sink_terms && live) a.sink_terms[tile.row + tile_row(h)] = -sink_weight * shift;
+      if (a.sink_terms && live) a.sink_terms[tile.row + tile_row(h)] = -sink_weight * shift[h];
     }
     return rows;
   }
 
-  // The scorer's share of the next kParts slots.
-  __device__ WarpRows<kKeys> take_rows() const {
-    for (int part = 0; part < kParts; ++part) shared.slot_ring.wait_full(slot_step + part);
-    return WarpRows<kKeys>(shared.slots[slot_step + 16 * warp_in_group() / kKeys]);
+  // The next two slots, once they are full.
+  __device__ TileRows take_rows() const {
+    for (int half = 0; half < 2; ++half) shared.slot_ring.wait_full(slot_step + half);
+    return {shared.slots[slot_step], shared.slots[slot_step + 1]};
   }
 
   __device__ void release_rows() {
-    for (int part = 0; part < kParts; ++part) shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
+    for (int half = 0; half < 2; ++half) shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
   }
 
   __device__ uint32_t factor(uint32_t step, int term) const { return shared.factors[step] + term * kFactorBytes; }

@@ -67,10 +67,9 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
   // on that: it can then clip each of its loads on one side only.
   const int first_key = max(-a.earlier_keys(s), first + 1 - max(geometry.window, kTileRows));
   const auto entries_of = [&](int token) { return a.entry_rows < 0 ? 0 : (s.position + token + 1) / geometry.ratio; };
-  const bool full = rows == kTileRows;
   return {.keys = {s.key_row + first_key, last + 1 - first_key, s.entry_row, entries_of(last)},
-          .shared_window = {last + 1 - geometry.window - first_key, full ? first + 1 - first_key : 0},
-          .shared_entries = {0, full ? entries_of(first) : 0},
+          .shared_window = {last + 1 - geometry.window - first_key, first + 1 - first_key},
+          .shared_entries = {0, entries_of(first)},
           .row = s.query_row * geometry.heads.value + first_row,
           .rows = rows,
           .key_shift = -s.query_row - first_key,

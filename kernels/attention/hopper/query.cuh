@@ -14,7 +14,8 @@ __device__ inline float2 turn(float2 x, float2 angle) {
 
 // Brings a sector into L1. A miss later would queue behind the bulk loads for microseconds.
 __device__ inline void touch(const float* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  // A prefetch instruction stops at L2, and a load whose value is unused is dropped.
+  asm volatile("{ .reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [%0]; setp.eq.b32 p, x, -1; @p nanosleep.u32 0; }" ::"l"(address));
 }
 
 // One token's angles, as a thread sees them.
@@ -73,15 +74,13 @@ class Angles {
     }
   }
 
-  // Rotates the last chunk, and adds the squares of what it held to each row's `squares`.
-  __device__ void apply(uint4 (&chunk)[4], float (&squares)[2]) const {
+  __device__ Chunk rotate(Chunk chunk) const {
 #pragma unroll
-    for (int i = 0; i < kChunk / 4; ++i) {
-      uint32_t& pair = reinterpret_cast<uint32_t*>(chunk)[i];
-      const float2 x = unpack(pair), turned = turn(x, of_pair_[i]);
-      squares[i % 2] += x.x * x.x + x.y * x.y;
-      pair = pack(turned.x, turned.y);
+    for (int i = 0; i < Chunk::kPairs; ++i) {
+      const float2 turned = turn(unpack(chunk[i]), of_pair_[i]);
+      chunk[i] = pack(turned.x, turned.y);
     }
+    return chunk;
   }
 
  private:
@@ -99,59 +98,57 @@ struct Norm {
 class Query {
  public:
   static constexpr int kParked = kChunks > 6 ? kChunks - 6 : 1, kHeld = kChunks - kParked;
-  static constexpr int kChunkBytes = kTileRows * kLineBytes;
-  using Parking = uint8_t[kParked][kChunkBytes];
+  using Parking = uint8_t[kParked][kTileChunkBytes];
 
-  static_assert(kParked <= 2);
-
-  // Calls `release` once it has read the source.
-  template <int kRows, class Release>
-  __device__ Query(const WarpRows<kRows>& source, const Angles& angles, const Norm& norm, Parking& parking, Release release)
-      : parking_(shared_address(parking)) {
-    // While the tensor cores run, shared memory answers slowly. So all loads go out before any use.
-    const WarpRows<kTileRows> parked(parking_);
-    uint4 rotary[4], spare[4];
-    float squares[2] = {};
-    source.load_chunk(rotary, kChunks - 1);
-    if (kParked > 1) source.load_chunk(spare, kHeld);
-    angles.apply(rotary, squares);
-    pin(squares);
-    if (kParked > 1) parked.store_chunk(spare, 0);
-    parked.store_chunk(rotary, kParked - 1);
+  __device__ Query(const TileRows& source, const Angles& angles, Parking& parking) : parking_(shared_address(parking)) {
+    Chunk passing[kParked];
 #pragma unroll
-    for (int k = 0; k < 4 * kHeld; ++k) held_[k] = source.load(k);
+    for (int i = 0; i < kParked; ++i) passing[i] = Chunk::load(source.chunk(kHeld + i));
+#pragma unroll
+    for (int i = 0; i < kParked; ++i) {
+      add_squares(passing[i]);
+      (i < kParked - 1 ? passing[i] : angles.rotate(passing[i])).store(parking_ + i * kTileChunkBytes);
+    }
+    pin(squares_);  // or the sums sink below the next loads, and there are no registers for both
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = Chunk::load(source.chunk(i));
     fence_async();  // enough, since a warp's wgmma reads only the warp's own rows
-    release();
-
-    RowDots dots;
-#pragma unroll
-    for (int k = 0; k < kSteps - 4; ++k) {
-      const uint4 pairs = k < 4 * kHeld ? held_[k] : spare[k % 4];
-      dots.add(k, pairs, pairs);
-    }
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const float mean = row_sum(squares[h] + dots.share(h)) / kChannels;
-      factor[h] = norm.enabled ? rsqrtf(mean + norm.eps) : 1;
-    }
   }
 
-  __device__ uint32_t rotated_chunk() const { return parking_ + (kParked - 1) * kChunkBytes; }
+  __device__ uint32_t rotated_chunk() const { return parking_ + (kParked - 1) * kTileChunkBytes; }
+
+  // The norm's factor of each row. It takes some 400 cycles, so call it once, while a product runs.
+  __device__ float2 factors(const Norm& norm) {
+    if (!norm.enabled) return {1, 1};
+#pragma unroll
+    for (Chunk& chunk : held_) add_squares(chunk);
+    const auto of_row = [&](int h) { return rsqrtf(row_sum(squares_[h] + squares_[2 + h]) / kChannels + norm.eps); };
+    return {of_row(0), of_row(1)};
+  }
 
   // Step k of dots = q · keysᵀ.
   template <int kCount>
   __device__ void dot(float (&dots)[kCount], AlongSum keys, int k) const {
     if (k < 4 * kHeld) {
-      wgmma<Element, 2 * kCount>(dots, held_[k], keys, k, k > 0);
+      wgmma<Element, 2 * kCount>(dots, held_[k / 4].steps[k % 4], keys, k, k > 0);
     } else {
-      wgmma<Element, 2 * kCount>(dots, AlongSum(parking_, kChunkBytes), keys.after_chunks(kHeld), k - 4 * kHeld, true);
+      wgmma<Element, 2 * kCount>(dots, AlongSum(parking_, kTileChunkBytes), keys.after_chunks(kHeld), k - 4 * kHeld, true);
     }
   }
 
-  float factor[2];  // the norm's, for each row
-
  private:
-  uint4 held_[4 * kHeld];
+  __device__ void add_squares(const Chunk& chunk) {
+#pragma unroll
+    for (int i = 0; i < Chunk::kPairs; ++i) {
+      uint32_t pair = chunk[i];
+      asm volatile("" : "+r"(pair));  // or all the unpacking is hoisted out of the caller's loop
+      const float2 x = unpack(pair);
+      squares_[i % 2] += x.x * x.x, squares_[2 + i % 2] += x.y * x.y;
+    }
+  }
+
+  Chunk held_[kHeld];
+  float squares_[4] = {};
   uint32_t parking_;
 };
 

@@ -75,12 +75,12 @@ class Mix {
 
   __device__ int half() const { return warp_ / 4; }
 
-  // Starts sum += weights · a slot's kKeys keys.
+  // Starts sum += weights · kKeys keys, given this mixer's half of their channels.
   template <int kKeys>
-  __device__ void start(uint32_t weights, uint32_t slot) {
+  __device__ void start(uint32_t weights, uint32_t own_half) {
     // One wgmma of 256 columns needs more registers than a block of 512 threads starts with.
     constexpr int kPiece = kWidth < 128 ? kWidth : 128, kChunkBytes = kKeys * kLineBytes;
-    const AcrossSum keys(slot + half() * kChunks / 2 * kChunkBytes, kChunkBytes);
+    const AcrossSum keys(own_half, kChunkBytes);
     wgmma_begin(sum);
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
@@ -90,6 +90,12 @@ class Mix {
       }
     }
     wgmma_commit();
+  }
+
+  // The same, given all their channels.
+  template <int kKeys>
+  __device__ void start_on_slot(uint32_t weights, uint32_t slot) {
+    start<kKeys>(weights, slot + half() * kKeys * kWidth * sizeof(Element));
   }
 
   __device__ void wait() { wgmma_wait(sum); }

@@ -12,11 +12,15 @@ namespace c128::attention {
 
 class Softmax {
  public:
-  // The sink is a first logit, which may be infinite. `scale` turns a row's dots into logits.
-  __device__ void start(int h, float sink, float scale) {
+  // The sink is a first logit, which may be infinite.
+  __device__ void start(int h, float sink) {
     top[h] = sink * kLog2e < -FLT_MAX ? -FLT_MAX : sink * kLog2e;
     sum_[h] = 0.25f;
-    scale_[h] = scale * kLog2e;
+  }
+
+  // What turns each row's dots into logits.
+  __device__ void set_scale(float2 factors, float scale) {
+    scale_[0] = factors.x * (scale * kLog2e), scale_[1] = factors.y * (scale * kLog2e);
   }
 
   // Hands the weights of each 16 keys to store(k, weights), perhaps twice. Returns the factor that
@@ -68,7 +72,7 @@ class Softmax {
   }
 
   float sum_[2];  // of this thread's columns
-  float scale_[2];
+  float scale_[2] = {};
 };
 
 }  // namespace c128::attention

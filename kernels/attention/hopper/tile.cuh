@@ -55,8 +55,10 @@ struct alignas(16) Keys {
     const int past_window = index - int(ceil_div(unsigned(window_count), kKeys));
     const bool of_entries = past_window >= 0;
     const int first = (of_entries ? past_window : index) * kKeys;
-    return {of_entries, first, min(kKeys, (of_entries ? entry_count : window_count) - first)};
+    return {of_entries, first, min(kKeys, count(of_entries) - first)};
   }
+
+  __device__ int count(bool of_entries) const { return of_entries ? entry_count : window_count; }
 
   __device__ int row(const KeyBlock& block) const {
     return (block.of_entries ? entry_row : window_row) + block.first;
@@ -73,7 +75,7 @@ struct Columns {
 
 struct alignas(16) Tile {
   Keys keys;           // all that any of its rows sees
-  Columns shared_window, shared_entries;  // the keys of each range that all 64 rows see
+  Columns shared_window, shared_entries;  // the keys of each range that all its rows see
   int row;             // its first row of q
   int rows;            // 0 for a tile that holds only padding
   int key_shift;       // token t's own key is number t + key_shift of the window range
@@ -94,8 +96,7 @@ struct alignas(16) Tile {
   }
 
   __device__ Columns visible(int tile_row, const KeyBlock& block, const Geometry& geometry) const {
-    if (tile_row >= rows) return {0, 0};
-    const int t = (row + tile_row) / geometry.heads;
+    const int t = token(tile_row, geometry);
     if (block.of_entries) return {0, (t + position_shift + 1) / geometry.ratio - block.first};
     const int end = t + key_shift + 1 - block.first;
     return {end - geometry.window, end};
