@@ -30,7 +30,7 @@ Define = int | str | torch.dtype
 
 KERNELS = Path(__file__).parent
 HOPPER = "90a"  # wgmma needs the "a" target
-OLDEST_NVCC = (12, 3)  # C++20, and programmatic dependent launch inside CUDA graphs
+OLDEST_NVCC = (12, 5)  # for constant strings in inline PTX
 
 C_TYPES = {
     torch.float32: "float",

@@ -23,9 +23,8 @@ _TILE_ROWS = 64
 _CHUNK = 64
 _TILE_INTS = 16
 
-# The backward works in passes that fit this much scratch. Halving it adds a few percent at 64k.
+# The backward works in passes that fit this much scratch. A smaller one means more launches.
 _SCRATCH_BYTES = 1 << 30
-_RUN_TILES = 16
 
 
 def declines(
@@ -136,7 +135,7 @@ def _scratch(call: _Call, entry_rows: int) -> list[Tensor]:
     """`factors`, `rotated`, `frames` and `framed`, for one pass of the backward."""
     _, heads, channels = call.q.shape
     # A run of 64 tokens: a longer one multiplies more zeros, and a shorter one writes more frames.
-    run_tiles = max(heads, _RUN_TILES)
+    run_tiles = max(heads, 16)
     of_a_run = [
         ((run_tiles, 2, call.window_keys(1) + entry_rows, _TILE_ROWS), call.q.dtype),
         ((run_tiles, 2, _TILE_ROWS, _CHUNK), call.q.dtype),

@@ -1,4 +1,5 @@
-// The host's side of the Hopper attention kernels. `cuda.py` shapes the tensors and sizes the scratch.
+// The host's side of the Hopper attention kernels. `cuda.py` shapes the tensors and sizes the
+// scratch.
 #include <algorithm>
 
 #include "attention/hopper/forward.cuh"
@@ -33,12 +34,15 @@ struct Call {
   Geometry geometry() const { return {Divisor(q.size(1)), Divisor(ratio), window}; }
 
   // Any matrix will do for entries that no tile loads.
-  Tensor entries_or_kv() const { return entries.has_value() && entries.value().numel() ? entries.value() : kv; }
+  Tensor entries_or_kv() const {
+    return entries.has_value() && entries.value().numel() ? entries.value() : kv;
+  }
 
   Problem problem(int begin, int end) const {
     return {.tiles = {tile_data(), begin, end},
             .geometry = geometry(),
-            .rope = {data<const float>(cos), data<const float>(sin), cos.has_value() ? int(cos.value().size(1)) : 0},
+            .rope = {data<const float>(cos), data<const float>(sin),
+                     cos.has_value() ? int(cos.value().size(1)) : 0},
             .norm = {q_norm_eps.has_value(), float(q_norm_eps.value_or(0))},
             .scale = float(scale),
             .sink = data<const float>(sink)};
@@ -46,16 +50,18 @@ struct Call {
 
   void plan(const Stream& stream, Element* rows_to_clear, float* numbers_to_clear) const {
     TVM_FFI_ICHECK_EQ(tiles.size(1) * sizeof(int32_t), sizeof(Tile));
-    const plan::Arguments arguments{.table = as_table(table),
-                                    .geometry = geometry(),
-                                    .tokens = int(q.size(0)),
-                                    .key_rows = int(kv.size(0)),
-                                    .entry_rows = entries.has_value() ? int(entries.value().size(0)) : -1,
-                                    .tiles = tile_data(),
-                                    .tile_count = tile_count(),
-                                    .rows_to_clear = rows_to_clear,
-                                    .numbers_to_clear = numbers_to_clear};
-    stream.launch(plan::kernel, {ceil_div(tile_count(), plan::kThreads / 32), plan::kThreads}, arguments);
+    const plan::Arguments arguments{
+        .table = as_table(table),
+        .geometry = geometry(),
+        .tokens = int(q.size(0)),
+        .key_rows = int(kv.size(0)),
+        .entry_rows = entries.has_value() ? int(entries.value().size(0)) : -1,
+        .tiles = tile_data(),
+        .tile_count = tile_count(),
+        .rows_to_clear = rows_to_clear,
+        .numbers_to_clear = numbers_to_clear};
+    stream.launch(plan::kernel, {ceil_div(tile_count(), plan::kThreads / 32), plan::kThreads},
+                  arguments);
   }
 };
 
@@ -66,14 +72,17 @@ void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opti
   const Call call{q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, tiles};
   const Stream stream(q);
   call.plan(stream, data<Element>(out), data<float>(lse));
-  stream.launch(kernel<Forward>, {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Forward::Shared)},
-                Forward::Arguments{.q = map_of<Map>(q),
-                          .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
-                          .half_keys = {map_of<Forward::HalfMap>(kv), map_of<Forward::HalfMap>(call.entries_or_kv())},
-                          .problem = call.problem(0, call.tile_count()),
-                          .q_rows = data<const Element>(q),
-                          .out = data<Element>(out),
-                          .lse = data<float>(lse)});
+  stream.launch(
+      kernel<Forward>,
+      {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Forward::Shared)},
+      Forward::Arguments{.q = map_of<Map>(q),
+                         .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
+                         .half_keys = {map_of<Forward::HalfMap>(kv),
+                                       map_of<Forward::HalfMap>(call.entries_or_kv())},
+                         .out = map_of<Mix::WarpMap>(out),
+                         .problem = call.problem(0, call.tile_count()),
+                         .q_rows = data<const Element>(q),
+                         .lse = data<float>(lse)});
 }
 
 // The scratch holds one pass: `factors` [tiles, 2, lines, 64], `rotated` [tiles, 2, 64, 64],
@@ -89,7 +98,8 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
   call.plan(stream, data<Element>(grad_q), data<float>(sink_terms));
 
   const int entry_rows = grad_keys.size(0) - kv.size(0), lines = factors.size(2);
-  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / frames.size(0), frame_rows = frames.size(1);
+  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / frames.size(0),
+            frame_rows = frames.size(1);
   const Scratch scratch{data<Element>(factors), lines - entry_rows, lines, data<Element>(rotated)};
   const grad_keys::Sums sums{.total = data<float>(grad_keys),
                              .key_rows = int(kv.size(0)),
@@ -98,35 +108,45 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
                              .frame_rows = frame_rows,
                              .framed = reinterpret_cast<Keys*>(data<int32_t>(framed))};
   GradQ::Arguments of_q{.q = map_of<GradQ::HalfMap>(q),
-                         .out = map_of<GradQ::HalfMap>(out),
-                         .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
-                         .grad_out = map_of<GradQ::TileMap>(grad_out),
-                         .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
-                         .problem = call.problem(0, 0),
-                         .scratch = scratch,
-                         .q_rows = data<const Element>(q),
-                         .out_rows = data<const Element>(out),
-                         .grad_out_rows = data<const Element>(grad_out),
-                         .lse = data<const float>(lse),
-                         .grad_lse = data<const float>(grad_lse),
-                         .grad_q = data<Element>(grad_q),
-                         .sink_terms = data<float>(sink_terms)};
-  grad_keys::Arguments of_keys{.right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
-                               .factors = map_of<grad_keys::Map>(factors),
-                               .run_tiles = run_tiles,
-                               .scratch = scratch,
-                               .sums = sums};
-  const int key_blocks = ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(entry_rows, grad_keys::kKeys);
+                        .out = map_of<GradQ::HalfMap>(out),
+                        .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
+                        .grad_out = map_of<GradQ::TileMap>(grad_out),
+                        .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
+                        .problem = call.problem(0, 0),
+                        .scratch = scratch,
+                        .prefetched = {data<const Element>(q), data<const Element>(grad_out),
+                                       data<const Element>(out)},
+                        .lse = data<const float>(lse),
+                        .grad_lse = data<const float>(grad_lse),
+                        .grad_q = data<Element>(grad_q),
+                        .sink_terms = data<float>(sink_terms)};
+  grad_keys::Arguments of_keys{
+      .right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
+      .factors = map_of<grad_keys::Map>(factors),
+      .run_tiles = run_tiles,
+      .scratch = scratch,
+      .sums = sums};
+  const int key_blocks =
+      ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(entry_rows, grad_keys::kKeys);
   const int shares = ceil_div(key_blocks, grad_keys::kMostBlocks);
 
   for (int begin = 0; begin < call.tile_count(); begin += pass_tiles) {
-    const int count = std::min(pass_tiles, call.tile_count() - begin), runs = ceil_div(count, run_tiles);
+    const int count = std::min(pass_tiles, call.tile_count() - begin),
+              runs = ceil_div(count, run_tiles);
     of_q.problem.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
-    stream.launch(kernel<GradQ>, {std::min(count, stream.multiprocessors()), kThreads, sizeof(GradQ::Shared)}, of_q);
+    stream.launch(kernel<GradQ>,
+                  {std::min(count, stream.multiprocessors()), kThreads, sizeof(GradQ::Shared)},
+                  of_q);
     stream.launch(grad_keys::kernel,
-                  {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads, sizeof(grad_keys::Shared)},
+                  {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads,
+                   sizeof(grad_keys::Shared)},
                   of_keys);
-    stream.launch(grad_keys::reduce, {dim3(ceil_div(frame_rows, grad_keys::kReduceWarps), runs), 32 * grad_keys::kReduceWarps}, sums);
+    stream.launch(
+        grad_keys::reduce,
+        {dim3(ceil_div(sums.window_rows + entry_rows * grad_keys::kPieces, grad_keys::kReduceWarps),
+              runs),
+         32 * grad_keys::kReduceWarps},
+        sums);
   }
 }
 

@@ -1,6 +1,7 @@
 // Warp roles, and the barriers through which they hand shared memory to each other.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace c128::sm90 {
@@ -11,8 +12,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Read anew at each use. Otherwise the compiler hoists every address that derives from it out of the
-// main loops, and spills them.
+// Read anew at each use. Otherwise the compiler hoists every address that derives from it out of
+// the main loops, and spills them.
 __device__ inline uint32_t thread_in_block() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -89,7 +90,8 @@ class Barrier {
   uint64_t state_;
 };
 
-// The barriers of a queue of buffers. Writers and readers each count the steps that they have taken.
+// The barriers of a queue of buffers. Writers and readers each count the steps that they have
+// taken.
 template <int kStages, int kBytes>
 struct Ring {
   __device__ void init(int writers, int readers) {
@@ -121,7 +123,9 @@ template <int kStages, int kBytes>
 struct Stages {
   using Ring = sm90::Ring<kStages, kBytes>;
 
-  __device__ uint32_t operator[](uint32_t step) const { return shared_address(bytes) + step % kStages * kBytes; }
+  __device__ uint32_t operator[](uint32_t step) const {
+    return shared_address(bytes) + step % kStages * kBytes;
+  }
 
   uint8_t bytes[kStages * kBytes];
 };

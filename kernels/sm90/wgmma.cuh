@@ -132,7 +132,9 @@ __device__ void wgmma_begin(Arrays&... written) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits until at most kPending batches are still running.
 template <int kPending = 0, class... Arrays>

@@ -21,11 +21,11 @@ using Map = RowMap<64, 1>;
 constexpr int kStageBytes = (kSummers + kMostBlocks) * Map::kBytes;
 
 struct Sums {
-  float* total;        // [M + E, D]: kv's rows, then the entries'. It starts as zeros.
-  int key_rows;        // M
-  float* frames;       // [run][frame_rows][D]: the window's keys, then from `window_rows` the entries
+  float* total;   // [M + E, D]: kv's rows, then the entries'. It starts as zeros.
+  int key_rows;   // M
+  float* frames;  // [run][frame_rows][D]: the window's keys, then from `window_rows` the entries
   int window_rows, frame_rows;
-  Keys* framed;        // [run]: the keys that each frame holds
+  Keys* framed;  // [run]: the keys that each frame holds
 
   __device__ float* in_total(bool of_entries, int row) const {
     return total + int64_t((of_entries ? key_rows : 0) + row) * kChannels;
@@ -49,9 +49,7 @@ struct Shared {
   Stages<kStages, kStageBytes> stages;
   decltype(stages)::Ring ring;
 
-  __device__ uint32_t box(uint32_t step, int number) {
-    return stages[step] + number * Map::kBytes;
-  }
+  __device__ uint32_t box(uint32_t step, int number) { return stages[step] + number * Map::kBytes; }
 };
 
 // One sequence's tiles within the run, and this block's share of their keys. Sequences never share
@@ -107,19 +105,21 @@ __device__ inline void load(const Arguments& a, Shared& shared, int loader) {
       next = a.tiles.all[min(index + 1, segment.end - 1)];
       const int kept = index - a.tiles.begin;
       // Where the block starts among the tile's own keys, which may be before the first.
-      const int first = segment.keys.row(block) - tile.keys.row({block.of_entries, 0});
+      const int first = segment.keys.row(block) - tile.keys.first_row(block.of_entries);
       const int count = tile.keys.count(block.of_entries);
 #pragma unroll
       for (int term = 0; term < kTerms; ++term, ++step) {
         Barrier& done = shared.ring.expect(step, (has_block + has_chunk) * Map::kBytes);
         if (has_chunk && chunk == kChunks - 1) {
-          load_bytes(shared.box(step, summer), done, a.scratch.rotated_chunk(kept, term), Map::kBytes);
+          load_bytes(shared.box(step, summer), done, a.scratch.rotated_chunk(kept, term),
+                     Map::kBytes);
         } else if (has_chunk) {
           a.right[term].load(shared.box(step, summer), done, tile.row, 0, tile.rows, chunk);
         }
         if (has_block) {
           a.factors.load(shared.box(step, kSummers + loader), done,
-                         a.scratch.factor_line(kept, term, block.of_entries) + first, -first, count - first);
+                         a.scratch.factor_line(kept, term, block.of_entries) + first, -first,
+                         count - first);
         }
       }
     }
@@ -158,7 +158,9 @@ __device__ void sum_segment(const Arguments& a, Shared& shared, const Segment& s
     const int count = block.count - first_column();
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      if (column(i) < count) target[column(i) * kChannels + 8 * row_half(i)] = sum[number * kKeys / 2 + i];
+      if (column(i) < count) {
+        target[column(i) * kChannels + 8 * row_half(i)] = sum[number * kKeys / 2 + i];
+      }
     }
   }
 }
@@ -175,47 +177,82 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Ar
   uint32_t step = 0;
   for_each_segment(a, [&](const Segment& segment) {
     switch (segment.blocks) {
-      case 1: return sum_segment<1>(a, shared, segment, summer, step);
-      case 2: return sum_segment<2>(a, shared, segment, summer, step);
-      case 3: return sum_segment<3>(a, shared, segment, summer, step);
-      default: return sum_segment<4>(a, shared, segment, summer, step);
+      case 1:
+        return sum_segment<1>(a, shared, segment, summer, step);
+      case 2:
+        return sum_segment<2>(a, shared, segment, summer, step);
+      case 3:
+        return sum_segment<3>(a, shared, segment, summer, step);
+      default:
+        return sum_segment<4>(a, shared, segment, summer, step);
     }
   });
 }
 
 constexpr int kReduceWarps = 8;
+constexpr int kPieces = kChannels / 128;  // of a row, at four channels a thread
 
-// A warp to each row of each frame. The frames that hold a key are consecutive, and the first of
-// them adds them all to the total.
-__global__ void __launch_bounds__(32 * kReduceWarps) reduce(const Sums sums) {
-  const int first_run = blockIdx.y, runs = gridDim.y, thread = threadIdx.x % 32;
-  const int frame_row = blockIdx.x * kReduceWarps + threadIdx.x / 32;
-  const bool of_entries = frame_row >= sums.window_rows;
-  const auto first_row = [&](int run) { return sums.framed[run].row({of_entries, 0}); };
-  const int row = first_row(first_run) + frame_row - (of_entries ? sums.window_rows : 0);
-  const auto holds = [&](int run) {
-    return run >= 0 && run < runs && unsigned(row - first_row(run)) < sums.framed[run].count(of_entries);
+// A warp adds kCount pieces of a key's rows to the total. The frames that hold a key are
+// consecutive, and the warp of the first adds them all.
+template <int kCount>
+__device__ void reduce_key(const Sums& sums, bool of_entries, int key, int first_piece) {
+  const int first_run = blockIdx.y, thread = threadIdx.x % 32,
+            row = sums.framed[first_run].first_row(of_entries) + key;
+  const auto key_in = [&](int run) {  // or -1
+    if (run < 0 || run >= gridDim.y) return -1;
+    const Keys keys = sums.framed[run];
+    return row - keys.first_row(of_entries) < keys.count(of_entries)
+               ? row - keys.first_row(of_entries)
+               : -1;
   };
-  if (!holds(first_run) || holds(first_run - 1)) return;
-  int end = first_run;
-  for (int found = 32; found == 32; end += found) found = __popc(__ballot_sync(kWholeWarp, holds(end + thread)));
+  if (key_in(first_run) < 0 || key_in(first_run - 1) >= 0) return;
 
-  constexpr int kPieces = kChannels / 128;
-  float4* total = reinterpret_cast<float4*>(sums.in_total(of_entries, row)) + thread;
-  float4 sum[kPieces];
+  const int offset = 32 * first_piece + thread;
+  float4* total = reinterpret_cast<float4*>(sums.in_total(of_entries, row)) + offset;
+  float4 sum[kCount];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) sum[i] = total[32 * i];
-#pragma unroll 4
-  for (int run = first_run; run < end; ++run) {
-    const auto* frame = reinterpret_cast<const float4*>(sums.in_frame(run, of_entries, row - first_row(run)));
+  for (int i = 0; i < kCount; ++i) sum[i] = total[32 * i];
+  for (int run = first_run, found = 32; found == 32; run += 32) {
+    const int own_key = key_in(run + thread);
+    found = __popc(__ballot_sync(kWholeWarp, own_key >= 0));
+    constexpr int kBatch = 8 / kCount;  // of frames whose loads are in flight together
+    for (int first = 0; first < found; first += kBatch) {
+      float4 parts[kBatch][kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const float4 part = __ldcs(frame + thread + 32 * i);
-      sum[i].x += part.x, sum[i].y += part.y, sum[i].z += part.z, sum[i].w += part.w;
+      for (int j = 0; j < kBatch; ++j) {
+        const float* frame =
+            sums.in_frame(run + first + j, of_entries, __shfl_sync(kWholeWarp, own_key, first + j));
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          if (first + j < found) {
+            parts[j][i] = __ldcs(reinterpret_cast<const float4*>(frame) + offset + 32 * i);
+          }
+        }
+      }
+#pragma unroll
+      for (const auto& part : parts) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          sum[i].x += part[i].x, sum[i].y += part[i].y, sum[i].z += part[i].z,
+              sum[i].w += part[i].w;
+        }
+      }
     }
   }
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) total[32 * i] = sum[i];
+  for (int i = 0; i < kCount; ++i) total[32 * i] = sum[i];
+}
+
+// The grid is (warps' worth of a frame, runs). A window key is in about three frames, and takes one
+// warp. An entry is in all that follow it, and takes a warp for each piece.
+__global__ void __launch_bounds__(32 * kReduceWarps) reduce(const Sums sums) {
+  const int warp = blockIdx.x * kReduceWarps + threadIdx.x / 32,
+            past_window = warp - sums.window_rows;
+  if (past_window < 0) {
+    reduce_key<kPieces>(sums, false, warp, 0);
+  } else {
+    reduce_key<1>(sums, true, past_window / kPieces, past_window % kPieces);
+  }
 }
 
 }  // namespace c128::attention::grad_keys

@@ -8,13 +8,6 @@
 #include "attention/hopper/roles.cuh"
 #include "attention/hopper/scratch.cuh"
 
-#ifndef B_HANDOVER
-#define B_HANDOVER 9
-#endif
-#ifndef B_PREFETCH
-#define B_PREFETCH 3
-#endif
-
 namespace c128::attention {
 
 // Tells which elements of a 64 × 64 accumulator lie on its diagonal.
@@ -28,7 +21,7 @@ struct GradQ {
   static constexpr int kKeys = 32;  // the scorer has registers for q and two products of this width
   static constexpr int kFactorBytes = kKeys * kLineBytes;
   using Map = RowMap<kKeys, kChunks>;
-  using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half of a tile's channels, which fills a slot too
+  using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half a tile's channels fill a slot too
   using TileMap = RowMap<kTileRows, kChunks>;
 
   struct Arguments {
@@ -38,7 +31,7 @@ struct GradQ {
     RowMap<kKeys, 1> factors;
     Problem problem;
     Scratch scratch;
-    const Element *q_rows, *out_rows, *grad_out_rows;
+    const Element* prefetched[3];  // the rows of q, grad_out and out
     const float* lse;
     const float* grad_lse;  // or null
     Element* grad_q;
@@ -83,18 +76,24 @@ struct GradQ {
   }
 
   __device__ void load(const Tile& tile, uint32_t tile_step) {
-    a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step), tile.row, 0, tile.rows);
+    a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
+                                tile.row, 0, tile.rows);
     load_rows<Use::kShared>(a.q, tile);
     load_rows<Use::kLast>(a.out, tile);
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i) {
       const KeyBlock block = tile.keys.block<kKeys>(i);
-      a.keys[block.of_entries].load(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.keys.row(block), 0, block.count);
+      a.keys[block.of_entries].load(shared.slots[slot_step], shared.slot_ring.expect(slot_step),
+                                    tile.keys.row(block), 0, block.count);
       ++slot_step;
-      if (B_PREFETCH && i == max(0, blocks - 1 - B_PREFETCH)) prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
-      if (B_PREFETCH && i == max(0, blocks - B_PREFETCH)) prefetch_rows(a.grad_out_rows, shared.deck.peek(tile_step + 1));
-      if (B_PREFETCH && i == min(blocks - 1, max(0, blocks + 1 - B_PREFETCH))) prefetch_rows(a.out_rows, shared.deck.peek(tile_step + 1));
+      // One a block, as the tile ends. Earlier, L2 would drop them again before their use.
+#pragma unroll
+      for (int which = 0; which < 3; ++which) {
+        if (i == max(0, blocks - 4 + which)) {
+          prefetch_rows(a.prefetched[which], shared.deck.peek(tile_step + 1));
+        }
+      }
     }
     if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile);
   }
@@ -102,7 +101,8 @@ struct GradQ {
   template <Use kUse>
   __device__ void load_rows(const HalfMap& map, const Tile& tile) {
     for (int half = 0; half < 2; ++half, ++slot_step) {
-      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0, tile.rows, half * kChunks / 2);
+      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0,
+                     tile.rows, half * kChunks / 2);
     }
   }
 
@@ -125,22 +125,22 @@ struct GradQ {
 #pragma unroll
       for (int k = 0; k < kSteps; ++k) q.dot(dots, key_block, k);
       wgmma_commit();
-      if (B_HANDOVER == 4) shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
 #pragma unroll
       for (int k = 0; k < kSteps; ++k) {
-        wgmma<Element, kKeys>(grads, AlongSum(shared.grad_out[0], kTileRows * kLineBytes), key_block.again(), k, k > 0);
+        wgmma<Element, kKeys>(grads, AlongSum(shared.grad_out[0], kTileRows * kLineBytes),
+                              key_block.again(), k, k > 0);
       }
       wgmma_commit();
       // As in the forward, the mixers' products should queue behind these.
-      if (B_HANDOVER == 8) shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
+      shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
       const KeyBlock block = keys.block<kKeys>(i);
       const bool all_see = tile.all_see<kKeys>(block);
       wgmma_wait<1>(dots);
 #pragma unroll
       for (int e = 0; e < kKeys / 2; ++e) {
-        weights[e] = fast_exp2(dots[e] * (rows.scale[row_half(e)] * kLog2e) - rows.lse[row_half(e)]);
+        weights[e] =
+            fast_exp2(dots[e] * (rows.scale[row_half(e)] * kLog2e) - rows.lse[row_half(e)]);
       }
-      if (B_HANDOVER == 9) shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
       if (!all_see) hide<kKeys>(weights, 0, tile, block, p.geometry);
       shared.factor_ring.wait_empty(factor_step);
       writer.store_all(factor(factor_step, kOfValue), weights);
@@ -160,9 +160,9 @@ struct GradQ {
     project(rows, along_q, writer);
   }
 
-  // The norm's gradient removes a multiple of each row of q. The mixers do that as one more product,
-  // with q's rows as the keys and the multiples on the diagonal of the weights. Without the norm
-  // they use this step only to stage their result.
+  // The norm's gradient removes a multiple of each row of q. The mixers do that as one more
+  // product, with q's rows as the keys and the multiples on the diagonal of the weights. Without
+  // the norm they use this step only to stage their result.
   __device__ void project(const Rows& rows, const float (&along_q)[2], const WeightWriter& writer) {
     float multiple[2];
 #pragma unroll
@@ -174,14 +174,19 @@ struct GradQ {
     const Diagonal diagonal;
     float weights[kTileRows / 2];
 #pragma unroll
-    for (int e = 0; e < kTileRows / 2; ++e) weights[e] = diagonal.has(e) ? multiple[row_half(e)] : 0;
+    for (int e = 0; e < kTileRows / 2; ++e) {
+      weights[e] = diagonal.has(e) ? multiple[row_half(e)] : 0;
+    }
     writer.store_all(shared.factors[factor_step], weights);
     fence_async();
-    if (p.norm.enabled) take_rows(), slot_step += 2;
+    if (p.norm.enabled) {
+      take_rows();  // for the mixers, which wait on no slot themselves
+      slot_step += 2;
+    }
     shared.factor_ring.full(factor_step++).arrive();
   }
 
-  __device__ void mix(const Tile& tile, Mix grad) {
+  __device__ void mix(const Tile& tile, uint32_t, Mix grad) {
     slot_step += 4;  // q's and out's
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
@@ -200,6 +205,7 @@ struct GradQ {
       shared.slot_ring.empty(slot_step + grad.half()).arrive(2);
       slot_step += 2;
     }
+    Mix::wait_for_both();
     grad.write(a.grad_q, tile, shared.factors[factor_step]);
     shared.factor_ring.empty(factor_step++).arrive();
   }
@@ -213,7 +219,9 @@ struct GradQ {
       shared.factor_ring.wait_full(factor_step);
       for (int term = 0; term < kTerms && i < blocks; ++term) {
         a.factors.store(factor(factor_step, term),
-                        a.scratch.factor_line(tile.number - p.tiles.begin, term, block.of_entries) + block.first, block.count);
+                        a.scratch.factor_line(tile.number - p.tiles.begin, term, block.of_entries) +
+                            block.first,
+                        block.count);
       }
       wait_for_stores();
       shared.factor_ring.empty(factor_step).arrive();
@@ -228,7 +236,8 @@ struct GradQ {
     wgmma_begin();
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) {
-      const AlongSum right(out.chunk(k / 4), 0), left(shared.grad_out[0] + k / 4 * kTileChunkBytes, 0);
+      const AlongSum right(out.chunk(k / 4), 0);
+      const AlongSum left(shared.grad_out[0] + k / 4 * kTileChunkBytes, 0);
       wgmma<Element, kTileRows>(products, left, right, k % 4, k > 0);
     }
     wgmma_commit();
@@ -244,7 +253,9 @@ struct GradQ {
 
     const Diagonal diagonal;
 #pragma unroll
-    for (int e = 0; e < kTileRows / 2; ++e) dot[row_half(e)] = diagonal.has(e) ? products[e] : dot[row_half(e)];
+    for (int e = 0; e < kTileRows / 2; ++e) {
+      dot[row_half(e)] = diagonal.has(e) ? products[e] : dot[row_half(e)];
+    }
     pin(dot);
     const Angles angles(p.rope, tile, p.geometry);
     const uint32_t rotary = shared.grad_out[0] + (kChunks - 1) * kTileChunkBytes;
@@ -274,17 +285,20 @@ struct GradQ {
   }
 
   __device__ void release_rows() {
-    for (int half = 0; half < 2; ++half) shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
+    for (int half = 0; half < 2; ++half) {
+      shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
+    }
   }
 
-  __device__ uint32_t factor(uint32_t step, int term) const { return shared.factors[step] + term * kFactorBytes; }
+  __device__ uint32_t factor(uint32_t step, int term) const {
+    return shared.factors[step] + term * kFactorBytes;
+  }
 
   __device__ void keep_rotated(const Tile& tile, int term, uint32_t chunk) const {
     const int first_row = 16 * warp_in_group();
     store_bytes(a.scratch.rotated_chunk(tile.number - p.tiles.begin, term) + first_row * kChunk,
                 chunk + first_row * kLineBytes, 16 * kLineBytes);
   }
-
 };
 
 }  // namespace c128::attention

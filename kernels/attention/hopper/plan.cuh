@@ -21,7 +21,9 @@ struct Arguments {
   float* numbers_to_clear;  // [N·H], or null
 
   // Index -1 stands for the padding before the first sequence.
-  __device__ Sequence sequence(int index) const { return index < 0 ? Sequence{} : table.rows[index]; }
+  __device__ Sequence sequence(int index) const {
+    return index < 0 ? Sequence{} : table.rows[index];
+  }
 
   __device__ int next_query_row(int index) const {
     return index + 1 < table.size ? table.rows[index + 1].query_row : tokens;
@@ -41,7 +43,9 @@ struct Arguments {
     return low;
   }
 
-  __device__ int earlier_keys(const Sequence& s) const { return min(s.position, geometry.window - 1); }
+  __device__ int earlier_keys(const Sequence& s) const {
+    return min(s.position, geometry.window - 1);
+  }
 };
 
 __device__ inline void check(const Arguments& a, int index) {
@@ -53,8 +57,9 @@ __device__ inline void check(const Arguments& a, int index) {
   C128_DEVICE_ASSERT(s.key_row >= a.earlier_keys(s) && s.key_row + length <= a.key_rows,
                      "the batch does not fit kv");
   const int64_t entries = (s.position + length) / a.geometry.ratio.value;
-  C128_DEVICE_ASSERT(a.entry_rows < 0 || (s.entry_row >= 0 && s.entry_row + entries <= a.entry_rows),
-                     "entries has too few rows for this batch at this ratio");
+  C128_DEVICE_ASSERT(
+      a.entry_rows < 0 || (s.entry_row >= 0 && s.entry_row + entries <= a.entry_rows),
+      "entries has too few rows for this batch at this ratio");
 }
 
 // Tile `number` of a sequence.
@@ -62,11 +67,14 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
   const Geometry& geometry = a.geometry;
   const int first_row = number * kTileRows, sequence_rows = s.length * geometry.heads.value;
   const int rows = max(0, min(kTileRows, sequence_rows - first_row));
-  const int first = first_row / geometry.heads, last = (first_row + max(rows, 1) - 1) / geometry.heads;
+  const int first = first_row / geometry.heads,
+            last = (first_row + max(rows, 1) - 1) / geometry.heads;
   // A range is a whole block long unless its sequence is shorter. The gradient of the keys relies
   // on that: it can then clip each of its loads on one side only.
   const int first_key = max(-a.earlier_keys(s), first + 1 - max(geometry.window, kTileRows));
-  const auto entries_of = [&](int token) { return a.entry_rows < 0 ? 0 : (s.position + token + 1) / geometry.ratio; };
+  const auto entries_of = [&](int token) {
+    return a.entry_rows < 0 ? 0 : (s.position + token + 1) / geometry.ratio;
+  };
   return {.keys = {s.key_row + first_key, last + 1 - first_key, s.entry_row, entries_of(last)},
           .shared_window = {last + 1 - geometry.window - first_key, first + 1 - first_key},
           .shared_entries = {0, entries_of(first)},

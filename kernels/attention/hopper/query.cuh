@@ -15,7 +15,9 @@ __device__ inline float2 turn(float2 x, float2 angle) {
 // Brings a sector into L1. A miss later would queue behind the bulk loads for microseconds.
 __device__ inline void touch(const float* address) {
   // A prefetch instruction stops at L2, and a load whose value is unused is dropped.
-  asm volatile("{ .reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [%0]; setp.eq.b32 p, x, -1; @p nanosleep.u32 0; }" ::"l"(address));
+  asm volatile(
+      "{ .reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [%0]; setp.eq.b32 p, x, -1; @p "
+      "nanosleep.u32 0; }" ::"l"(address));
 }
 
 // One token's angles, as a thread sees them.
@@ -100,14 +102,16 @@ class Query {
   static constexpr int kParked = kChunks > 6 ? kChunks - 6 : 1, kHeld = kChunks - kParked;
   using Parking = uint8_t[kParked][kTileChunkBytes];
 
-  __device__ Query(const TileRows& source, const Angles& angles, Parking& parking) : parking_(shared_address(parking)) {
+  __device__ Query(const TileRows& source, const Angles& angles, Parking& parking)
+      : parking_(shared_address(parking)) {
     Chunk passing[kParked];
 #pragma unroll
     for (int i = 0; i < kParked; ++i) passing[i] = Chunk::load(source.chunk(kHeld + i));
 #pragma unroll
     for (int i = 0; i < kParked; ++i) {
       add_squares(passing[i]);
-      (i < kParked - 1 ? passing[i] : angles.rotate(passing[i])).store(parking_ + i * kTileChunkBytes);
+      (i < kParked - 1 ? passing[i] : angles.rotate(passing[i]))
+          .store(parking_ + i * kTileChunkBytes);
     }
     pin(squares_);  // or the sums sink below the next loads, and there are no registers for both
 #pragma unroll
@@ -122,7 +126,9 @@ class Query {
     if (!norm.enabled) return {1, 1};
 #pragma unroll
     for (Chunk& chunk : held_) add_squares(chunk);
-    const auto of_row = [&](int h) { return rsqrtf(row_sum(squares_[h] + squares_[2 + h]) / kChannels + norm.eps); };
+    const auto of_row = [&](int h) {
+      return rsqrtf(row_sum(squares_[h] + squares_[2 + h]) / kChannels + norm.eps);
+    };
     return {of_row(0), of_row(1)};
   }
 
@@ -132,7 +138,8 @@ class Query {
     if (k < 4 * kHeld) {
       wgmma<Element, 2 * kCount>(dots, held_[k / 4].steps[k % 4], keys, k, k > 0);
     } else {
-      wgmma<Element, 2 * kCount>(dots, AlongSum(parking_, kTileChunkBytes), keys.after_chunks(kHeld), k - 4 * kHeld, true);
+      wgmma<Element, 2 * kCount>(dots, AlongSum(parking_, kTileChunkBytes),
+                                 keys.after_chunks(kHeld), k - 4 * kHeld, true);
     }
   }
 

@@ -63,7 +63,9 @@ class Softmax {
   __device__ float raise(const float (&dots)[kCount], int h, bool needed) {
     float even = -INFINITY, odd = -INFINITY;
 #pragma unroll
-    for (int i = 2 * h; i < kCount; i += 4) even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
+    for (int i = 2 * h; i < kCount; i += 4) {
+      even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
+    }
     const float largest = row_max(fmaxf(even, odd)) * scale_[h];
     const bool rises = needed && largest > top[h];
     const float shrink = rises ? fast_exp2(top[h] - largest) : 1;

@@ -60,8 +60,9 @@ struct alignas(16) Keys {
 
   __device__ int count(bool of_entries) const { return of_entries ? entry_count : window_count; }
 
+  __device__ int first_row(bool of_entries) const { return of_entries ? entry_row : window_row; }
   __device__ int row(const KeyBlock& block) const {
-    return (block.of_entries ? entry_row : window_row) + block.first;
+    return first_row(block.of_entries) + block.first;
   }
 };
 
@@ -74,10 +75,10 @@ struct Columns {
 };
 
 struct alignas(16) Tile {
-  Keys keys;           // all that any of its rows sees
+  Keys keys;                              // all that any of its rows sees
   Columns shared_window, shared_entries;  // the keys of each range that all its rows see
-  int row;             // its first row of q
-  int rows;            // 0 for a tile that holds only padding
+  int row;                                // its first row of q
+  int rows;                               // 0 for a tile that holds only padding
   int key_shift;       // token t's own key is number t + key_shift of the window range
   int position_shift;  // token t is at position t + position_shift of its sequence
   int tiles_before;    // in its sequence
