@@ -88,6 +88,14 @@ def test_ratio_and_window_are_parameters(target, ratio, window):
     check(LENGTHS, inputs, ratio=ratio, window=window)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_late_key_may_outweigh_all_before_it_by_far(target, dtype):
+    inputs = inputs_for(300, target.device, dtype, ratio=4)
+    inputs["kv"][100::70] *= 12
+    inputs["entries"][40:] *= 30
+    check([300], inputs, ratio=4)
+
+
 @pytest.mark.parametrize("keep", [0, 1], ids=["out", "lse"])
 def test_either_result_can_be_differentiated_alone(target, keep):
     check([200, 60], inputs_for(260, target.device, target.dtype), keep)

@@ -1,0 +1,69 @@
+"""What only the Hopper attention kernels do: tiles, runs and passes."""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from harness import (
+    ROOT,
+    assert_matches,
+    assert_same_bits,
+    offsets_of,
+    pipeline,
+    plain_pipeline,
+    random_inputs,
+    run,
+)
+
+from c128_inductor.kernels.attention import cuda as hopper
+
+
+def check(lengths, device, **sizes):
+    inputs = random_inputs(sum(lengths), device, torch.bfloat16, **sizes)
+    ours = partial(pipeline, offsets=offsets_of(lengths, device))
+    assert_matches(ours, partial(plain_pipeline, lengths), inputs)
+    assert_same_bits(run(ours, inputs), run(ours, inputs))
+
+
+@pytest.mark.parametrize("scratch_bytes", [1, 1 << 22])
+def test_the_backward_may_take_many_passes(fast_gpu, monkeypatch, scratch_bytes):
+    monkeypatch.setattr(hopper, "_SCRATCH_BYTES", scratch_bytes)
+    check([700, 3, 0, 1500], fast_gpu)
+
+
+def test_a_run_may_hold_many_sequences(fast_gpu):
+    check([1, 16, 7, 0] * 30 + [300], fast_gpu)
+
+
+def test_an_entry_may_be_summed_over_more_runs_than_a_warp_has_threads(fast_gpu):
+    check([5000], fast_gpu)
+
+
+@pytest.mark.parametrize("heads", [1, 3, 24, 96])
+def test_a_tile_may_end_inside_a_token(fast_gpu, heads):
+    check([130, 1, 400], fast_gpu, heads=heads)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_no_memory_outside_the_tensors_is_touched(fast_gpu):
+    script = """if True:
+        import torch, c128_inductor as c128
+        from functools import partial
+        from harness import offsets_of, pipeline, random_inputs, run
+        offsets = offsets_of([37, 0, 129, 300], "cuda")
+        for heads, channels in (12, 128), (64, 512):
+            inputs = random_inputs(470, "cuda", torch.bfloat16, heads=heads, channels=channels)
+            with c128.use_backend("cuda"):
+                results = run(partial(pipeline, offsets=offsets), inputs)
+            assert all(result.isfinite().all() for result in results.values())"""
+    # Without the cache each tensor is an allocation of its own, whose ends the tool can see.
+    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    command += ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "-c"]
+    command += [f"import sys; sys.path.append('tests')\n{script}"]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "ERROR SUMMARY: 0 errors" in process.stdout
