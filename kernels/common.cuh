@@ -16,9 +16,9 @@
 #include <type_traits>
 
 // Stops the kernel and prints the message, as an index out of range does in PyTorch.
-#define C128_DEVICE_ASSERT(condition, message)                                          \
-  do {                                                                                  \
-    if (!(condition)) __assert_fail("c128: " message, __FILE__, __LINE__, __func__);    \
+#define C128_DEVICE_ASSERT(condition, message)                                       \
+  do {                                                                               \
+    if (!(condition)) __assert_fail("c128: " message, __FILE__, __LINE__, __func__); \
   } while (0)
 
 namespace c128 {

@@ -1,8 +1,9 @@
 // The compressor, forward and backward. Built for RATIO, and the types INPUT, APE and OUTPUT.
 //
 // Block (slice, share) keeps its slice of ape in registers, and pools that slice for the entries
-// share, share + shares, ... The next group's loads are in flight while one is merged.
+// share, share + shares, ...
 #include "pooling.cuh"
+#include "staging.cuh"
 
 namespace c128 {
 namespace {
@@ -14,13 +15,14 @@ constexpr int kRatio = RATIO;
 
 using Tile = Tiling<Input, kRatio>;
 
-// Threads on an SM, which also set the registers that each may use. The backward holds a second
-// group and the sums of grad_ape, and would spill with more threads.
-constexpr int kForwardThreads = 512;
+// Threads on an SM, which also set the registers that each may use. A strip of fp32 has half the
+// elements, and the backward holds a second group and the sums of grad_ape.
+constexpr int kForwardThreads = sizeof(Input) == 4 ? 1024 : 512;
 constexpr int kBackwardThreads = 256;
 
-// A strip of fp32 has half the elements, which leaves the forward room for a second group too.
-constexpr bool kHoldsTwoGroups = sizeof(Input) == 4;
+// With 16 bits there is twice the arithmetic for each byte, so the forward's blocks stay, and fetch
+// a group ahead. In fp32 a block for each group is 4% faster.
+constexpr bool kFetchesAhead = sizeof(Input) == 2 && Tile::kInRegisters;
 
 constexpr int kNoGroup = -1;
 
@@ -81,13 +83,11 @@ struct Inputs {
 #endif
   }
 
-  // While the kernel before drains. The rows are a guess, as the table may not be written yet.
-  __device__ __forceinline__ void prefetch_start() const {
+  __device__ __forceinline__ void prefetch_table() const {
     const int sequence = threadIdx.x * 6;  // about a cache line apart
-    if (threadIdx.x < 32 && sequence < table.size) {
+    if (blockIdx.y == 0 && threadIdx.x < 32 && sequence < table.size) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(table.rows + sequence));
     }
-    prefetch(int64_t{blockIdx.y} * kRatio);
   }
 };
 
@@ -136,33 +136,61 @@ struct Group {
   }
 };
 
+// The group that a block pools next.
+class NextGroup {
+ public:
+  using Stage = StagedStrip<Tile, Input>;
+  static constexpr int kSharedBytes = kFetchesAhead ? 2 * Stage::kBytes : 0;
+
+  __device__ __forceinline__ void fetch(const Inputs& in, int first_row) {
+    row_ = first_row;
+    if (!kFetchesAhead || row_ == kNoGroup) return;
+    score_.fetch(in.score.slice(row_), in.score.stride);
+    kv_.fetch(in.kv.slice(row_), in.kv.stride);
+  }
+
+  __device__ __forceinline__ Group take(const Inputs& in) {
+    Group group{row_};
+    if constexpr (kFetchesAhead) {
+      Stage::wait();
+      Tile::for_strip([&](int i) { group.kv[i] = kv_[i], group.score[i] = score_[i]; });
+      __syncwarp();  // before a neighbour's next fetch
+    } else {
+      group.load(in, row_);
+    }
+    return group;
+  }
+
+ private:
+  int row_;
+  Stage kv_{0}, score_{Stage::kBytes};
+};
+
 __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThreads)
     forward_kernel(Inputs in, Matrix<Output> entries) {
-  __shared__ Pool<Tile> pool;
+  __shared__ Pool<Tile> pools[2];  // used in turn, which saves a barrier
+  int turn = 0;
 
-  in.prefetch_start();
+  in.prefetch_table();
+  // Beside other sequences' tails, this guess of the first group's rows would cost more than it
+  // saves.
+  if (kFetchesAhead && in.table.size == 1) in.prefetch(int64_t{blockIdx.y} * kRatio);
   await_earlier_kernels();
   admit_next_kernel();
 
   GroupRows rows;
-  Group group;
-  group.load(in, rows.next(in));
+  NextGroup next;
+  next.fetch(in, rows.next(in));
   ApeStrip ape;
   ape.load(in.ape.slice(0), in.ape.stride);
 
   for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
-    const bool exists = group.exists();
-    if constexpr (kHoldsTwoGroups) {
-      Group current = group;
-      group.load(in, rows.next(in));
-      if (exists) current.add_to(pool, ape);
-    } else {
-      if (exists) group.add_to(pool, ape);
-      group.load(in, rows.next(in));
-    }
-
+    Group group = next.take(in);
+    next.fetch(in, rows.next(in));
     Output* out = entries.slice(entry);
-    if (exists) {
+    if (group.exists()) {
+      Pool<Tile>& pool = pools[turn ^= 1];
+      group.add_to(pool, ape);
       pool.merge([&](int channel, Pooled pooled) { out[channel] = Output(pooled.value); });
     } else if (threadIdx.x < Tile::kChannels) {
       out[threadIdx.x] = Output(0.f);
@@ -189,7 +217,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
   __shared__ Pool<Tile> pool;
   __shared__ Pooled merged[Tile::kChannels];
 
-  in.prefetch_start();
+  in.prefetch(int64_t{blockIdx.y} * kRatio);  // a guess, as the table may not be written yet
   await_earlier_kernels();
   admit_next_kernel();
 
@@ -293,8 +321,11 @@ Grid grid_for(const Stream& stream, const Tensor& entries, int threads_per_sm) {
 
 void forward(Tensor kv, Tensor score, Tensor ape, Tensor table, Tensor entries) {
   const Stream stream(ape);
-  stream.launch(forward_kernel, grid_for(stream, entries, kForwardThreads),
-                inputs_of(kv, score, ape, table, entries), Matrix<Output>(entries));
+  Grid grid = grid_for(stream, entries, kForwardThreads);
+  if (!kFetchesAhead) grid.blocks.y = std::clamp<int64_t>(entries.size(0), 1, 65535);
+  grid.shared_bytes = NextGroup::kSharedBytes;
+  stream.launch(forward_kernel, grid, inputs_of(kv, score, ape, table, entries),
+                Matrix<Output>(entries));
 }
 
 int64_t backward_shares(Tensor grad_entries) {
@@ -309,8 +340,8 @@ void backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor t
                        Matrix<float>(ape_shares)};
   stream.launch(backward_kernel, grid_for(stream, grad_entries, kBackwardThreads), in,
                 Matrix<const Output>(grad_entries), grad);
-  const Grid finish{.blocks = 4 * stream.multiprocessors(), .threads = kFinishThreads,
-                    .starts_early = true};
+  const Grid finish{
+      .blocks = 4 * stream.multiprocessors(), .threads = kFinishThreads, .starts_early = true};
   stream.launch(finish_kernel, finish, in, grad, static_cast<int>(ape.size(1)));
 }
 

@@ -78,6 +78,7 @@ struct Packed<__half> {
 
 template <class Input, int kRatio>
 struct Tiling {
+  static constexpr int kRows = kRatio;
   static constexpr int kChannels = 128 / sizeof(Input);
   static constexpr int kChannelLanes = kChannels / kWidth;
   // At least four rows a thread where the ratio allows, a thread for each channel, and at most 256.
@@ -118,7 +119,7 @@ class Strip {
     if constexpr (Tile::kInRegisters) Tile::for_strip([&](int i) { held_[i] = in_memory(i); });
   }
 
-  // For rows that are read once, which L2 may then drop first. It saves 6% of the forward.
+  // For rows that are read once, which L2 may then drop first.
   __device__ __forceinline__ void stream(T* slice, int64_t row_stride) {
     aim(slice, row_stride);
     if constexpr (Tile::kInRegisters) {
@@ -164,7 +165,7 @@ template <class Tile>
 class Pool {
  public:
   // Pools this thread's strip. `logits(i)` and `values(i)` give its row i as floats. The block must
-  // then call `merge`; in between, it can start the next group's loads.
+  // then call `merge`, and pass a barrier before it uses this pool again.
   template <class Logits, class Values>
   __device__ __forceinline__ void add_strip(Logits logits, Values values) {
     Floats peak, total{}, weighted{};
@@ -181,7 +182,6 @@ class Pool {
         weighted[c] = fmaf(term, value[c], weighted[c]);
       });
     });
-    __syncthreads();  // the last merge has read its partial results
     own(peaks_) = peak;
     own(totals_) = total;
     own(weighted_) = weighted;

@@ -90,11 +90,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void plan(Tensor offsets, OptionalTensor lengths, int64_t rows, int ratio, Tensor table) {
-  Stream(offsets).launch(plan_kernel, {.blocks = 1, .threads = kThreads, .starts_early = true},
-                         Integers::of(offsets),
-                         lengths.has_value() ? Integers::of(lengths.value()) : Integers{},
-                         lengths.has_value(), table.size(0), rows, ratio,
-                         reinterpret_cast<Sequence*>(data<int32_t>(table)));
+  Stream(offsets).launch(
+      plan_kernel, {.blocks = 1, .threads = kThreads, .starts_early = true}, Integers::of(offsets),
+      lengths.has_value() ? Integers::of(lengths.value()) : Integers{}, lengths.has_value(),
+      table.size(0), rows, ratio, reinterpret_cast<Sequence*>(data<int32_t>(table)));
 }
 
 }  // namespace

@@ -1,0 +1,67 @@
+// A thread's strip, copied into shared memory while the thread works on the one before.
+#pragma once
+
+#include "pooling.cuh"
+
+namespace c128 {
+
+template <class Tile, class T>
+class StagedStrip {
+ public:
+  using Row = Packed<T>;
+  static constexpr int kRowBytes = Tile::kThreads * sizeof(Row);  // row i of every thread's strip
+  static constexpr int kBytes = Tile::kStripRows * kRowBytes;
+
+  // At `offset` in the block's dynamic shared memory. The shuffle hides the address's uniform part:
+  // ptxas 13.0 emits an illegal instruction for a cp.async that has both such a part and a hint.
+  __device__ explicit StagedStrip(int offset) {
+    extern __shared__ uint4 dynamic_shared[];
+    const unsigned address = __cvta_generic_to_shared(dynamic_shared) + threadIdx.x * sizeof(Row);
+    own_ = __shfl_sync(kWholeWarp, address, threadIdx.x % 32) + offset;
+  }
+
+  // A copy is 16 bytes, so threads whose rows are narrower take turns to fetch for each other.
+  __device__ __forceinline__ void fetch(const T* slice, int64_t row_stride) const {
+    constexpr int kSharers = 16 / sizeof(Row);
+    const int turn = threadIdx.x % kSharers, first_row = Tile::row_lane() + turn * Tile::kRowLanes;
+    const T* source = slice + first_row * row_stride + Tile::channel() - turn * kWidth;
+    const unsigned target = own_ + turn * (kRowBytes - sizeof(Row));
+#pragma unroll
+    for (int i = 0; i < Tile::kStripRows; i += kSharers) {
+      const bool all_exist = (i + kSharers) * Tile::kRowLanes <= Tile::kRows;
+      if (all_exist || first_row + i * Tile::kRowLanes < Tile::kRows) {
+        copy(target + i * kRowBytes, source + i * Tile::kRowLanes * row_stride);
+      }
+    }
+  }
+
+  // For all of the warp's fetches.
+  __device__ static void wait() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+    __syncwarp();
+  }
+
+  __device__ Row operator[](int i) const {
+    return *static_cast<const Row*>(__cvta_shared_to_generic(own_ + i * kRowBytes));
+  }
+
+ private:
+  __device__ static void copy(unsigned target, const T* source) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;\n"
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, once; }" ::"r"(target),
+        "l"(source)
+        : "memory");
+#else
+    *static_cast<uint4*>(__cvta_shared_to_generic(target)) =
+        *reinterpret_cast<const uint4*>(source);
+#endif
+  }
+
+  unsigned own_;
+};
+
+}  // namespace c128
