@@ -21,10 +21,17 @@ def check(lengths, inputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("channels", "ratio"), [(512, 128), (192, 4)])
+@pytest.mark.parametrize(("channels", "ratio"), [(512, 128), (192, 4), (64, 37)])
 def test_entries_and_gradients_match_the_formula(target, dtype, channels, ratio):
     lengths = [37, 0, 128, 129, 255, 640]
     check(lengths, inputs_for(1200, target.device, dtype, channels=channels, ratio=ratio))
+
+
+def test_there_may_be_more_entries_than_a_grid_has_rows(target):
+    inputs = inputs_for(4 * 66_000, target.device, torch.float32, channels=64, ratio=4)
+    entries = c128.compress(**{name: x if name == "ape" else x[None] for name, x in inputs.items()})
+    weights = (inputs["score"].view(-1, 4, 64) + inputs["ape"]).softmax(1)
+    torch.testing.assert_close(entries[0], (weights * inputs["kv"].view(-1, 4, 64)).sum(1))
 
 
 def test_ape_may_have_the_dtype_of_the_inputs(target):

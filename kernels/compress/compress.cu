@@ -1,7 +1,7 @@
 // The compressor, forward and backward. Built for RATIO, and the types INPUT, APE and OUTPUT.
 //
 // Block (slice, share) keeps its slice of ape in registers, and pools that slice for the entries
-// share, share + shares, ...
+// share, share + shares, ... In the fp32 forward a share is one entry.
 #include "pooling.cuh"
 #include "staging.cuh"
 
@@ -136,28 +136,24 @@ struct Group {
   }
 };
 
-// The group that a block pools next.
+// The group that a block pools next, on its way to shared memory.
 class NextGroup {
  public:
   using Stage = StagedStrip<Tile, Input>;
-  static constexpr int kSharedBytes = kFetchesAhead ? 2 * Stage::kBytes : 0;
+  static constexpr int kSharedBytes = 2 * Stage::kBytes;
 
   __device__ __forceinline__ void fetch(const Inputs& in, int first_row) {
     row_ = first_row;
-    if (!kFetchesAhead || row_ == kNoGroup) return;
+    if (row_ == kNoGroup) return;
     score_.fetch(in.score.slice(row_), in.score.stride);
     kv_.fetch(in.kv.slice(row_), in.kv.stride);
   }
 
-  __device__ __forceinline__ Group take(const Inputs& in) {
+  __device__ __forceinline__ Group take() {
     Group group{row_};
-    if constexpr (kFetchesAhead) {
-      Stage::wait();
-      Tile::for_strip([&](int i) { group.kv[i] = kv_[i], group.score[i] = score_[i]; });
-      __syncwarp();  // before a neighbour's next fetch
-    } else {
-      group.load(in, row_);
-    }
+    Stage::wait();
+    Tile::for_strip([&](int i) { group.kv[i] = kv_[i], group.score[i] = score_[i]; });
+    __syncwarp();  // before a neighbour's next fetch
     return group;
   }
 
@@ -168,33 +164,42 @@ class NextGroup {
 
 __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThreads)
     forward_kernel(Inputs in, Matrix<Output> entries) {
-  __shared__ Pool<Tile> pools[2];  // used in turn, which saves a barrier
-  int turn = 0;
+  __shared__ Pool<Tile> pools[kFetchesAhead ? 2 : 1];
 
   in.prefetch_table();
-  // Beside other sequences' tails, this guess of the first group's rows would cost more than it
-  // saves.
+  // Among several sequences' tails, this guess of the first group's rows costs more than it saves.
   if (kFetchesAhead && in.table.size == 1) in.prefetch(int64_t{blockIdx.y} * kRatio);
   await_earlier_kernels();
   admit_next_kernel();
 
-  GroupRows rows;
-  NextGroup next;
-  next.fetch(in, rows.next(in));
   ApeStrip ape;
-  ape.load(in.ape.slice(0), in.ape.stride);
-
-  for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
-    Group group = next.take(in);
-    next.fetch(in, rows.next(in));
+  const auto write = [&](int64_t entry, Group& group, Pool<Tile>& pool) {
     Output* out = entries.slice(entry);
     if (group.exists()) {
-      Pool<Tile>& pool = pools[turn ^= 1];
       group.add_to(pool, ape);
       pool.merge([&](int channel, Pooled pooled) { out[channel] = Output(pooled.value); });
     } else if (threadIdx.x < Tile::kChannels) {
       out[threadIdx.x] = Output(0.f);
     }
+  };
+
+  if constexpr (kFetchesAhead) {
+    GroupRows rows;
+    NextGroup next;
+    next.fetch(in, rows.next(in));
+    ape.load(in.ape.slice(0), in.ape.stride);
+    int turn = 0;  // two pools save a barrier
+    for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
+      Group group = next.take();
+      next.fetch(in, rows.next(in));
+      write(entry, group, pools[turn ^= group.exists()]);
+    }
+  } else if (const int64_t entry = int64_t{blockIdx.z} * gridDim.y + blockIdx.y;
+             entry < entries.rows) {
+    Group group;
+    group.load(in, in.group_of(entry));
+    ape.load(in.ape.slice(0), in.ape.stride);
+    write(entry, group, pools[0]);
   }
 
   if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
@@ -322,8 +327,13 @@ Grid grid_for(const Stream& stream, const Tensor& entries, int threads_per_sm) {
 void forward(Tensor kv, Tensor score, Tensor ape, Tensor table, Tensor entries) {
   const Stream stream(ape);
   Grid grid = grid_for(stream, entries, kForwardThreads);
-  if (!kFetchesAhead) grid.blocks.y = std::clamp<int64_t>(entries.size(0), 1, 65535);
-  grid.shared_bytes = NextGroup::kSharedBytes;
+  if constexpr (kFetchesAhead) {
+    grid.shared_bytes = NextGroup::kSharedBytes;
+  } else {
+    const int64_t rows = std::max<int64_t>(1, entries.size(0));
+    grid.blocks.y = std::min<int64_t>(rows, 65535);
+    grid.blocks.z = ceil_div(rows, grid.blocks.y);
+  }
   stream.launch(forward_kernel, grid, inputs_of(kv, score, ape, table, entries),
                 Matrix<Output>(entries));
 }
