@@ -1,7 +1,8 @@
 """DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""
 
-from c128_inductor import _front_ops, nn  # noqa: F401 (the first registers torch.ops.c128.*)
+from c128_inductor import _front_ops, nn  # noqa: F401 (they register on import)
 from c128_inductor._batch import Batch
+from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
 from c128_inductor._functions import (
     apply_rope,
     compress,
@@ -9,6 +10,7 @@ from c128_inductor._functions import (
     entry_offsets,
     positions,
 )
+from c128_inductor._tensor_cache import tensor_cache
 from c128_inductor.kernels.backends import use_backend
 
 __version__ = "0.1.0"
@@ -21,5 +23,9 @@ __all__ = [
     "entry_offsets",
     "nn",
     "positions",
+    "prepare_chunk_indices",
+    "prepare_chunk_offsets",
+    "prepare_lens",
+    "tensor_cache",
     "use_backend",
 ]

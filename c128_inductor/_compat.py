@@ -1,9 +1,11 @@
 """Every private PyTorch API that the package uses, apart from Inductor's in `lowerings`."""
 
+import sys
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 assert_async = torch._assert_async
 assume = torch._check
@@ -42,6 +44,26 @@ def holds(condition: bool | torch.SymBool) -> bool:
         return False
     assume(condition)
     return True
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and their structure."""
+    return _pytree.tree_flatten(tree)
+
+
+def version_of(x: Tensor) -> int:
+    """How often `x`, or a view of the same memory, was changed in place."""
+    return x._version
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    return x._base
+
+
+def known_compile_backends() -> dict[str, Any] | None:
+    """Dynamo's entry points by name, or None while Dynamo is not imported."""
+    registry = sys.modules.get("torch._dynamo.backends.registry")
+    return None if registry is None else registry._BACKENDS
 
 
 def schema_of(overload: Any) -> torch.FunctionSchema:

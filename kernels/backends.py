@@ -26,7 +26,7 @@ from typing import Any
 
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
-OPS = ("plan", "compress", "attention")
+OPS = ("plan", "compress", "attention", "chunks")
 
 # A global, since Dynamo guards on those. It reaches the ops as an argument, and so the backward
 # pass and the compile caches.
@@ -37,7 +37,8 @@ forced_backend: str | None = None
 def use_backend(name: str) -> Iterator[None]:
     """Serve every op called in the block, on any thread, and its backward, with one backend.
 
-    A call that the backend cannot serve raises ValueError with the reason.
+    A call that the backend's kernel cannot serve raises ValueError with the reason. An op for which
+    the backend has no kernel at all is served as usual, so the block can hold a whole model.
     """
     global forced_backend
     known = [backend for backend in BACKENDS if any(backend in backends_of(op) for op in OPS)]
@@ -72,7 +73,7 @@ def backends_of(op: str) -> tuple[str, ...]:
 def choose(op: str, inputs: Sequence[Any], forced: str | None = None) -> Choice:
     """Pick the best backend for the inputs of `op`'s forward, or else the `forced` one."""
     declined: dict[str, str] = {}
-    for backend in backends_of(op) if forced is None else (forced,):
+    for backend in [name for name in backends_of(op) if name == forced] or backends_of(op):
         reason = next(filter(None, _objections(op, backend, inputs)), None)
         if reason is None:
             return Choice(backend, importlib.import_module(_module_name(op, backend)), declined)
@@ -90,8 +91,6 @@ def launcher_module(op: str, inputs: Sequence[Any], forced: str | None = None) -
 
 def _objections(op: str, backend: str, inputs: Sequence[Any]) -> Iterator[str | None]:
     """Lazy, so that a backend is imported only when the cheaper checks pass."""
-    if backend not in backends_of(op):
-        yield "it has no such kernel"
     if BACKENDS[backend] not in (None, inputs[0].device.type):
         yield f"it needs {BACKENDS[backend]} tensors, and these are on {inputs[0].device.type}"
     yield importlib.import_module(_module_name(op, backend)).declines(*inputs)

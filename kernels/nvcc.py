@@ -64,9 +64,13 @@ def load(source: Path, device: torch.device | None = None, /, **defines: Define)
     """The functions that `source` exports, built for `device` (by default the current one)."""
     import tvm_ffi
 
+    return tvm_ffi.load_module(build(source, arch_of(device), **defines))
+
+
+def arch_of(device: torch.device | None) -> str:
+    """What follows `sm_` in the device's target."""
     major, minor = torch.cuda.get_device_capability(device)
-    arch = HOPPER if (major, minor) == (9, 0) else f"{major}{minor}"
-    return tvm_ffi.load_module(build(source, arch, **defines))
+    return HOPPER if (major, minor) == (9, 0) else f"{major}{minor}"
 
 
 def build(

@@ -1,0 +1,1 @@
+"""Validates offsets and cuts each sequence into chunks."""
