@@ -1,6 +1,6 @@
 """DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""
 
-from c128_inductor import _front_ops, nn  # noqa: F401 (they register on import)
+from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
 from c128_inductor._batch import Batch
 from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
 from c128_inductor._functions import (
@@ -10,6 +10,7 @@ from c128_inductor._functions import (
     entry_offsets,
     positions,
 )
+from c128_inductor._report import explain
 from c128_inductor._tensor_cache import tensor_cache
 from c128_inductor.kernels.backends import use_backend
 
@@ -21,6 +22,7 @@ __all__ = [
     "compress",
     "compressed_attention",
     "entry_offsets",
+    "explain",
     "nn",
     "positions",
     "prepare_chunk_indices",

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import c128_inductor as c128
-from c128_inductor._report import choices
 from c128_inductor.kernels import nvcc
 
 # Flash's heads, on narrow projections.
@@ -27,16 +26,17 @@ def main() -> int:
 
     print(f"{'c128_inductor':<16}{c128.__version__}")
     print(f"{'python':<16}{platform.python_version()}")
-    for package in "torch", "triton", "apache-tvm-ffi", "transformers":
+    for package in "torch", "triton", "tilelang", "apache-tvm-ffi", "transformers":
         print(f"{package:<16}{_version(package)}")
     print(f"{'nvcc':<16}{nvcc.why_unavailable() or '.'.join(map(str, nvcc.nvcc_version()))}")
     print(f"{'device':<16}{torch.cuda.get_device_name() if on_gpu else 'cpu'}, {dtype}\n")
-    for op, choice in choices(CONFIG, device, dtype).items():
-        why = f"not {choice.reasons}" if choice.declined else "the best there is"
-        print(f"{op:<16}{choice.backend} ({why})")
+    torch.manual_seed(0)
+    layer = c128.nn.CompressedAttention(CONFIG).to(device, dtype)
+    x = torch.randn(OFFSETS[-1], CONFIG.hidden_size, device=device, dtype=dtype)
+    print(c128.explain(layer, x, torch.tensor(OFFSETS, device=device)))
 
     print("\nCompiling a layer for a jagged batch, forward and backward...", flush=True)
-    error, allowed = _errors(device, dtype)
+    error, allowed = _errors(layer, x)
     verdict = "ok" if error <= allowed else "FAILED"
     print(f"{verdict}: relative error {error:.1e} against fp64, with {allowed:.1e} allowed")
     return verdict != "ok"
@@ -49,12 +49,9 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _errors(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+def _errors(layer: torch.nn.Module, x: Tensor) -> tuple[float, float]:
     """The compiled layer's error, and twice that of the `torch` backend in eager mode."""
-    torch.manual_seed(0)
-    layer = c128.nn.CompressedAttention(CONFIG).to(device, dtype)
     double = copy.deepcopy(layer).double()
-    x = torch.randn(OFFSETS[-1], CONFIG.hidden_size, device=device, dtype=dtype)
     ours = _results(torch.compile(_jagged, fullgraph=True), layer, x)
     with c128.use_backend("torch"):
         plain, exact = _results(_jagged, layer, x), _results(_jagged, double, x.double())

@@ -13,6 +13,9 @@ from c128_inductor.kernels import backends
 
 KERNEL_OPS: list["KernelOp"] = []
 
+# Each is told of every op that runs through the dispatcher, and its arguments.
+listeners: list[Callable[["KernelOp", dict[str, Any]], None]] = []
+
 
 class KernelOp:
     """`torch.ops.c128.<name>`, which allocates its results and has a launcher fill them.
@@ -44,15 +47,20 @@ class KernelOp:
         """Arguments by name. The dispatcher drops trailing ones that equal their defaults."""
         return self.defaults | dict(zip(self.defaults, args, strict=False))
 
+    def request(self, arguments: dict[str, Any]) -> tuple[str, list[Any], str | None]:
+        """What a backend is chosen by: the kernel, its forward's inputs and the forced backend."""
+        return self.kernel, [arguments[name] for name in self.forward_inputs], arguments["backend"]
+
     def backend(self, arguments: dict[str, Any]) -> ModuleType:
-        inputs = [arguments[name] for name in self.forward_inputs]
-        return backends.launcher_module(self.kernel, inputs, arguments["backend"])
+        return backends.launcher_module(*self.request(arguments))
 
     def name_results(self, results: Any) -> dict[str, Any]:
         return dict(zip(self.outputs, results if len(self.outputs) > 1 else [results], strict=True))
 
     def _run(self, *args: Any) -> Any:
         arguments = self.bind(args)
+        for listener in listeners:
+            listener(self, arguments)
         launch = getattr(self.backend(arguments), self.launcher)
         results = self.allocate(**arguments)
         launch(*(arguments[name] for name in self.inputs), **self.name_results(results))
@@ -63,8 +71,8 @@ class KernelOp:
         from c128_inductor import lowerings
 
         arguments = self.bind(args)
-        lowerings.install()
         self.backend(arguments)  # for its warning or error, which a cached graph would skip
+        lowerings.install()
         return self.allocate(**arguments)
 
 

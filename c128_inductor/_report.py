@@ -1,24 +1,95 @@
-"""Which backends would serve a layer."""
+"""What the compiler makes of a function: our ops in it, their backends and the rewrites."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
-from c128_inductor._batch import DEFAULT_RATIO
-from c128_inductor.kernels.backends import Choice, choose
-from c128_inductor.nn import AttentionConfig, RotaryEmbedding
+from c128_inductor._kernel_op import KernelOp, listeners
+from c128_inductor.kernels.backends import choose
 
 
-def choices(config: AttentionConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Choice]:
-    """For each op, the choice that a layer of this config meets."""
-    ratio = config._ratio or DEFAULT_RATIO
-    q = torch.zeros(1, config.num_attention_heads, config.head_dim, device=device, dtype=dtype)
-    kv, ape, sink = q[:, 0], q.new_zeros(ratio, config.head_dim), q[0, :, 0]
-    offsets = torch.tensor([0, 1], device=device)
-    table = offsets.new_zeros(1, 5, dtype=torch.int32)
-    cos, sin = RotaryEmbedding(config)(offsets[:1])
-    options = (ratio, config.sliding_window, 1.0, config.rms_norm_eps)
-    inputs = {
-        "plan": (offsets, None, 1, ratio),
-        "compress": (kv, kv, ape, table),
-        "attention": (q, kv, kv, table, sink, cos, sin, *options),
-    }
-    return {op: choose(op, arguments) for op, arguments in inputs.items()}
+@dataclass(frozen=True)
+class Call:
+    """One op in a graph, its backend, and the reason of each faster backend that declined."""
+
+    op: str
+    backend: str
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"not {name}: {reason}" for name, reason in self.declined.items())
+        return f"{self.op:<16}{self.backend}" + (f" ({reasons})" if reasons else "")
+
+
+@dataclass(frozen=True)
+class Report:
+    """The calls in the order that they ran, and a rewrite's name for each time that it fired."""
+
+    calls: list[Call] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = Counter([*map(str, self.calls), *(f"{'rewrite':<16}{x}" for x in self.rewrites)])
+        counted = [
+            line if count == 1 else f"{line}, {count} times" for line, count in lines.items()
+        ]
+        return "\n".join(counted) or "no c128 op is in the graph"
+
+
+_report: ContextVar[Report] = ContextVar("report")
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report what `torch.compile(fn, backend="c128")` does with these arguments.
+
+    It traces `fn` and runs it once, and generates no code. Print the result, or read its `calls`,
+    each with an `op`, a `backend` and the reasons in `declined`, and its `rewrites`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function or a module, got {type(fn).__name__}")
+
+    def call() -> None:
+        fn(*args, **kwargs)
+
+    # Dynamo counts compiles by code object, so a new one spends nobody's limit.
+    fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    report = Report()
+    token = _report.set(report)
+    try:
+        with torch.compiler.set_stance(force_backend=_observed):  # over any compile inside `fn`
+            torch.compile(fresh, backend=_observed, dynamic=False)()
+    finally:
+        _report.reset(token)
+    return report
+
+
+def _observed(module: GraphModule, _: Any) -> Callable[..., Any]:
+    """A compile backend that rewrites a graph, and runs it eagerly while the report listens."""
+    from c128_inductor.lowerings.backend import rewrite
+
+    rewrites = rewrite(module)
+
+    def run(*inputs: Any) -> Any:
+        _report.get().rewrites.extend(rewrites)
+        listeners.append(_note)
+        try:
+            return module(*inputs)
+        finally:
+            listeners.remove(_note)
+
+    return run
+
+
+def _note(op: KernelOp, arguments: dict[str, Any]) -> None:
+    from c128_inductor.lowerings import loops
+
+    if report := _report.get(None):  # other threads have none
+        choice = choose(*op.request(arguments))
+        backend = "inductor" if loops.serves(op, arguments) else choice.backend
+        report.calls.append(Call(op.kernel, backend, choice.declined))

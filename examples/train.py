@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 import c128_inductor as c128
-from c128_inductor._report import choices
 
 
 @dataclass(frozen=True)
@@ -130,10 +129,10 @@ def show_progress(step: int, steps: int, loss: float) -> None:
 
 
 def train(documents: list[bytes], size: Size, steps: int, device: torch.device) -> None:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = ByteModel(size.attention, size.layers).to(device)
     compiled = torch.compile(model, fullgraph=True)  # a ragged size is dynamic from the start
-    loss_of = torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)(compiled)
+    mixed_precision = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+    loss_of = mixed_precision(compiled)
     optimizer = torch.optim.AdamW(model.parameters(), size.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1 - step / steps)
@@ -162,12 +161,13 @@ def train(documents: list[bytes], size: Size, steps: int, device: torch.device) 
             show_progress(step, steps, loss.item())
     seconds = time.perf_counter() - start
 
-    backends = choices(size.attention, device, dtype)
     judged_on = "held-out" if spare else "training"
     print(f"loss      {before:.3f} -> {test_loss():.3f} nats a byte, on {judged_on} documents")
     print(f"speed     {tokens / seconds:,.0f} tokens a second")
     print(f"graphs    {counters['stats']['unique_graphs']}")
-    print(f"backend   {', '.join(f'{op}: {choice.backend}' for op, choice in backends.items())}")
+    with mixed_precision:
+        backends = {call.op: call.backend for call in c128.explain(model, tests[0]).calls}
+    print(f"backend   {', '.join(f'{op}: {backend}' for op, backend in backends.items())}")
 
 
 def main() -> None:

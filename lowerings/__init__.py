@@ -4,23 +4,36 @@ import functools
 import hashlib
 from pathlib import Path
 
+from torch._dynamo import symbolic_convert
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._inductor import config
 
 import c128_inductor
 from c128_inductor._kernel_op import KERNEL_OPS
-from c128_inductor.kernels import backends, nvcc
-from c128_inductor.lowerings import grouped_gradient, launch
+from c128_inductor.kernels import backends, nvcc, tile
+from c128_inductor.lowerings import grouped_gradient, launch, loops, pooling
 
 
 def install() -> None:
     """Register the lowerings, and key this thread's compile caches by all that decides them.
 
     The caches hash a graph, which names an op but not the code behind it. They also hash
-    Inductor's config, and this field of it is meant for such keys.
+    Inductor's config, and this field of it is meant for such keys. It is filed under the one
+    function of ours that a graph may hold, which makes such a graph cacheable.
     """
     _register()
-    key = {"c128_inductor": f"{_fingerprint()} {backends.forced_backend}"}
+    _guard_the_forced_backend()
+    state = f"{_fingerprint()} {backends.forced_backend} {tile.import_failure}"
+    key = {f"{pooling.__name__}.{pooling.pool.__name__}": state}
     config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | key
+
+
+def _guard_the_forced_backend() -> None:
+    """Dynamo guards on the globals that it sees read, and it does not look inside an op."""
+    if tracer := getattr(symbolic_convert.tls, "current_tx", None):
+        forced = AttrSource(tracer.import_source(backends.__name__), "forced_backend")
+        install_guard(forced.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
 @functools.cache
@@ -28,6 +41,7 @@ def _register() -> None:
     for op in KERNEL_OPS:
         launch.register(op)
     grouped_gradient.register()
+    loops.register()
 
 
 @functools.cache

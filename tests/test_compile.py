@@ -2,15 +2,19 @@
 
 import ast
 import re
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from harness import (
+    ROOT,
     assert_layer_matches,
     assert_same_bits,
     offsets_of,
     pipeline,
+    python,
     random_inputs,
     random_tokens,
     run,
@@ -23,6 +27,7 @@ from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
 from c128_inductor import lowerings
+from c128_inductor.kernels import backends, tile
 
 
 def launches(sources):
@@ -113,20 +118,91 @@ def test_layers_that_share_a_batch_plan_once(target):
     assert_same_bits(out, model(q, offsets))
 
 
-def test_a_changed_source_is_not_served_from_the_compile_cache(monkeypatch, tmp_path):
+def test_the_launchers_read_and_write_inductors_buffers_in_place():
+    """kv and score are halves of one tensor, the keys a slice of q, and none is copied."""
+
+    def model(q, both, ape, offsets):
+        batch = c128.Batch(offsets, len(q), ratios=[4])
+        entries = c128.compress(*both.chunk(2, dim=1), ape, offsets=batch)
+        return c128.compressed_attention(q, q[:, 0], entries, offsets=batch, ratio=4, scale=1.0)
+
+    inputs = torch.randn(9, 2, 8), torch.randn(9, 16), torch.randn(4, 8), torch.tensor([0, 9])
+    with c128.use_backend("torch"):
+        out, (source,) = run_and_get_code(torch.compile(model, fullgraph=True), *inputs)
+    assert_same_bits(out, model(*inputs))
+    calls = re.findall(r"^ +((?:c128_|cpp_fused|buf\d+ = torch\.ops).*)", source, re.MULTILINE)
+    assert_expected_inline(
+        "\n".join(calls).replace("reinterpret_tensor", "view"),
+        """\
+c128_plan_torch.forward(arg1_1, None, 9, 4, table=buf0)
+c128_compress_torch.forward(view(arg2_1, (9, 8), (16, 1), 0), view(arg2_1, (9, 8), (16, 1), 8), arg3_1, buf0, entries=buf3)
+c128_attention_torch.forward(arg0_1, view(arg0_1, (9, 8), (16, 1), 0), buf3, buf0, None, None, None, 4, 128, 1.0, None, out=buf6, lse=buf7)""",  # noqa: E501
+    )
+
+
+def test_a_compiled_call_of_a_front_op_follows_the_forced_backend():
+    kv, ape = torch.randn(1, 8, 4), torch.randn(4, 4)
+    for call in (
+        lambda: torch.ops.c128.compress(kv, kv, ape),
+        lambda: torch.ops.c128.compressed_attention(kv[:, :, None], kv),
+    ):
+        compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+        compiled()
+        with c128.use_backend("cuda"), pytest.raises(RuntimeError, match="cuda backend cannot"):
+            compiled()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_bits(compiled(), call())
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [
+        (lowerings, "_fingerprint", lambda: "edited"),
+        (backends, "forced_backend", "tilelang"),
+        (tile, "import_failure", "it broke"),
+    ],
+    ids=["source", "forced backend", "toolchain"],
+)
+def test_a_change_misses_the_caches_forward_and_backward(
+    monkeypatch, tmp_path, module, name, value
+):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    kv, ape, offsets = torch.randn(8, 4), torch.randn(4, 4), torch.tensor([0, 8])
+    kv = torch.randn(8, 4, requires_grad=True)
+    score, ape, table = torch.randn(8, 4), torch.randn(4, 4), torch.tensor([[0, 8, 0, 0, 0]]).int()
+
+    def pool():
+        return torch.ops.c128.compress_forward(kv, score, ape, table, 2, "float32", "torch")
 
     def hits():
         torch.compiler.reset()
         counters.clear()
-        entries = torch.compile(c128.compress, fullgraph=True)(kv, kv, ape, offsets=offsets)
-        assert_same_bits(entries, c128.compress(kv, kv, ape, offsets=offsets))
+        torch.compile(pool, fullgraph=True)().sum().backward()
         return counters["inductor"]["fxgraph_cache_hit"]
 
-    assert [hits(), hits()] == [0, 1]
-    monkeypatch.setattr(lowerings, "_fingerprint", lambda: "edited")
+    assert [hits(), hits()] == [0, 2]
+    monkeypatch.setattr(module, name, value)
     assert hits() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("kernels/compress/torch.py", "return pooled.where", "return (-pooled).where"),
+        ("lowerings/loops.py", "return entries.to", "return (-entries).to"),
+    ],
+)
+def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, old, new):
+    package = shutil.copytree(ROOT / "c128_inductor", tmp_path / "c128_inductor")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch, c128_inductor as c128\n"
+        "x = torch.ones(1, 4, 1)\n"
+        "print(torch.compile(c128.compress)(x, x, x[0]).item())"
+    )
+    assert python(script).stdout == "1.0\n"
+    (package / file).write_text((package / file).read_text("utf-8").replace(old, new), "utf-8")
+    assert python(script).stdout == "-1.0\n"
 
 
 @pytest.mark.slow

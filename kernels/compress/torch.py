@@ -8,6 +8,7 @@ A sequence writes entry `i`, for `position // R <= i < (position + length) // R`
 `entry_row + i`. Every other row is zero. A gradient has the dtype of its tensor.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from c128_inductor.kernels.formulas import add_rows, blocks, widen
 from c128_inductor.kernels.table import owners, require_entry_rows
+
+_LOG2_E = math.log2(math.e)
 
 
 def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | None:
@@ -32,7 +35,8 @@ def groups(table: Tensor, ratio: int, block: slice) -> tuple[Tensor, Tensor]:
 
 
 def formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
-    pooled = (_weights(score, ape, members) * kv[members]).sum(1)
+    terms, total = _softmax(score, ape, members)
+    pooled = (terms * kv[members]).sum(1) / total
     return pooled.where(exists[:, None], 0)
 
 
@@ -40,9 +44,9 @@ def gradient_formula(
     grad: Tensor, kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `kv[members]` and `score[members]`."""
-    weights, values = _weights(score, ape, members), kv[members]
-    grad_values = weights * grad[:, None]
-    grad_logits = grad_values * (values - (weights * values).sum(1, keepdim=True))
+    (terms, total), values = _softmax(score, ape, members), kv[members]
+    grad_values = terms * (grad / total)[:, None]
+    grad_logits = grad_values * (values - ((terms * values).sum(1) / total)[:, None])
     return grad_values.where(exists[:, None, None], 0), grad_logits.where(exists[:, None, None], 0)
 
 
@@ -77,9 +81,16 @@ def backward(
     grad_ape.copy_(ape_sum)
 
 
-def _weights(score: Tensor, ape: Tensor, members: Tensor) -> Tensor:
+def _softmax(score: Tensor, ape: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+    """Numerators [n, R, D] and denominators [n, D]. Where all logits are -inf they are 0 and 1.
+
+    Inductor would store the result of `exp` or `softmax` for a second use, but repeats `exp2`.
+    """
     logits = widen(score[members]) + ape
-    return logits.softmax(1).masked_fill(logits.amax(1, keepdim=True).isneginf(), 0)
+    peak = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
+    terms = ((logits - peak) * _LOG2_E).exp2()
+    total = terms.sum(1)
+    return terms, total.masked_fill(total == 0, 1)
 
 
 def _blocks(entries: Tensor, kv: Tensor, ape: Tensor) -> Iterator[slice]:

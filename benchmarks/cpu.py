@@ -1,0 +1,46 @@
+"""Times the compressor's forward on the CPU at `8k`: compiled, eager and as the plain formula."""
+
+import argparse
+import timeit
+
+import torch
+from torch import Tensor
+
+import c128_inductor as c128
+from benchmarks.measure import TOLERANCE, relative_error
+
+TOKENS, CHANNELS, RATIO = 8192, 512, 128
+_REPEATS = 100
+
+
+def plain(kv: Tensor, score: Tensor, ape: Tensor) -> Tensor:
+    groups = -1, *ape.shape
+    return (kv.view(groups) * (score.view(groups) + ape).softmax(1)).sum(1).to(kv.dtype)
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__).parse_args()
+    kv, score = torch.randn(2, TOKENS, CHANNELS, dtype=torch.bfloat16)
+    ape, offsets = torch.randn(RATIO, CHANNELS), torch.tensor([0, TOKENS])
+    compiled = torch.compile(c128.compress, fullgraph=True)
+    runs = {
+        "compiled": lambda: compiled(kv, score, ape, offsets=offsets),
+        "eager": lambda: c128.compress(kv, score, ape, offsets=offsets),
+        "plain formula": lambda: plain(kv, score, ape),
+    }
+    right = plain(kv, score, ape)
+    for name, run in runs.items():
+        if not (error := relative_error([run()[: len(right)]], [right])) <= TOLERANCE[kv.dtype]:
+            raise SystemExit(f"the {name} result is wrong: its relative error is {error:.1e}")
+
+    print(f"torch {torch.__version__}, threads: {torch.get_num_threads()}")
+    # The best time, since other load on a machine slows the eager runs most.
+    times = {
+        name: min(timeit.repeat(run, number=1, repeat=_REPEATS)) * 1e3 for name, run in runs.items()
+    }
+    for name, ms in times.items():
+        print(f"{name:<16}{ms:6.1f} ms {ms / times['compiled']:5.1f}×")
+
+
+if __name__ == "__main__":
+    main()

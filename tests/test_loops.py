@@ -1,0 +1,84 @@
+"""The compressor as Inductor's own loops, on the CPU."""
+
+import math
+import re
+from functools import partial
+
+import pytest
+import reference
+import torch
+from expecttest import assert_expected_inline
+from harness import assert_matches, assert_results_match, offsets_of, run
+from torch._inductor.utils import run_and_get_code
+
+import c128_inductor as c128
+
+
+def inputs_of(rows, dtype, ratio=4):
+    kv, score = (torch.randn(rows, 16, dtype=dtype) for _ in range(2))
+    return {"kv": kv, "score": score, "ape": torch.randn(ratio, 16)}
+
+
+def test_the_compressor_fuses_with_its_producer_and_its_consumer():
+    def model(compress, x, ape):
+        return compress(x * 2, x + 1, ape).relu()
+
+    x, _, ape = inputs_of(400, torch.float32, ratio=128).values()
+    ours = partial(model, partial(c128.compress, offsets=offsets_of([130, 270], "cpu")))
+    out, (source,) = run_and_get_code(torch.compile(ours, fullgraph=True), x, ape)
+    torch.testing.assert_close(out, model(partial(reference.compress, [130, 270]), x, ape))
+    calls = re.findall(r"^ +(?:buf\d+ = )?(c128_\w+|cpp_fused|torch\.ops\.\w+\.\w+)", source, re.M)
+    assert_expected_inline(
+        " ".join(calls), """c128_plan_torch cpp_fused torch.ops.aten.searchsorted cpp_fused"""
+    )
+    shapes = re.findall(r"= empty_strided_cpu\(\(([\d, ]+)\).*float32", source)
+    largest = max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+    assert largest == out.numel()
+
+
+def test_the_loops_train_any_batch_whatever_its_padding_and_scores_hold():
+    compiled = torch.compile(c128.compress, fullgraph=True, dynamic=True)
+
+    def check(lengths, rows):
+        inputs = inputs_of(rows, torch.bfloat16)
+        inputs["score"][:2, 1:4] = torch.tensor([-math.inf, 1e4, -1e4])
+        dirty = {name: x.clone() for name, x in inputs.items()}
+        dirty["kv"][sum(lengths) :] = dirty["score"][sum(lengths) :] = math.nan
+        ours = run(partial(compiled, offsets=offsets_of(lengths, "cpu")), dirty)
+        assert_results_match(ours, partial(reference.compress, lengths), inputs)
+
+    _, sources = run_and_get_code(check, [9, 0, 14], 30)
+    assert ["c128_compress" in source for source in sources] == [False, False]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check([0, 0], 7)
+        check([3, 8, 1, 40], 52)
+        unseen = inputs_of(9, torch.bfloat16)
+        unseen["score"] = torch.full_like(unseen["score"], -math.inf)
+        results = run(partial(compiled, offsets=offsets_of([4, 5], "cpu")), unseen)
+    assert not any(x.any() for x in results.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [0, 3, 9])
+def test_the_loops_serve_a_dense_batch_with_few_entries_or_none(length):
+    inputs = inputs_of(2 * length, torch.float64)
+    inputs |= {name: inputs[name].view(2, length, 16) for name in ("kv", "score")}
+    inputs["ape"] = inputs["ape"].double()
+    assert_matches(torch.compile(c128.compress, fullgraph=True), c128.compress, inputs)
+
+
+@pytest.mark.slow
+def test_the_loops_serve_a_row_count_that_is_unknown_and_may_be_zero():
+    compiled = torch.compile(c128.compress, fullgraph=True)
+    for lengths in [9, 5], [1, 0], [0, 0]:
+        inputs, offsets = inputs_of(sum(lengths), torch.float32), offsets_of(lengths, "cpu")
+
+        def unbacked(kv, ape, offsets=offsets):
+            torch._dynamo.decorators.mark_unbacked(kv, 0)
+            return compiled(kv, kv, ape, offsets=offsets)
+
+        def eager(kv, ape, offsets=offsets):
+            return c128.compress(kv, kv, ape, offsets=offsets)
+
+        del inputs["score"]
+        assert_matches(unbacked, eager, inputs)
