@@ -53,11 +53,11 @@ def _backward(
 
     # Each row finds its place among the members, since scattering gradients would not fuse.
     rows = kv.shape[0]
-    targets = members.where(exists[:, None], rows).flatten()
+    targets = members.where(exists[..., None], rows).flatten()
     numbers = torch.arange(targets.shape[0], device=kv.device)
     places = targets.new_full([rows + 1], -1).scatter(0, targets, numbers)[:rows]
     grad_kv, grad_score = (
-        _indexable(x.flatten(0, 1))[places].where(places[:, None] >= 0, 0)
+        _indexable(x.flatten(0, 1))[places].where(places[..., None] >= 0, 0)
         for x in (of_kv, of_score)
     )
     return grad_kv.to(kv.dtype), grad_score.to(score.dtype), of_score.sum(0).to(ape.dtype)

@@ -47,7 +47,7 @@ def test_the_loops_train_any_batch_whatever_its_padding_and_scores_hold():
         ours = run(partial(compiled, offsets=offsets_of(lengths, "cpu")), dirty)
         assert_results_match(ours, partial(reference.compress, lengths), inputs)
 
-    _, sources = run_and_get_code(check, [9, 0, 14], 30)
+    _, sources = run_and_get_code(check, [9, 0, 14, 2], 30)
     assert ["c128_compress" in source for source in sources] == [False, False]
     with torch.compiler.set_stance("fail_on_recompile"):
         check([0, 0], 7)
@@ -67,7 +67,6 @@ def test_the_loops_serve_a_dense_batch_with_few_entries_or_none(length):
     assert_matches(torch.compile(c128.compress, fullgraph=True), c128.compress, inputs)
 
 
-@pytest.mark.slow
 def test_the_loops_serve_a_row_count_that_is_unknown_and_may_be_zero():
     compiled = torch.compile(c128.compress, fullgraph=True)
     for lengths in [9, 5], [1, 0], [0, 0]:

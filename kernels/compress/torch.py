@@ -6,6 +6,9 @@ entries     [E, D]   fp32, bf16 or fp16, whatever the inputs are; fp64 only from
 
 A sequence writes entry `i`, for `position // R <= i < (position + length) // R`, at
 `entry_row + i`. Every other row is zero. A gradient has the dtype of its tensor.
+
+The formulas are traced into Inductor's graphs, so they avoid `[:, None]`: torch 2.11 cannot lower
+that slice of an unbacked size.
 """
 
 import math
@@ -30,14 +33,14 @@ def groups(table: Tensor, ratio: int, block: slice) -> tuple[Tensor, Tensor]:
     sequence = owners(table, "entry_row", rows)
     start = (rows - sequence.entry_row) * ratio - sequence.position
     exists = (start > -ratio) & (start + ratio <= sequence.length)
-    members = (sequence.key_row + start)[:, None] + torch.arange(ratio, device=table.device)
-    return members.where(exists[:, None], 0), exists
+    members = (sequence.key_row + start)[..., None] + torch.arange(ratio, device=table.device)
+    return members.where(exists[..., None], 0), exists
 
 
 def formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
     terms, total = _softmax(score, ape, members)
     pooled = (terms * kv[members]).sum(1) / total
-    return pooled.where(exists[:, None], 0)
+    return pooled.where(exists[..., None], 0)
 
 
 def gradient_formula(
@@ -45,9 +48,10 @@ def gradient_formula(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `kv[members]` and `score[members]`."""
     (terms, total), values = _softmax(score, ape, members), kv[members]
-    grad_values = terms * (grad / total)[:, None]
-    grad_logits = grad_values * (values - ((terms * values).sum(1) / total)[:, None])
-    return grad_values.where(exists[:, None, None], 0), grad_logits.where(exists[:, None, None], 0)
+    grad_values = terms * (grad / total).unsqueeze(1)
+    grad_logits = grad_values * (values - ((terms * values).sum(1) / total).unsqueeze(1))
+    exists = exists[..., None, None]
+    return grad_values.where(exists, 0), grad_logits.where(exists, 0)
 
 
 def forward(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, *, entries: Tensor) -> None:
