@@ -1,7 +1,7 @@
 """DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""
 
 from c128_inductor import _front_ops, nn  # noqa: F401 (the first registers torch.ops.c128.*)
-from c128_inductor._batch import Batch
+from c128_inductor._batch import Batch, mark_ragged
 from c128_inductor._functions import (
     apply_rope,
     compress,
@@ -19,6 +19,7 @@ __all__ = [
     "compress",
     "compressed_attention",
     "entry_offsets",
+    "mark_ragged",
     "nn",
     "positions",
     "use_backend",

@@ -1,13 +1,14 @@
-"""The plan of a packed batch."""
+"""A packed batch: its plan, and the mark that lets one graph serve all its sizes."""
 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor import _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import fail, holds
+from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows
 from c128_inductor.kernels import backends
 from c128_inductor.kernels.table import owners
 
@@ -43,7 +44,7 @@ class Batch:
             check_tensor("lengths", lengths, INDICES, offsets.device)
             check_shape("lengths", lengths, [offsets.shape[0] - 1])
         check_int("rows", rows, 0)
-        if not torch.compiler.is_compiling() and rows > MAX_ROWS:
+        if not is_traced(rows) and rows > MAX_ROWS:
             fail(ValueError, f"rows must be at most {MAX_ROWS}, got {rows}")
         self.offsets, self.rows, self.lengths = offsets, rows, lengths
         self._tables = {ratio: self._plan(ratio) for ratio in ratios}
@@ -57,9 +58,12 @@ class Batch:
 
     def _plan(self, ratio: int) -> Tensor:
         check_int("ratio", ratio, 1)
-        return torch.ops.c128.plan(
-            self.offsets, self.lengths, self.rows, ratio, backends.forced_backend
-        )
+        offsets, lengths = self.offsets, self.lengths
+        if is_dynamic(offsets.shape[0]):
+            # Tracing would rule out a table of one row, so two empty sequences follow the last.
+            offsets = torch.cat([offsets, offsets[-1].expand(2)])
+            lengths = None if lengths is None else F.pad(lengths, (0, 2))
+        return torch.ops.c128.plan(offsets, lengths, self.rows, ratio, backends.forced_backend)
 
     def _locate(self) -> tuple[Tensor, Tensor]:
         """Each row's position in its sequence (0 for padding), and whether it holds a token."""
@@ -73,3 +77,20 @@ class Batch:
         """The position of the first token of each entry's group."""
         rows = torch.arange(entry_rows, device=self.offsets.device)
         return (rows - owners(self._table(ratio), "entry_row", rows).entry_row) * ratio
+
+
+def mark_ragged(values: Tensor, offsets: Tensor) -> None:
+    """Have `torch.compile` make one graph for every count of rows and of sequences, even 1.
+
+    Call it on each batch, outside the compiled function, for each per-token input `[N, ...]`.
+    The model must not branch on either count.
+    """
+    if torch.compiler.is_compiling():
+        fail(RuntimeError, "mark_ragged must be called outside the compiled function")
+    if not isinstance(values, Tensor):
+        fail(TypeError, f"values must be a tensor, got {type(values).__name__}")
+    check_shape("values", values, ["N"] + ["*"] * (values.dim() - 1), " of packed rows")
+    check_tensor("offsets", offsets, INDICES, values.device)
+    check_shape("offsets", offsets, ["B + 1"])
+    mark_any_rows(values)
+    mark_any_rows(offsets)

@@ -4,9 +4,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 assert_async = torch._assert_async
 assume = torch._check
+
+_pooled_dims = WeakTensorKeyDictionary()
 
 
 def fail(kind: type[Exception], message: str) -> NoReturn:
@@ -32,9 +37,37 @@ def spell(*numbers: Any) -> str:
     return ", ".join([x if isinstance(x, str) else f"{guard_scalar(x)}" for x in numbers])
 
 
+def is_traced(value: object) -> bool:
+    """Whether a size or a tensor may stand for many. Dynamo shows them as ordinary ones."""
+    stand_ins = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
+    return torch.compiler.is_dynamo_compiling() or isinstance(value, stand_ins)
+
+
+def is_dynamic(size: int) -> bool:
+    if not is_traced(size):
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+def unknown_size() -> torch.SymInt:
+    """For a fake implementation. `new_dynamic_size` would break a graph that is not `fullgraph`."""
+    from torch._library.fake_impl import allocate_size
+
+    return allocate_size(torch.library.get_ctx()._shape_env)
+
+
+def mark_any_rows(x: Tensor) -> None:
+    """Have Dynamo assume nothing of the row count, where a dynamic size is taken to exceed 1."""
+    from torch._dynamo.decorators import mark_unbacked
+
+    mark_unbacked(x, 0)
+
+
 def holds(condition: bool | torch.SymBool) -> bool:
     """A condition on sizes. One that tracing cannot decide is checked when the graph runs."""
-    if not torch.compiler.is_compiling():
+    if not is_traced(condition):
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
@@ -52,17 +85,26 @@ def ragged_dim(nested: Any) -> int:
     return nested._ragged_idx
 
 
-def nested_like(
-    like: Any, values: Tensor, offsets: Tensor, lengths: Tensor | None, ratio: int = 1
-) -> Tensor:
-    """A NestedTensor whose shortest and longest lengths are `like`'s over `ratio`, if known.
+def share_ragged_dim(offsets: Tensor, like: Any, ratio: int) -> None:
+    """Give `offsets` the ragged dimension of all entries pooled from `like`'s at this ratio.
 
-    The public constructor fails inside an op, and takes these lengths only as Python ints.
-    PyTorch keeps each as the row count of an empty tensor, so that it stays symbolic.
+    PyTorch names one after its offsets tensor, and checkpointing refuses a recomputed tensor whose
+    dimension has another name. Only names are kept here, never values, so none goes stale.
     """
-    shortest, longest = like._min_seqlen_tensor, like._max_seqlen_tensor
-    if ratio != 1:
-        shortest = None if shortest is None else shortest.new_empty(shortest.shape[0] // ratio, 0)
-        longest = None if longest is None else longest.new_empty(longest.shape[0] // ratio, 0)
-    view = torch.ops.aten._nested_view_from_jagged
-    return view(values, offsets, like, lengths, 1, shortest, longest)
+    from torch.nested._internal.nested_tensor import _tensor_symint_registry, get_tensor_symint
+
+    source = like.offsets() if like.lengths() is None else like.lengths()
+    by_ratio = _pooled_dims.setdefault(source, {})
+    _tensor_symint_registry[offsets] = by_ratio.setdefault(ratio, get_tensor_symint(offsets))
+
+
+def known_lengths(nested: Any) -> list[Tensor | None]:
+    """The shortest and the longest length, if cached. Each is the row count of an empty tensor."""
+    return [nested._min_seqlen_tensor, nested._max_seqlen_tensor]
+
+
+def nested_like(
+    like: Any, values: Tensor, offsets: Tensor, lengths: Tensor | None, known: list[Tensor | None]
+) -> Tensor:
+    """The public constructor fails inside an op, and takes `known_lengths` only as Python ints."""
+    return torch.ops.aten._nested_view_from_jagged(values, offsets, like, lengths, 1, *known)

@@ -13,7 +13,18 @@ from torch import Tensor
 
 from c128_inductor._batch import DEFAULT_RATIO, Batch
 from c128_inductor._checks import Dim, check_shape, check_sizes
-from c128_inductor._compat import assume, fail, holds, nested_like, ragged_dim, spell
+from c128_inductor._compat import (
+    assume,
+    fail,
+    holds,
+    is_dynamic,
+    is_traced,
+    known_lengths,
+    nested_like,
+    ragged_dim,
+    share_ragged_dim,
+    spell,
+)
 from c128_inductor.kernels.table import Sequences
 
 
@@ -102,7 +113,8 @@ class Jagged:
         return values
 
     def unpack(self, x: Tensor) -> Tensor:
-        return nested_like(self.like, x, self.like.offsets(), self.like.lengths())
+        like = self.like
+        return nested_like(like, x, like.offsets(), like.lengths(), known_lengths(like))
 
     def entry_rows(self, ratio: int) -> int:
         return entry_bound(self.batch.rows, ratio)
@@ -117,10 +129,12 @@ class Jagged:
     def unpack_entries(self, entries: Tensor, ratio: int) -> Tensor:
         """Spare rows would break `unbind` and `mean`, so this reads the count from the device."""
         offsets = entry_offsets_of(self.batch, ratio)
-        count: Any = offsets[-1].item()
-        assume(count >= 0)
+        count = torch.ops.c128.read_size(offsets[-1])
         assume(count <= entries.shape[0])
-        return nested_like(self.like, entries.narrow(0, 0, count), offsets, None, ratio)
+        if not is_traced(offsets):
+            share_ragged_dim(offsets, self.like, ratio)
+        known = [_length_over(length, ratio) for length in known_lengths(self.like)]
+        return nested_like(self.like, entries.narrow(0, 0, count), offsets, None, known)
 
     def _values(self, name: str, x: Any, dims: Sequence[Dim]) -> Tensor:
         if not x.is_nested:
@@ -154,7 +168,8 @@ def entry_bound(rows: int, ratio: int) -> int:
 
 def entry_offsets_of(batch: Batch, ratio: int) -> Tensor:
     counts = Sequences(*batch._table(ratio).unbind(1)).length // ratio
-    return F.pad(counts, (1, 0)).cumsum(0, dtype=batch.offsets.dtype)
+    counts = F.pad(counts, (1, 0)).narrow(0, 0, batch.offsets.shape[0])  # less any spare sequences
+    return counts.cumsum(0, dtype=batch.offsets.dtype)
 
 
 def _check_jagged(name: str, x: Tensor) -> None:
@@ -171,6 +186,15 @@ def _check_jagged(name: str, x: Tensor) -> None:
 
 def _lengths(x: Any) -> Tensor:
     return x.offsets().diff() if x.lengths() is None else x.lengths()
+
+
+def _length_over(known: Tensor | None, ratio: int) -> Tensor | None:
+    if known is None:
+        return None
+    length = known.shape[0] // ratio
+    if is_dynamic(length):  # tracing would keep 0 apart; the tensor that hides it is on the host
+        length = torch.ops.c128.read_size(torch.full((), length, dtype=torch.int64, device="cpu"))
+    return known.new_empty(length, 0)
 
 
 def _require_layout(x: Any, offsets: Tensor, lengths: Tensor, message: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c128_inductor._compat import unknown_size
 from c128_inductor._kernel_op import KernelOp, kernel_op
 from c128_inductor.kernels import table as tables
 from c128_inductor.kernels.formulas import arithmetic_dtype
@@ -72,6 +73,15 @@ def require(condition: Tensor, message: str) -> None:
 
 require.register_fake(lambda condition, message: None)
 torch.fx.has_side_effect(torch.ops.c128.require.default)
+
+
+@torch.library.custom_op("c128::read_size", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def read_size(size: Tensor) -> int:
+    """`size.item()` without the graph break. Tracing assumes only that it is not negative."""
+    return int(size)
+
+
+read_size.register_fake(lambda size: unknown_size())
 
 
 def _empty_gradients(*inputs: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import reference
 import torch
@@ -137,6 +138,11 @@ def assert_layer_matches(ours, layer, lengths, x):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def spy(module, name):
+    """A context in which the calls of a function are counted."""
+    return mock.patch.object(module, name, wraps=getattr(module, name))
 
 
 def python(*arguments, **environment):

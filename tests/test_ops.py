@@ -47,6 +47,7 @@ def calls(target):
     }
     q, kv, entries, _, sink, cos, sin, *_ = attention(leaves)
     return {name: (*arguments, target.backend) for name, arguments in inner.items()} | {
+        "read_size": (offsets[-1],),
         "require": (offsets >= 0, "offsets must not be negative"),
         "compress": (*pooling(leaves), offsets),
         "compressed_attention": (q, kv, entries, offsets, 128, 128, sink, None, 1e-6, cos, sin),
@@ -57,6 +58,7 @@ def calls(target):
     "name",
     [
         "plan",
+        "read_size",
         "require",
         "compress",
         "compress_forward",
@@ -122,6 +124,7 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
     released = [
         "plan(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) "
         "-> Tensor table",
+        "read_size(Tensor size) -> SymInt",
         "require(Tensor condition, str message) -> ()",
         "compress(Tensor kv, Tensor score, Tensor ape, Tensor? offsets=None, "
         "ScalarType? out_dtype=None) -> Tensor",

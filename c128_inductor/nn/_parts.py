@@ -4,16 +4,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from c128_inductor._forms import Jagged
 from c128_inductor.kernels.formulas import widen
 from c128_inductor.nn._config import AttentionConfig
 
 
 class RMSNorm(nn.RMSNorm):
-    """Keeps its input's dtype beside a weight of another, as under autocast."""
+    """`torch.nn.RMSNorm` that also trains on a NestedTensor made inside a compiled graph.
+
+    It keeps its input's dtype beside a weight of another, as under autocast.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_nested:
+            form = Jagged("x", x)
+            dims = ["*"] * (x.dim() - 2 - len(self.normalized_shape)) + [*self.normalized_shape]
+            return form.unpack(self._normalize(form.pack("x", x, *dims)))
+        return self._normalize(x)
+
+    def _normalize(self, x: Tensor) -> Tensor:
         wide = widen(x)
-        weight = self.weight.to(wide.dtype)
+        weight = None if self.weight is None else self.weight.to(wide.dtype)
         return F.rms_norm(wide, self.normalized_shape, weight, self.eps).to(x.dtype)
 
 
