@@ -2,6 +2,7 @@
 
 from c128_inductor import _front_ops, nn  # noqa: F401 (the first registers torch.ops.c128.*)
 from c128_inductor._batch import Batch, mark_ragged
+from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import (
     apply_rope,
     compress,
@@ -18,6 +19,7 @@ __all__ = [
     "apply_rope",
     "compress",
     "compressed_attention",
+    "decompositions",
     "entry_offsets",
     "mark_ragged",
     "nn",

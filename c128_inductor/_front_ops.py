@@ -5,6 +5,9 @@ gradients from the inner ops that they call. Their schemas change only by traili
 with defaults.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -63,5 +66,9 @@ def _compressed_attention(
     )
 
 
-_library.impl("compress", _compress, "CompositeImplicitAutograd")
-_library.impl("compressed_attention", _compressed_attention, "CompositeImplicitAutograd")
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    torch.ops.c128.compress.default: _compress,
+    torch.ops.c128.compressed_attention.default: _compressed_attention,
+}
+for _op, _function in COMPOSITES.items():
+    _library.impl(_op, _function, "CompositeImplicitAutograd")

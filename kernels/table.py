@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._compat import assert_async
+from c128_inductor._compat import assert_async, is_traced
 
 
 class Sequences(NamedTuple):
@@ -44,8 +44,8 @@ def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Raise ValueError on the CPU. Elsewhere assert on the device, so the host need not wait."""
-    if not condition.is_cpu:
+    """Raise ValueError on the CPU. On a GPU or in a trace, assert without reading the values."""
+    if not condition.is_cpu or is_traced(condition):
         assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)

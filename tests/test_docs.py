@@ -7,7 +7,13 @@ import torch
 from harness import ROOT
 
 
-@pytest.mark.parametrize("page", ["backends", "compile", "functions", "layer"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        *("backends", "compile", "functions", "layer", "shapes"),
+        pytest.param("export", marks=pytest.mark.slow),
+    ],
+)
 def test_the_examples_of_a_page_run(page):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     examples = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

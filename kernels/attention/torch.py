@@ -13,11 +13,13 @@ A gradient has the dtype of its tensor, and is None where the tensor is.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from c128_inductor._compat import is_traced
 from c128_inductor.kernels.formulas import add_rows, blocks, rotate, widen
 from c128_inductor.kernels.table import owners, require_entry_rows
 
@@ -123,9 +125,9 @@ class Attention:
         return self.sink.to(self.keys.dtype)
 
     @property
-    def width(self) -> int:
-        """The window's places; no window holds more keys than there are."""
-        return min(self.window, len(self.kv))
+    def width(self) -> Any:
+        """The window's places; no window holds more keys than there are. Symbolic in a trace."""
+        return torch.sym_min(self.window, self.kv.shape[0])
 
     def blocks(self) -> Iterator[slice]:
         rows, heads, channels = self.q.shape
@@ -196,14 +198,14 @@ class Block:
         back = torch.arange(attention.width, device=device)
         in_window = self.live & (back <= position)
         own_row = (sequence.key_row + index)[:, None]
-        self.window_rows = (own_row - back).where(in_window, len(attention.kv))
+        self.window_rows = (own_row - back).where(in_window, attention.kv.shape[0])
 
         first = sequence.entry_row[:, None]
         end = first + self.live * (position + 1) // attention.ratio
-        # Skipping the entries that no token of the block sees would make a GPU's host wait.
-        span = (int(first.min()), int(end.max())) if first.is_cpu else (0, None)
-        self.entry_span = slice(*span)
-        entry_rows = torch.arange(len(attention.pooled), device=device)[self.entry_span]
+        # Skipping the entries that no token of the block sees takes a read of the table.
+        readable = first.is_cpu and not is_traced(first)
+        self.entry_span = slice(int(first.min()), int(end.max())) if readable else slice(None)
+        entry_rows = torch.arange(attention.pooled.shape[0], device=device)[self.entry_span]
         in_entries = (first <= entry_rows) & (entry_rows < end)
         self.visible = torch.cat([in_window, in_entries, self.live], dim=1)[:, None]
 
@@ -217,7 +219,7 @@ class Block:
         return of_window @ self.window + of_entries @ _finite(self.entries)
 
     def _split(self, per_logit: Tensor) -> tuple[Tensor, ...]:
-        return per_logit.split([self.attention.width, len(self.entries), 1], dim=-1)
+        return per_logit.split([self.attention.width, self.entries.shape[0], 1], dim=-1)
 
     def _rotate(self, x: Tensor, direction: int) -> Tensor:
         cos, sin = self.attention.cos, self.attention.sin

@@ -24,9 +24,7 @@ def formula(offsets: Tensor, lengths: Tensor | None, ratio: int) -> Tensor:
     return torch.stack([starts, lengths, torch.zeros_like(starts), starts, entry_rows], dim=1)
 
 
-def forward(
-    offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, *, table: Tensor
-) -> None:
+def check(offsets: Tensor, lengths: Tensor | None, rows: int) -> None:
     require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
     require(offsets[-1] <= rows, f"offsets must end within the batch's {rows} rows")
     if lengths is None:
@@ -35,4 +33,10 @@ def forward(
         require(offsets[0] >= 0, "offsets must not be negative")
         fits = (lengths >= 0) & (lengths <= offsets.diff())
         require(fits, "lengths must lie between 0 and the distance to the next offset")
+
+
+def forward(
+    offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, *, table: Tensor
+) -> None:
+    check(offsets, lengths, rows)
     table.copy_(formula(offsets, lengths, ratio))
