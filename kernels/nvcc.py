@@ -30,7 +30,7 @@ Define = int | str | torch.dtype
 
 KERNELS = Path(__file__).parent
 HOPPER = "90a"  # wgmma needs the "a" target
-OLDEST_NVCC = (12, 3)  # C++20, and programmatic dependent launch inside CUDA graphs
+OLDEST_NVCC = (12, 5)  # for constant strings in inline PTX
 
 C_TYPES = {
     torch.float32: "float",
@@ -43,7 +43,7 @@ C_TYPES = {
 # Libraries built from one source share their symbols' names, so all but the exports are hidden.
 _FLAGS = (
     "-std=c++20",
-    "-O3",
+    "-O0",  # of the host's glue alone: -O3 would double the time that a build takes
     "-lineinfo",
     "--expt-relaxed-constexpr",
     "-shared",
@@ -64,9 +64,13 @@ def load(source: Path, device: torch.device | None = None, /, **defines: Define)
     """The functions that `source` exports, built for `device` (by default the current one)."""
     import tvm_ffi
 
+    return tvm_ffi.load_module(build(source, arch_of(device), **defines))
+
+
+def arch_of(device: torch.device | None) -> str:
+    """What follows `sm_` in the device's target."""
     major, minor = torch.cuda.get_device_capability(device)
-    arch = HOPPER if (major, minor) == (9, 0) else f"{major}{minor}"
-    return tvm_ffi.load_module(build(source, arch, **defines))
+    return HOPPER if (major, minor) == (9, 0) else f"{major}{minor}"
 
 
 def build(
