@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor import _ops
+from c128_inductor import _chunks, _ops
 from c128_inductor._front_ops import COMPOSITES
 from c128_inductor._kernel_op import KernelOp
 from c128_inductor.kernels import table as tables
 from c128_inductor.kernels.attention import torch as attention
+from c128_inductor.kernels.chunks import torch as chunks
 from c128_inductor.kernels.compress import torch as compress
 from c128_inductor.kernels.plan import torch as plan
 
@@ -39,6 +40,11 @@ def _plan(offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, **_: A
     return plan.formula(offsets, lengths, ratio)
 
 
+def _cut(offsets: Tensor, chunk_size: int, tokens: int, rows: int, **_: Any) -> tuple[Tensor, ...]:
+    chunks.check(offsets, tokens)
+    return tuple(x.to(offsets.dtype) for x in chunks.formula(offsets, chunk_size, rows))
+
+
 def _compress(
     kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, **_: Any
 ) -> Tensor:
@@ -57,6 +63,7 @@ def _attend(backend: str | None, **inputs: Any) -> tuple[Tensor, Tensor]:
 
 _FORMULAS: dict[KernelOp, Callable[..., Any]] = {
     _ops.plan: _plan,
+    _chunks.chunks: _cut,
     _ops.compress_forward: _compress,
     _ops.attention_forward: _attend,
 }

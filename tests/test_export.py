@@ -126,6 +126,17 @@ def test_the_composite_ops_decompose_and_keep_their_checks():
             module(q, kv, bias, torch.tensor(ends))
 
 
+def test_the_chunk_planners_decompose():
+    def model(offsets):
+        return c128.prepare_lens(offsets), c128.prepare_chunk_indices(offsets, 4, num_tokens=20)
+
+    example, offsets = (offsets_of(x, "cpu", torch.int32) for x in ([9, 3, 1], [0, 5, 12]))
+    program = torch.export.export(Function(model), (example,))
+    program = program.run_decompositions(c128.decompositions())
+    assert our_ops(program.graph) == ""
+    assert_same_bits(program.module()(offsets), model(offsets))
+
+
 def test_every_op_that_a_program_can_hold_has_a_decomposition():
     forward_ops = {op.overload for op in KERNEL_OPS if op.launcher == "forward"}
     assert forward_ops <= c128.decompositions().keys()

@@ -29,6 +29,12 @@ def formula(offsets: Tensor, chunk_size: int, rows: int) -> tuple[Tensor, Tensor
     return lengths, chunk_offsets, indices.where(chunks[:, None] < chunk_offsets[-1], -1)
 
 
+def check(offsets: Tensor, tokens: int) -> None:
+    require(offsets[0] == 0, "offsets must start at 0")
+    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
+    require(offsets[-1] <= tokens, f"offsets must end within {tokens} tokens")
+
+
 def forward(
     offsets: Tensor,
     chunk_size: int,
@@ -38,9 +44,7 @@ def forward(
     chunk_offsets: Tensor,
     indices: Tensor,
 ) -> None:
-    require(offsets[0] == 0, "offsets must start at 0")
-    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
-    require(offsets[-1] <= tokens, f"offsets must end within {tokens} tokens")
+    check(offsets, tokens)
     results = formula(offsets, chunk_size, len(indices))
     for output, result in zip((lengths, chunk_offsets, indices), results, strict=True):
         output.copy_(result)
