@@ -48,7 +48,7 @@ def train(model, x, offsets, form):
 
 @pytest.mark.parametrize("form", ["packed", "jagged", "marked"])
 def test_fifty_batches_take_no_more_graphs_than_a_model_without_our_ops(target, form):
-    layer = small_layer(target)
+    layer = small_layer(target, sliding_window=16)
 
     def without(x, offsets=None):
         return x.sin() if offsets is None else x.sin() * offsets[-1]
