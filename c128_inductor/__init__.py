@@ -1,8 +1,9 @@
 """DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""
 
 from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
-from c128_inductor._batch import Batch
+from c128_inductor._batch import Batch, mark_ragged
 from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
+from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import (
     apply_rope,
     compress,
@@ -21,8 +22,10 @@ __all__ = [
     "apply_rope",
     "compress",
     "compressed_attention",
+    "decompositions",
     "entry_offsets",
     "explain",
+    "mark_ragged",
     "nn",
     "positions",
     "prepare_chunk_indices",
