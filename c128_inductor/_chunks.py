@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import assume, fail, holds, spell
+from c128_inductor._compat import fail, holds, spell
 from c128_inductor._kernel_op import kernel_op
 from c128_inductor.kernels import backends
 
@@ -39,9 +39,7 @@ def prepare_chunk_offsets(
     chunk_offsets = _plan(offsets, chunk_size, num_tokens)[1]
     if num_tokens is not None:
         return chunk_offsets, _bound(offsets, chunk_size, num_tokens)
-    count: Any = chunk_offsets[-1].item()
-    assume(count >= 0)
-    return chunk_offsets, count
+    return chunk_offsets, torch.ops.c128.read_size(chunk_offsets[-1])
 
 
 def prepare_chunk_indices(

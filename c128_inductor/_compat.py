@@ -1,6 +1,7 @@
 """Every private PyTorch API that the package uses, apart from Inductor's in `lowerings`."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -97,6 +98,25 @@ def known_compile_backends() -> dict[str, Any] | None:
     """Dynamo's entry points by name, or None while Dynamo is not imported."""
     registry = sys.modules.get("torch._dynamo.backends.registry")
     return None if registry is None else registry._BACKENDS
+
+
+def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
+    """`torch.library.custom_op`, without its import of Dynamo at the first call.
+
+    That takes seconds, and serves only to hide `function` from a Dynamo that is already tracing.
+    """
+    definition = torch.library.custom_op(name, function, mutates_args=(), **options)
+    implementations = definition._backend_fns
+    hidden = implementations[None]
+
+    def until_dynamo_is_imported(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        implementations[None] = hidden
+        return hidden(*args, **kwargs)
+
+    implementations[None] = until_dynamo_is_imported
+    return definition
 
 
 def schema_of(overload: Any) -> torch.FunctionSchema:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from c128_inductor._compat import schema_of
+from c128_inductor._compat import define_op, schema_of
 from c128_inductor.kernels import backends
 
 KERNEL_OPS: list["KernelOp"] = []
@@ -31,9 +31,7 @@ class KernelOp:
         self.launcher = direction or "forward"
         self.allocate = allocate
         self.contiguous = contiguous
-        self.definition = torch.library.custom_op(
-            f"c128::{name}", self._run, mutates_args=(), schema=schema
-        )
+        self.definition = define_op(f"c128::{name}", self._run, schema=schema)
         self.definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
 

@@ -93,3 +93,12 @@ def test_importing_loads_no_toolchain_no_inductor_and_no_cuda_context():
         heavy = {"torch._inductor", "torch._dynamo", "triton", "tvm_ffi", "transformers"}
         print(sorted(heavy & (set(sys.modules) - before)), torch.cuda.is_initialized())"""
     assert python("-c", script).stdout == "[] False\n"
+
+
+def test_an_eager_step_does_not_import_the_compiler():
+    script = """if True:
+        import sys, torch, c128_inductor as c128
+        config = c128.nn.AttentionConfig(hidden_size=8, head_dim=16, q_lora_rank=4, o_lora_rank=4)
+        c128.nn.CompressedAttention(config)(torch.randn(1, 130, 8)).sum().backward()
+        print("torch._dynamo" in sys.modules)"""
+    assert python("-c", script).stdout == "False\n"

@@ -76,6 +76,10 @@ def test_the_largest_int32_offsets_do_not_overflow(planner):
     assert_plans(plan(offsets, 2**30), lengths, 2**30, dtype=torch.int32)
 
 
+def test_reading_the_count_breaks_no_graph():
+    assert torch._dynamo.explain(plan)(offsets_of([130, 0, 64], "cpu"), 64).graph_count == 1
+
+
 @pytest.mark.parametrize("bounded", [True, False], ids=["bounded", "exact"])
 def test_the_planners_compile_into_one_graph_for_any_batch(device, bounded):
     compiled = torch.compile(plan, fullgraph=True, dynamic=True)
@@ -87,7 +91,8 @@ def test_the_planners_compile_into_one_graph_for_any_batch(device, bounded):
     _, (source,) = run_and_get_code(check, [130, 0, 64])
     backend = "torch" if device == "cpu" else "tilelang"
     assert set(re.findall(r"c128_chunks_(\w+)\.forward\(", source)) == {backend}
-    assert "= torch.ops.c128" not in source
+    dispatched = set(re.findall(r"= torch\.ops\.c128\.(\w+)", source))
+    assert dispatched == (set() if bounded else {"read_size"})
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in [0, 0], [1, 0], [700, 3, 90, 5]:
             check(lengths)
