@@ -25,7 +25,7 @@ from c128_inductor._compat import (
     share_ragged_dim,
     spell,
 )
-from c128_inductor.kernels.table import Sequences
+from c128_inductor.kernels.table import Sequences, entry_bound
 
 
 class Packed:
@@ -159,11 +159,6 @@ def form_of(
         return Dense(x, ratio)
     check_shape(name, x, ["N", *dims], " beside offsets")
     return Packed(name, x, offsets, ratio)
-
-
-def entry_bound(rows: int, ratio: int) -> int:
-    """Rows enough for any batch's entries. Tracing would specialise a size that can be 0 or 1."""
-    return rows // ratio + 2
 
 
 def entry_offsets_of(batch: Batch, ratio: int) -> Tensor:

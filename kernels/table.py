@@ -43,6 +43,11 @@ def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
     return Sequences(*table[torch.searchsorted(starts, rows, right=True) - 1].unbind(1))
 
 
+def entry_bound(rows: int, ratio: int) -> int:
+    """Rows enough for any batch's entries. Tracing would specialise a size that can be 0 or 1."""
+    return rows // ratio + 2
+
+
 def require(condition: Tensor, message: str) -> None:
     """Raise ValueError on the CPU. On a GPU or in a trace, assert without reading the values."""
     if not condition.is_cpu or is_traced(condition):

@@ -59,14 +59,9 @@ def pick(inputs, *names):
     return {name: inputs[name] for name in names}
 
 
-def pipeline(q, kv, values, score, ape, sink, cos, sin, offsets=None, entry_rows=None, **options):
-    """Both ops with every option, in any form of a batch.
-
-    `entry_rows` drops the spare entries, as a jagged batch does. On a GPU their number sets the
-    order of the `torch` backend's sums.
-    """
+def pipeline(q, kv, values, score, ape, sink, cos, sin, offsets=None, **options):
+    """Both ops with every option, in any form of a batch."""
     entries = c128.compress(values, score, ape, offsets=offsets)
-    entries = entries if entry_rows is None else entries[:entry_rows]
     options = {"sink": sink, "rope": (cos, sin), "return_lse": True, **OPTIONS, **options}
     return c128.compressed_attention(q, kv, entries, offsets=offsets, **options)
 

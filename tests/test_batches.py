@@ -131,7 +131,7 @@ def test_a_jagged_batch_equals_the_packed_one(target):
         return nested_tensor_from_jagged(x, offsets_of(lengths, target.device))
 
     results = run(lambda **t: tuple(x.values() for x in pipeline(**per_token(t, nest))), inputs)
-    assert_same_bits(results, run(partial(packed(lengths, target.device), entry_rows=3), inputs))
+    assert_same_bits(results, run(packed(lengths, target.device), inputs))
 
 
 def test_jagged_results_keep_their_dimension_and_their_known_lengths(target):

@@ -106,8 +106,7 @@ def test_the_ops_equal_the_functions(target, jagged):
         return tuple(x.values() if jagged else x for x in results)
 
     inputs = random_inputs(300, target.device, target.dtype)
-    functions = partial(pipeline, offsets=offsets, entry_rows=2 if jagged else None)
-    assert_same_bits(run(through_ops, inputs), run(functions, inputs))
+    assert_same_bits(run(through_ops, inputs), run(partial(pipeline, offsets=offsets), inputs))
 
 
 def test_rope_gets_no_gradient():

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from c128_inductor._compat import is_traced
 from c128_inductor.kernels.formulas import add_rows, blocks, rotate, widen
-from c128_inductor.kernels.table import owners, require_entry_rows
+from c128_inductor.kernels.table import entry_bound, owners, require_entry_rows
 
 
 def declines(q: Tensor, *inputs: object) -> str | None:
@@ -88,9 +88,9 @@ def backward(
             add_rows(key_sum, block.window_rows, of_window)
             entry_sum[block.entry_span] += of_entries
             sink_sum += of_sink
-    for grad, total in (grad_kv, key_sum[:-1]), (grad_entries, entry_sum), (grad_sink, sink_sum):
+    for grad, total in (grad_kv, key_sum), (grad_entries, entry_sum), (grad_sink, sink_sum):
         if grad is not None:
-            grad.copy_(total)
+            grad.copy_(total[: grad.shape[0]])
 
 
 @dataclass
@@ -116,7 +116,14 @@ class Attention:
 
     @cached_property
     def pooled(self) -> Tensor:
-        return widen(self.kv[:0] if self.entries is None else self.entries)
+        """The entries. On a GPU zeros follow, up to a count that is the same for every form of a
+        batch, since that count sets the order of the sums."""
+        if self.entries is None:
+            return widen(self.kv[:0])
+        if self.entries.is_cpu or is_traced(self.entries):
+            return widen(self.entries)
+        rows = max(len(self.entries), entry_bound(len(self.kv), self.ratio))
+        return F.pad(widen(self.entries), (0, 0, 0, rows + -rows % 8 - len(self.entries)))
 
     @cached_property
     def sink_logits(self) -> Tensor:
