@@ -57,7 +57,7 @@ SIZES = {
             o_groups=4,
             o_lora_rank=128,
         ),
-        layers=4,
+        layers=2,
         documents=16,
         longest=4096,
         steps=500,
