@@ -9,6 +9,7 @@ from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, che
 from c128_inductor._compat import fail, holds, spell
 from c128_inductor._kernel_op import kernel_op
 from c128_inductor.kernels import backends
+from c128_inductor.kernels.chunks import torch as definition
 
 
 @kernel_op(
@@ -19,6 +20,12 @@ from c128_inductor.kernels import backends
 def chunks(offsets: Tensor, rows: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
     bounds = offsets.shape[0]
     return offsets.new_empty(bounds - 1), offsets.new_empty(bounds), offsets.new_empty(rows, 2)
+
+
+@chunks.decomposition
+def _(offsets: Tensor, chunk_size: int, tokens: int, rows: int, **_: Any) -> tuple[Tensor, ...]:
+    definition.check(offsets, tokens)
+    return tuple(x.to(offsets.dtype) for x in definition.formula(offsets, chunk_size, rows))
 
 
 def prepare_lens(offsets: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from c128_inductor._compat import define_op, schema_of
 from c128_inductor.kernels import backends
@@ -31,6 +32,7 @@ class KernelOp:
         self.launcher = direction or "forward"
         self.allocate = allocate
         self.contiguous = contiguous
+        self.formula: Callable[..., Any] | None = None
         self.definition = define_op(f"c128::{name}", self._run, schema=schema)
         self.definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
@@ -40,6 +42,11 @@ class KernelOp:
         self.outputs = [result.name for result in declared.returns]
         self.inputs = _positional_names(self.kernel, self.launcher)
         self.forward_inputs = _positional_names(self.kernel, "forward")
+
+    def decomposition(self, formula: Callable[..., Any]) -> Callable[..., Any]:
+        """Declare the op in standard ATen ops, with no loop. It gets the arguments by name."""
+        self.formula = formula
+        return formula
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         """Arguments by name. The dispatcher drops trailing ones that equal their defaults."""
@@ -88,6 +95,35 @@ def kernel_op(
         return KERNEL_OPS[-1]
 
     return declare
+
+
+def empty_gradients(*inputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
+
+
+def differentiate(forward: KernelOp, backward: KernelOp) -> None:
+    """Connect two ops by name: `backward` takes and returns `grad_<name>` for `forward`'s."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        known = forward.bind(inputs) | forward.name_results(output)
+        needed = {name: known[name] for name in backward.defaults if name in known}
+        ctx.names = [name for name, value in needed.items() if isinstance(value, Tensor)]
+        ctx.save_for_backward(*(needed.pop(name) for name in ctx.names))
+        ctx.constants = needed
+        ctx.set_materialize_grads(False)
+
+    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        arguments = ctx.constants | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+        if grads[0] is None:  # only a later result's gradient is optional
+            grads = (torch.zeros_like(arguments[forward.outputs[0]]), *grads[1:])
+        arguments |= {f"grad_{name}": g for name, g in zip(forward.outputs, grads, strict=True)}
+        results = backward.name_results(backward.overload(**arguments))
+        passed = zip(forward.defaults, ctx.needs_input_grad, strict=False)
+        return tuple(results.get(f"grad_{name}") for name, _ in passed)
+
+    forward.definition.register_autograd(gradients, setup_context=save)
 
 
 def _positional_names(kernel: str, launcher: str) -> list[str]:

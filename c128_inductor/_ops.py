@@ -6,12 +6,16 @@ Exported programs hold these schemas, so they change only by trailing arguments 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._compat import unknown_size
-from c128_inductor._kernel_op import KernelOp, kernel_op
+from c128_inductor._kernel_op import differentiate, empty_gradients, kernel_op
 from c128_inductor.kernels import table as tables
+from c128_inductor.kernels.attention import torch as attention
+from c128_inductor.kernels.compress import torch as pooling
 from c128_inductor.kernels.formulas import arithmetic_dtype
+from c128_inductor.kernels.plan import torch as planning
 
 _ATTENTION_INPUTS = (
     "Tensor q, Tensor kv, Tensor? entries, Tensor table, Tensor? sink, Tensor? cos, Tensor? sin, "
@@ -27,6 +31,12 @@ def plan(offsets: Tensor, **_: Any) -> Tensor:
     return offsets.new_empty(offsets.shape[0] - 1, len(tables.Sequences._fields), dtype=torch.int32)
 
 
+@plan.decomposition
+def _(offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, **_: Any) -> Tensor:
+    planning.check(offsets, lengths, rows)
+    return planning.formula(offsets, lengths, ratio)
+
+
 @kernel_op(
     "compress_forward",
     "(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, str out_dtype, "
@@ -37,13 +47,22 @@ def compress_forward(kv: Tensor, rows: int, out_dtype: str, **_: Any) -> Tensor:
     return kv.new_empty(rows, kv.shape[1], dtype=getattr(torch, out_dtype))
 
 
+@compress_forward.decomposition
+def _(
+    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, **_: Any
+) -> Tensor:
+    kv, score = (F.pad(x, (0, 0, 0, 1)) for x in (kv, score))  # a spare entry reads row 0
+    groups = pooling.groups(table, ape.shape[0], slice(0, rows))
+    return pooling.formula(kv, score, ape, *groups).to(getattr(torch, out_dtype))
+
+
 @kernel_op(
     "compress_backward",
     "(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, str? backend=None) "
     "-> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
 )
 def compress_backward(kv: Tensor, score: Tensor, ape: Tensor, **_: Any) -> tuple[Any, ...]:
-    return _empty_gradients(kv, score, ape)
+    return empty_gradients(kv, score, ape)
 
 
 @kernel_op(
@@ -51,6 +70,15 @@ def compress_backward(kv: Tensor, score: Tensor, ape: Tensor, **_: Any) -> tuple
 )
 def attention_forward(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=arithmetic_dtype(q.dtype))
+
+
+@attention_forward.decomposition
+def _(backend: str | None, **inputs: Any) -> tuple[Tensor, Tensor]:
+    call = attention.Attention(**inputs)
+    if call.entries is not None:
+        tables.require_entry_rows(call.table, call.ratio, call.entries.shape[0])
+    out, lse = attention.Block(call, slice(0, call.q.shape[0])).results()
+    return out.to(call.q.dtype), lse
 
 
 @kernel_op(
@@ -62,7 +90,7 @@ def attention_forward(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
 def attention_backward(
     q: Tensor, kv: Tensor, entries: Tensor | None, sink: Tensor | None, **_: Any
 ) -> tuple[Any, ...]:
-    return _empty_gradients(q, kv, entries, sink)
+    return empty_gradients(q, kv, entries, sink)
 
 
 @torch.library.custom_op("c128::require", mutates_args=())
@@ -84,34 +112,5 @@ def read_size(size: Tensor) -> int:
 read_size.register_fake(lambda size: unknown_size())
 
 
-def _empty_gradients(*inputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
-
-
-def _differentiate(forward: KernelOp, backward: KernelOp) -> None:
-    """Connect two ops by name: `backward` takes and returns `grad_<name>` for `forward`'s."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        known = forward.bind(inputs) | forward.name_results(output)
-        needed = {name: known[name] for name in backward.defaults if name in known}
-        ctx.names = [name for name, value in needed.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*(needed.pop(name) for name in ctx.names))
-        ctx.constants = needed
-        ctx.set_materialize_grads(False)
-
-    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.needs_input_grad)
-        arguments = ctx.constants | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        if grads[0] is None:  # only a later result's gradient is optional
-            grads = (torch.zeros_like(arguments[forward.outputs[0]]), *grads[1:])
-        arguments |= {f"grad_{name}": g for name, g in zip(forward.outputs, grads, strict=True)}
-        results = backward.name_results(backward.overload(**arguments))
-        passed = zip(forward.defaults, ctx.needs_input_grad, strict=False)
-        return tuple(results.get(f"grad_{name}") for name, _ in passed)
-
-    forward.definition.register_autograd(gradients, setup_context=save)
-
-
-_differentiate(compress_forward, compress_backward)
-_differentiate(attention_forward, attention_backward)
+differentiate(compress_forward, compress_backward)
+differentiate(attention_forward, attention_backward)

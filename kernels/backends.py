@@ -21,12 +21,13 @@ import importlib.util
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
-OPS = ("plan", "compress", "attention", "chunks")
+OPS = tuple(sorted(file.parent.name for file in Path(__file__).parent.glob("*/torch.py")))
 
 # A global, since Dynamo guards on those. It reaches the ops as an argument, and so the backward
 # pass and the compile caches.
