@@ -148,6 +148,7 @@ def spy(module, name):
 def python(*arguments, **environment):
     """Run a new interpreter that imports this checkout."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path} | environment
+    threads = str(torch.get_num_threads())  # which sets the order of a product's sums
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": threads} | environment
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -163,7 +163,7 @@ def test_a_failure_shows_the_compilers_words_and_is_not_cached(source, monkeypat
 
 def test_an_old_nvcc_is_the_reason_given(source, monkeypatch):
     monkeypatch.setenv("VERSION", "11.8.89")
-    with pytest.raises(nvcc.CompileError, match=r"nvcc is 11\.8\.89, and 12\.3 or later"):
+    with pytest.raises(nvcc.CompileError, match=r"nvcc is 11\.8\.89, and 12\.5 or later"):
         nvcc.build(source)
 
 
