@@ -4,13 +4,9 @@ from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they regis
 from c128_inductor._batch import Batch, mark_ragged
 from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
 from c128_inductor._decompositions import decompositions
-from c128_inductor._functions import (
-    apply_rope,
-    compress,
-    compressed_attention,
-    entry_offsets,
-    positions,
-)
+from c128_inductor._functions import compress, compressed_attention
+from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
 from c128_inductor._report import explain
 from c128_inductor._tensor_cache import tensor_cache
 from c128_inductor.kernels.backends import use_backend
@@ -24,7 +20,10 @@ __all__ = [
     "compressed_attention",
     "decompositions",
     "entry_offsets",
+    "entry_positions",
     "explain",
+    "index_topk",
+    "indexer_loss",
     "mark_ragged",
     "nn",
     "positions",

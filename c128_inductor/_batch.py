@@ -10,7 +10,7 @@ from c128_inductor import _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
 from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows
 from c128_inductor.kernels import backends
-from c128_inductor.kernels.table import owners
+from c128_inductor.kernels.table import entry_bound, owners
 
 DEFAULT_RATIO = 128
 
@@ -73,9 +73,9 @@ class Batch:
         live = index < sequence.length
         return (sequence.position + index).where(live, 0), live
 
-    def _entry_positions(self, ratio: int, entry_rows: int) -> Tensor:
+    def _entry_positions(self, ratio: int) -> Tensor:
         """The position of the first token of each entry's group."""
-        rows = torch.arange(entry_rows, device=self.offsets.device)
+        rows = torch.arange(entry_bound(self.rows, ratio), device=self.offsets.device)
         return (rows - owners(self._table(ratio), "entry_row", rows).entry_row) * ratio
 
 

@@ -50,8 +50,8 @@ class Packed:
     def entry_rows(self, ratio: int) -> int:
         return entry_bound(self.batch.rows, ratio)
 
-    def pack_entries(self, entries: Tensor, ratio: int, channels: int) -> Tensor:
-        check_shape("entries", entries, ["E", channels], " in this packed batch")
+    def pack_entries(self, name: str, entries: Tensor, ratio: int, channels: int) -> Tensor:
+        check_shape(name, entries, ["E", channels], " in this packed batch")
         return entries
 
     def unpack_entries(self, entries: Tensor, ratio: int) -> Tensor:
@@ -76,13 +76,13 @@ class Dense:
     def entry_rows(self, ratio: int) -> int:
         return self.sequences * (self.length // ratio)
 
-    def pack_entries(self, entries: Tensor, ratio: int, channels: int) -> Tensor:
-        check_shape("entries", entries, [self.sequences, "E", channels], " in this dense batch")
+    def pack_entries(self, name: str, entries: Tensor, ratio: int, channels: int) -> Tensor:
+        check_shape(name, entries, [self.sequences, "E", channels], " in this dense batch")
         count = self.length // ratio
         if not holds(entries.shape[1] >= count):
             fail(
                 ValueError,
-                f"entries must have {spell(count)} rows a sequence at ratio {spell(ratio)}, "
+                f"{name} must have {spell(count)} rows a sequence at ratio {spell(ratio)}, "
                 f"got {spell(entries.shape[1])}",
             )
         return entries[:, :count].flatten(0, 1)
@@ -119,10 +119,10 @@ class Jagged:
     def entry_rows(self, ratio: int) -> int:
         return entry_bound(self.batch.rows, ratio)
 
-    def pack_entries(self, entries: Any, ratio: int, channels: int) -> Tensor:
-        values = self._values("entries", entries, [channels])
+    def pack_entries(self, name: str, entries: Any, ratio: int, channels: int) -> Tensor:
+        values = self._values(name, entries, [channels])
         offsets = entry_offsets_of(self.batch, ratio)
-        message = f"entries must have the lengths of {self.name} over the ratio, and no holes"
+        message = f"{name} must have the lengths of {self.name} over the ratio, and no holes"
         _require_layout(entries, offsets, offsets.diff(), message)
         return values
 
@@ -145,9 +145,12 @@ class Jagged:
         return x.values()
 
 
+Form = Packed | Dense | Jagged
+
+
 def form_of(
     name: str, x: Tensor, dims: Sequence[Dim], offsets: Tensor | Batch | None, ratio: int | None
-) -> Packed | Dense | Jagged:
+) -> Form:
     """The form of a batch in which each token of `x` has shape `dims`, planned for `ratio`."""
     ratio = DEFAULT_RATIO if ratio is None else ratio
     if x.is_nested:

@@ -13,18 +13,17 @@ from torch import Tensor
 from c128_inductor._batch import Batch
 from c128_inductor._checks import (
     FLOATS,
+    INDICES,
     MAX_ROWS,
     check_float,
     check_int,
     check_rotary_width,
     check_shape,
     check_tensor,
-    show,
 )
 from c128_inductor._compat import fail, holds, spell
-from c128_inductor._forms import Jagged, entry_offsets_of, form_of
+from c128_inductor._forms import Form, form_of
 from c128_inductor.kernels import backends
-from c128_inductor.kernels.formulas import rotate, widen
 
 
 def compress(
@@ -33,6 +32,7 @@ def compress(
     ape: Tensor,
     *,
     offsets: Tensor | Batch | None = None,
+    overlap: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Pool each whole group of R tokens into an entry, channel by channel.
@@ -43,6 +43,8 @@ def compress(
         kv, score: `[N, D]`, read in place.
         ape: `[R, D]`, the bias of each place in a group; their dtype or fp32.
         offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        overlap: the inputs are 2D wide, and an entry pools 2R rows: the first D channels of the
+            group before its own, and the last D of its own.
         out_dtype: by default that of `kv`.
 
     Returns:
@@ -66,9 +68,12 @@ def compress(
     kv = form.pack("kv", kv, "D")
     score = form.pack("score", score, kv.shape[1])
     check_shape("ape", ape, ["R", kv.shape[1]])
+    if overlap and not holds(kv.shape[1] % 2 == 0):
+        fail(ValueError, f"kv must have an even width for overlap, got {spell(kv.shape[1])}")
     table, rows = form.batch._table(ratio), form.entry_rows(ratio)
+    dtype_name = str(out_dtype).removeprefix("torch.")
     entries = torch.ops.c128.compress_forward(
-        kv, score, ape, table, rows, str(out_dtype).removeprefix("torch."), backends.forced_backend
+        kv, score, ape, table, rows, dtype_name, bool(overlap), backends.forced_backend
     )
     return form.unpack_entries(entries, ratio)
 
@@ -85,6 +90,7 @@ def compressed_attention(
     scale: float | None = None,
     q_norm_eps: float | None = None,
     rope: tuple[Tensor, Tensor] | None = None,
+    indices: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Attend, in one softmax, to the last `window` tokens and to every completed entry.
@@ -102,6 +108,8 @@ def compressed_attention(
         q_norm_eps: first divide each head's query by `sqrt(mean(q²) + q_norm_eps)`.
         rope: `(cos, sin)`, each `[N, P / 2]`. Then rotate the query, and the output back.
             They get no gradient.
+        indices: `[N, K]`: see only these entries, numbered within the sequence and each listed
+            once. -1 is none, and so is an entry that the token cannot see yet.
         return_lse: also return the log of the softmax's denominator, `[N, H]` in fp32.
 
     Returns:
@@ -119,14 +127,48 @@ def compressed_attention(
     form = form_of("q", q, ["H", "D"], offsets, ratio)
     q = form.pack("q", q, "H", "D")
     heads, channels = q.shape[1:]
-    check_int("the channel count of q", channels, 1)
     kv = form.pack("kv", kv, channels)
     if entries is not None and ratio is not None:
         check_tensor("entries", entries, [q.dtype], q.device)
-        entries = form.pack_entries(entries, ratio, channels)
+        entries = form.pack_entries("entries", entries, ratio, channels)
+    if indices is not None:
+        if entries is None:
+            fail(ValueError, "entries must be given with indices, got None")
+        check_tensor("indices", indices, INDICES, q.device)
+        indices = form.pack("indices", indices, "K")
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
         check_shape("sink", sink, [heads])
+    cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
+
+    out, lse = torch.ops.c128.attention_forward(
+        q,
+        kv,
+        entries,
+        form.batch._table(ratio),
+        sink,
+        cos,
+        sin,
+        1 if ratio is None else ratio,
+        min(window, MAX_ROWS),
+        scale,
+        q_norm_eps,
+        indices,
+        backends.forced_backend,
+    )
+    return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
+
+
+def query_options(
+    form: Form,
+    q: Tensor,
+    scale: float | None,
+    q_norm_eps: float | None,
+    rope: tuple[Tensor, Tensor] | None,
+) -> tuple[Tensor | None, Tensor | None, float]:
+    """Check what turns a packed q into logits, and return `cos`, `sin` and the scale."""
+    channels = q.shape[2]
+    check_int("the channel count of q", channels, 1)
     if scale is not None:
         check_float("scale", scale)
     if q_norm_eps is not None:
@@ -140,75 +182,4 @@ def compressed_attention(
         cos = form.pack("cos", rope[0], "P / 2").detach()
         sin = form.pack("sin", rope[1], cos.shape[1]).detach()
         check_rotary_width(cos.shape[1], channels)
-
-    out, lse = torch.ops.c128.attention_forward(
-        q,
-        kv,
-        entries,
-        form.batch._table(ratio),
-        sink,
-        cos,
-        sin,
-        1 if ratio is None else ratio,
-        min(window, MAX_ROWS),
-        channels**-0.5 if scale is None else scale,
-        q_norm_eps,
-        backends.forced_backend,
-    )
-    return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
-
-
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) -> Tensor:
-    """Rotate adjacent pairs of the last P channels: `(a, b) -> (a·cos - b·sin, a·sin + b·cos)`.
-
-    `cos` and `sin` end in `P / 2`, have as many dimensions as `x`, and broadcast to it.
-    `inverse` negates `sin`.
-    """
-    check_tensor("x", x, FLOATS)
-    check_tensor("cos", cos, FLOATS, x.device)
-    check_tensor("sin", sin, FLOATS, x.device)
-    if x.is_nested:
-        form, dims = Jagged("x", x), ["*"] * (x.dim() - 3) + ["D"]
-        x, cos, sin = (form.pack(n, t, *dims) for n, t in [("x", x), ("cos", cos), ("sin", sin)])
-        return form.unpack(apply_rope(x, cos, sin, inverse=inverse))
-
-    check_shape("x", x, ["*"] * (x.dim() - 1) + ["D"])
-    check_shape("cos", cos, ["*"] * (x.dim() - 1) + ["P / 2"], " to have the dimensions of x")
-    check_shape("sin", sin, cos.shape, " as cos has")
-    for size, full in zip(cos.shape[:-1], x.shape, strict=False):
-        if not holds((size == 1) | (size == full)):
-            fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
-    check_rotary_width(cos.shape[-1], x.shape[-1])
-    wide = widen(x)
-    cos, sin = cos.to(wide.dtype), sin.to(wide.dtype)
-    return rotate(wide, cos, -sin if inverse else sin).to(x.dtype)
-
-
-def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:
-    """`[B + 1]`: the row at which each sequence's entries start, then their count.
-
-    `offsets` may also be a `Batch`, or a NestedTensor of tokens.
-    """
-    check_int("ratio", ratio, 1)
-    if isinstance(offsets, Batch):
-        return entry_offsets_of(offsets, ratio)
-    if isinstance(offsets, Tensor) and offsets.is_nested:
-        return entry_offsets_of(Jagged("offsets", offsets).batch, ratio)
-    return entry_offsets_of(Batch(offsets, MAX_ROWS, ratios=()), ratio)
-
-
-def positions(offsets: Tensor | Batch, rows: int | None = None) -> Tensor:
-    """`[rows]`: each row's position in its sequence, and 0 for padding.
-
-    A `Batch` knows its rows. So does a NestedTensor of tokens, which gives a NestedTensor `[B, j]`.
-    """
-    if isinstance(offsets, Tensor) and offsets.is_nested:
-        form = Jagged("offsets", offsets)
-        return form.unpack(positions(form.batch, rows))
-    if not isinstance(offsets, Batch):
-        if rows is None:
-            fail(TypeError, "rows must be given with a tensor of offsets, got None")
-        offsets = Batch(offsets, rows)
-    if rows is not None and not holds(rows == offsets.rows):
-        fail(ValueError, f"rows must be the batch's {spell(offsets.rows)}, got {spell(rows)}")
-    return offsets._locate()[0].to(offsets.offsets.dtype)
+    return cos, sin, channels**-0.5 if scale is None else scale

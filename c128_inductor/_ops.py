@@ -19,7 +19,7 @@ from c128_inductor.kernels.plan import torch as planning
 
 _ATTENTION_INPUTS = (
     "Tensor q, Tensor kv, Tensor? entries, Tensor table, Tensor? sink, Tensor? cos, Tensor? sin, "
-    "int ratio, int window, float scale, float? q_norm_eps, str? backend=None"
+    "int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, str? backend=None"
 )
 
 
@@ -40,26 +40,34 @@ def _(offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, **_: Any) 
 @kernel_op(
     "compress_forward",
     "(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, str out_dtype, "
-    "str? backend=None) -> Tensor entries",
+    "bool overlap, str? backend=None) -> Tensor entries",
 )
-def compress_forward(kv: Tensor, rows: int, out_dtype: str, **_: Any) -> Tensor:
+def compress_forward(kv: Tensor, rows: int, out_dtype: str, overlap: bool, **_: Any) -> Tensor:
     """The dtype goes by name: AOTInductor in torch 2.11 hands an op the wrong ScalarType."""
-    return kv.new_empty(rows, kv.shape[1], dtype=getattr(torch, out_dtype))
+    return kv.new_empty(rows, kv.shape[1] // (1 + overlap), dtype=getattr(torch, out_dtype))
 
 
 @compress_forward.decomposition
 def _(
-    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, **_: Any
+    kv: Tensor,
+    score: Tensor,
+    ape: Tensor,
+    table: Tensor,
+    rows: int,
+    out_dtype: str,
+    overlap: bool,
+    **_: Any,
 ) -> Tensor:
+    groups = pooling.groups(table, ape.shape[0], overlap, slice(0, rows))
+    kv, score, ape = pooling.unfold(kv, score, ape, overlap)
     kv, score = (F.pad(x, (0, 0, 0, 1)) for x in (kv, score))  # a spare entry reads row 0
-    groups = pooling.groups(table, ape.shape[0], slice(0, rows))
     return pooling.formula(kv, score, ape, *groups).to(getattr(torch, out_dtype))
 
 
 @kernel_op(
     "compress_backward",
-    "(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, str? backend=None) "
-    "-> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
+    "(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, bool overlap, "
+    "str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
 )
 def compress_backward(kv: Tensor, score: Tensor, ape: Tensor, **_: Any) -> tuple[Any, ...]:
     return empty_gradients(kv, score, ape)

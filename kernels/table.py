@@ -14,7 +14,8 @@ Kernels trust the table about q and kv, which it was planned for. They check tha
 whose row count is the caller's choice, has `entry_row + (position + length) // ratio` rows.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,36 @@ def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
     return Sequences(*table[torch.searchsorted(starts, rows, right=True) - 1].unbind(1))
 
 
+@dataclass
+class Visible:
+    """The entries that each of n tokens may see: `count` rows from `first`. Both are [n, 1]."""
+
+    first: Tensor
+    count: Tensor
+
+    @classmethod
+    def of(cls, table: Tensor, ratio: int, block: slice) -> Self:
+        rows = torch.arange(block.start, block.stop, device=table.device)
+        sequence = owners(table, "query_row", rows)
+        index = rows - sequence.query_row
+        count = ((sequence.position + index + 1) // ratio).where(index < sequence.length, 0)
+        return cls(sequence.entry_row[..., None], count[..., None])
+
+    def among(self, rows: int) -> tuple[slice, Tensor]:
+        """A span of `rows` entry rows that holds them all, and which of it each token sees."""
+        end = self.first + self.count
+        # Skipping the entries that no token sees takes a read of the table.
+        readable = end.is_cpu and not is_traced(end)
+        span = slice(int(self.first.min()), int(end.max())) if readable else slice(None)
+        numbers = torch.arange(rows, device=end.device)[span]
+        return span, (self.first <= numbers) & (numbers < end)
+
+    def listed(self, indices: Tensor, spare_row: int) -> tuple[Tensor, Tensor]:
+        """The row of each of `indices` [n, K] or else `spare_row`, and whether it is visible."""
+        seen = (indices >= 0) & (indices < self.count)
+        return (self.first + indices).where(seen, spare_row), seen
+
+
 def entry_bound(rows: int, ratio: int) -> int:
     """Rows enough for any batch's entries. Tracing would specialise a size that can be 0 or 1."""
     return rows // ratio + 2
@@ -56,7 +87,7 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def require_entry_rows(table: Tensor, ratio: int, rows: int) -> None:
+def require_entry_rows(table: Tensor, ratio: int, rows: int, name: str = "entries") -> None:
     sequences = Sequences(*table.unbind(1))
     ends = sequences.entry_row + (sequences.position + sequences.length) // ratio
-    require(ends <= rows, f"entries has {rows} rows, too few for this batch at ratio {ratio}")
+    require(ends <= rows, f"{name} has {rows} rows, too few for this batch at ratio {ratio}")

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from c128_inductor._kernel_op import KernelOp
 from c128_inductor._ops import compress_backward, compress_forward
-from c128_inductor.kernels.compress.torch import formula, gradient_formula, groups
+from c128_inductor.kernels.compress.torch import fold, formula, gradient_formula, groups, unfold
 
 
 def serves(op: KernelOp, arguments: dict[str, Any]) -> bool:
@@ -37,17 +37,19 @@ def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
 
 
 def _forward(
-    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str
+    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, overlap: bool
 ) -> Tensor:
-    members, exists = groups(table, ape.shape[0], slice(0, rows))
+    members, exists = groups(table, ape.shape[0], overlap, slice(0, rows))
+    kv, score, ape = unfold(kv, score, ape, overlap)
     entries = formula(_indexable(kv), _indexable(score), ape, members, exists)
     return entries.to(getattr(torch, out_dtype))
 
 
 def _backward(
-    grad_entries: Tensor, kv: Tensor, score: Tensor, ape: Tensor, table: Tensor
+    grad_entries: Tensor, kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    members, exists = groups(table, ape.shape[0], slice(0, grad_entries.shape[0]))
+    members, exists = groups(table, ape.shape[0], overlap, slice(0, grad_entries.shape[0]))
+    kv, score, ape = unfold(kv, score, ape, overlap)
     inputs = _indexable(kv), _indexable(score), ape
     of_kv, of_score = gradient_formula(grad_entries, *inputs, members, exists)
 
@@ -60,7 +62,8 @@ def _backward(
         _indexable(x.flatten(0, 1))[places].where(places[..., None] >= 0, 0)
         for x in (of_kv, of_score)
     )
-    return grad_kv.to(kv.dtype), grad_score.to(score.dtype), of_score.sum(0).to(ape.dtype)
+    grad_ape = of_score.sum(0).to(ape.dtype)
+    return fold(grad_kv.to(kv.dtype), grad_score.to(score.dtype), grad_ape, overlap)
 
 
 def _indexable(x: Tensor) -> Tensor:

@@ -141,7 +141,7 @@ def _has_a_fast_backend(found: _Candidate) -> bool:
     kv, score, ape = (_value(x) for x in (found.kv, found.score, found.ape))
     with kv.fake_mode:
         inputs = [x.flatten(0, -2) for x in (kv, score, ape)]
-    return kv.is_cpu or backends.choose("compress", [*inputs, None]).backend != "torch"
+    return kv.is_cpu or backends.choose("compress", [*inputs, None, False]).backend != "torch"
 
 
 def _operands(node: Any, targets: tuple[Any, ...]) -> list[tuple[Any, Any]]:

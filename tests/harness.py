@@ -1,5 +1,6 @@
 """Makes inputs, runs a function with its backward, and judges the results."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -11,6 +12,7 @@ from unittest import mock
 
 import reference
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import c128_inductor as c128
 
@@ -27,6 +29,9 @@ SMALL = {
     "o_groups": 2,
     "o_lora_rank": 16,
     "partial_rotary_factor": 2 * PAIRS / CHANNELS,
+    "index_n_heads": 16,
+    "index_head_dim": 64,
+    "index_topk": 8,
 }
 CONSTANTS = ("cos", "sin")
 PER_TOKEN = ("q", "kv", "values", "score", "cos", "sin")
@@ -53,6 +58,11 @@ def random_inputs(rows, device, dtype, *, heads=HEADS, channels=CHANNELS, pairs=
         "cos": angles.cos(),
         "sin": angles.sin(),
     }
+
+
+def random_indices(rows, k, device, most=20):
+    """In no order, with -1 among them, and with entries that their token cannot see."""
+    return (torch.rand(rows, most + 1).argsort()[:, :k] - 1).to(device, torch.int32)
 
 
 def pick(inputs, *names):
@@ -100,7 +110,8 @@ def run_layer(layer, function, x, gradient=gradient_like):
     """`run`, with the gradients of the layer's parameters."""
     layer.zero_grad()
     results = run(lambda x: function(x), {"x": x}, gradient)
-    return results | {name: parameter.grad for name, parameter in layer.named_parameters()}
+    gradients = {name: parameter.grad for name, parameter in layer.named_parameters()}
+    return results | {name: grad for name, grad in gradients.items() if "indexer" not in name}
 
 
 def assert_matches(function, plain, inputs):
@@ -138,6 +149,25 @@ def assert_layer_matches(ours, layer, lengths, x):
 
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # cuBLAS wants a setting at start-up
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 def spy(module, name):

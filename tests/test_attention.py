@@ -5,6 +5,7 @@ import reference
 import torch
 from harness import (
     OPTIONS,
+    LargestTensor,
     assert_matches,
     assert_results_match,
     assert_same_bits,
@@ -18,7 +19,6 @@ from harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import c128_inductor as c128
 from c128_inductor.kernels import formulas
@@ -136,21 +136,12 @@ def test_the_torch_backend_serves_any_size_in_blocks_of_any_size(
 
 
 def test_the_torch_backend_makes_no_temporary_that_grows_faster_than_the_tokens():
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor):
-                self.elements = max(self.elements, result.numel())
-            return result
-
     rows = 16384
     inputs = inputs_for(rows, "cpu", torch.float32, EVERYTHING[:3], ratio=4, heads=1, channels=4)
     table = c128.Batch(offsets_of([rows], "cpu"), rows)._table(4)
     out, lse = torch.empty(rows, 1, 4), torch.empty(rows, 1)
-    with Largest() as largest:
-        options = (None, None, None, 4, 128, 1.0, None)
+    with LargestTensor() as largest:
+        options = (None, None, None, 4, 128, 1.0, None, None)
         torch_backend.forward(*inputs.values(), table, *options, out=out, lse=lse)
     assert 0 < largest.elements < rows * (rows // 4) / 32
 
@@ -183,7 +174,7 @@ def test_a_table_may_start_a_sequence_in_its_middle(target):
 
     def ours(q, kv, entries, sink, cos, sin):
         tensors = (q[queries], kv[keys], entries, table, sink, cos[queries], sin[queries])
-        return torch.ops.c128.attention_forward(*tensors, 128, 128, 0.1, 1e-6, target.backend)
+        return torch.ops.c128.attention_forward(*tensors, 128, 128, 0.1, 1e-6, None, target.backend)
 
     def plain(**tensors):
         results = reference.attention([50, 400], **tensors, **OPTIONS, scale=0.1)

@@ -171,7 +171,7 @@ def test_a_change_misses_the_caches_forward_and_backward(
     score, ape, table = torch.randn(8, 4), torch.randn(4, 4), torch.tensor([[0, 8, 0, 0, 0]]).int()
 
     def pool():
-        return torch.ops.c128.compress_forward(kv, score, ape, table, 2, "float32", "torch")
+        return torch.ops.c128.compress_forward(kv, score, ape, table, 2, "float32", False, "torch")
 
     def hits():
         torch.compiler.reset()

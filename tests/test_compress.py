@@ -98,7 +98,7 @@ def test_a_table_may_start_a_sequence_inside_a_group(target):
     table = torch.tensor([[0, 200, 200, 72, 0]], device=target.device).int()
 
     def ours(kv, score, ape):
-        options = (5, str(kv.dtype).removeprefix("torch."), target.backend)
+        options = (5, str(kv.dtype).removeprefix("torch."), False, target.backend)
         return torch.ops.c128.compress_forward(kv[128:], score[128:], ape, table, *options)
 
     def plain(**tensors):

@@ -25,7 +25,7 @@ def calls(target):
 
     def attention(t, full=True):
         optional = [t[name] if full else None for name in ("entries", "sink", "cos", "sin")]
-        return t["q"], t["kv"], optional[0], table, *optional[1:], 128, 128, 0.1, 1e-6
+        return t["q"], t["kv"], optional[0], table, *optional[1:], 128, 128, 0.1, 1e-6, None
 
     def backward(full):
         out, lse = ops.attention_forward(*attention(fixed, full), target.backend)
@@ -38,8 +38,9 @@ def calls(target):
             table,
             3,
             "float32" if target.device == "cpu" else "bfloat16",
+            False,
         ),
-        "compress_backward": (fixed["entries"], *pooling(fixed), table),
+        "compress_backward": (fixed["entries"], *pooling(fixed), table, False),
         "attention_forward": attention(leaves),
         "attention_forward bare": attention(leaves, full=False),
         "attention_backward": backward(full=True),
@@ -119,7 +120,8 @@ def test_rope_gets_no_gradient():
 def test_the_schemas_that_exported_programs_hold_do_not_change():
     attention = (
         "Tensor q, Tensor kv, Tensor? entries, Tensor table, Tensor? sink, Tensor? cos, "
-        "Tensor? sin, int ratio, int window, float scale, float? q_norm_eps, str? backend=None"
+        "Tensor? sin, int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, "
+        "str? backend=None"
     )
     released = [
         "plan(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) "
@@ -127,14 +129,15 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         "read_size(Tensor size) -> SymInt",
         "require(Tensor condition, str message) -> ()",
         "compress(Tensor kv, Tensor score, Tensor ape, Tensor? offsets=None, "
-        "ScalarType? out_dtype=None) -> Tensor",
+        "ScalarType? out_dtype=None, bool overlap=False) -> Tensor",
         "compress_forward(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, "
-        "str out_dtype, str? backend=None) -> Tensor entries",
+        "str out_dtype, bool overlap, str? backend=None) -> Tensor entries",
         "compress_backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, "
-        "str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
+        "bool overlap, str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
         "compressed_attention(Tensor q, Tensor kv, Tensor? entries=None, Tensor? offsets=None, "
         "int? ratio=None, int window=128, Tensor? sink=None, float? scale=None, "
-        "float? q_norm_eps=None, Tensor? cos=None, Tensor? sin=None) -> (Tensor out, Tensor lse)",
+        "float? q_norm_eps=None, Tensor? cos=None, Tensor? sin=None, Tensor? indices=None) "
+        "-> (Tensor out, Tensor lse)",
         f"attention_forward({attention}) -> (Tensor out, Tensor lse)",
         "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
         f"{attention}) -> (Tensor grad_q, Tensor grad_kv, Tensor? grad_entries, Tensor? grad_sink)",

@@ -13,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 modeling = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
 
 HEAVY, SLIDING = "heavily_compressed_attention", "sliding_attention"
+SPARSE = "compressed_sparse_attention"
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
 THETA = {"rope_theta": 50_000.0, "partial_rotary_factor": 0.5}
 ROPES = {
@@ -75,14 +76,14 @@ def check(attention, lengths, dtype, make_layer=c128.nn.CompressedAttention.from
 
 
 @pytest.mark.parametrize("rope", ROPES)
-@pytest.mark.parametrize("layer_type", [HEAVY, SLIDING])
+@pytest.mark.parametrize("layer_type", [HEAVY, SPARSE, SLIDING])
 def test_from_hf_equals_transformers(target, layer_type, rope):
     attention = hf_attention(hf_config(layer_type, ROPES[rope]), target.device)
     check(attention, [37, 128, 300], target.dtype)
 
 
 @pytest.mark.parametrize("rope", ROPES)
-@pytest.mark.parametrize("layer_type", [HEAVY, SLIDING])
+@pytest.mark.parametrize("layer_type", [HEAVY, SPARSE, SLIDING])
 def test_a_layer_built_from_a_config_loads_transformers_weights_and_equals_it(
     target, layer_type, rope
 ):
@@ -108,8 +109,9 @@ def test_the_flash_layer_equals_transformers_in_bf16(fast_gpu, compiled):
     check(attention, [37, 128, 411, 1000], torch.bfloat16, make_layer)
 
 
-def test_from_hf_shares_and_calls_the_models_own_submodules():
-    attention = hf_attention(hf_config(HEAVY), "cpu")
+@pytest.mark.parametrize("layer_type", [HEAVY, SPARSE])
+def test_from_hf_shares_and_calls_the_models_own_submodules(layer_type):
+    attention = hf_attention(hf_config(layer_type), "cpu")
     layer = c128.nn.CompressedAttention.from_hf(attention)
     assert list(layer.state_dict()) == list(attention.state_dict())
     assert set(layer.parameters()) == set(attention.parameters())
@@ -137,8 +139,6 @@ def test_the_rotary_table_equals_transformers_at_a_million_positions_after_a_cas
 
 def test_from_hf_refuses_what_it_cannot_serve():
     from_hf = c128.nn.CompressedAttention.from_hf
-    with pytest.raises(ValueError, match=r"layer_type must be .*got 'compressed_sparse_attention'"):
-        from_hf(hf_attention(hf_config("compressed_sparse_attention"), "cpu"))
     with pytest.raises(ValueError, match=r"attention_dropout must be 0, got 0\.1"):
         from_hf(hf_attention(hf_config(HEAVY, sizes=SMALL | {"attention_dropout": 0.1}), "cpu"))
     with pytest.raises(TypeError, match="must be a DeepseekV4Attention, got Linear"):

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from c128_inductor._batch import Batch
-from c128_inductor._checks import FLOATS, check_tensor
+from c128_inductor._checks import FLOATS, INDICES, check_tensor
+from c128_inductor._compat import fail
+from c128_inductor._config import SPARSE, AttentionConfig
 from c128_inductor._forms import form_of
-from c128_inductor._functions import apply_rope, compress, compressed_attention
-from c128_inductor.nn._config import AttentionConfig
-from c128_inductor.nn._parts import Compressor, GroupedLinear, RMSNorm
+from c128_inductor._functions import compress, compressed_attention
+from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._positions import apply_rope
+from c128_inductor.kernels.formulas import widen
+from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
 
 
@@ -33,7 +37,9 @@ class CompressedAttention(nn.Module):
         self.kv_norm = RMSNorm(config.head_dim, eps)
         self.o_a_proj = GroupedLinear(width // config.o_groups, config.o_lora_rank, config.o_groups)
         self.o_b_proj = nn.Linear(config.o_groups * config.o_lora_rank, hidden, bias=False)
-        self.compressor = None if ratio is None else Compressor(config, ratio)
+        self.compressor: Any = None if ratio is None else Compressor(config, ratio, config.head_dim)
+        if ratio is not None and config.layer_type == SPARSE:
+            self.compressor.indexer = Indexer(config, ratio)
         self.rotary_emb = RotaryEmbedding(config)
 
     @classmethod
@@ -45,7 +51,8 @@ class CompressedAttention(nn.Module):
             )
         if attention.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {attention.attention_dropout}")
-        names = [spec.name for spec in fields(AttentionConfig) if spec.name != "layer_type"]
+        ours = ("layer_type", "train_indexer")
+        names = [spec.name for spec in fields(AttentionConfig) if spec.name not in ours]
         sizes = {name: getattr(attention.config, name) for name in names}
         config = AttentionConfig(layer_type=attention.layer_type, **sizes)
 
@@ -62,10 +69,26 @@ class CompressedAttention(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.sinks)
 
-    def forward(self, x: Tensor, offsets: Tensor | Batch | None = None) -> Tensor:
-        """`x` is `[N, hidden]` beside `offsets`, jagged `[B, j, hidden]` or `[B, T, hidden]`."""
+    def forward(
+        self,
+        x: Tensor,
+        offsets: Tensor | Batch | None = None,
+        *,
+        indices: Tensor | None = None,
+        return_indices: bool = False,
+        return_indexer_loss: bool = False,
+    ) -> Any:
+        """`x` is `[N, hidden]` beside `offsets`, jagged `[B, j, hidden]` or `[B, T, hidden]`.
+
+        A sparse layer attends to `indices` `[N, K]` if they are given, and else to its indexer's
+        choice. The result is `y`, or a tuple of `y`, the indices and the indexer's loss `[N]`, of
+        which the last two are there as asked for.
+        """
         config = self.config
         check_tensor("x", x, FLOATS)
+        asks_for_indexer = indices is not None or return_indices or return_indexer_loss
+        if asks_for_indexer and config.layer_type != SPARSE:
+            fail(ValueError, f"only a sparse layer has indices, and this is {config.layer_type}")
         form = form_of("x", x, [config.hidden_size], offsets, config._ratio)
         batch = form.batch
         positions, live = batch._locate()
@@ -73,27 +96,45 @@ class CompressedAttention(nn.Module):
         # A NaN in the padding, of x or of the result's gradient, would reach the weights'.
         x = form.pack("x", x, config.hidden_size).where(live[:, None], 0)
 
-        q = self.q_b_proj(self.q_a_norm(self.q_a_proj(x))).unflatten(1, (-1, config.head_dim))
-        kv = apply_rope(self.kv_norm(self.kv_proj(x)), cos, sin)
-        out = compressed_attention(
-            q,
-            kv.to(q.dtype),
-            self._entries(x, batch, q.dtype),
-            offsets=batch,
-            ratio=config._ratio,
-            window=config.sliding_window,
-            sink=self.sinks,
-            q_norm_eps=config.rms_norm_eps,
-            rope=(cos, sin),
-        )
-        groups = out.flatten(1).unflatten(1, (config.o_groups, -1))
-        y = self.o_b_proj(self.o_a_proj(groups).flatten(1))
-        return form.unpack(y.where(live[:, None], 0))
+        latent = self.q_a_norm(self.q_a_proj(x))
+        q = self.q_b_proj(latent).unflatten(1, (-1, config.head_dim))
+        kv = apply_rope(self.kv_norm(self.kv_proj(x)), cos, sin).to(q.dtype)
+        entries: Any = None
+        if self.compressor is not None:
+            entries = self._entries(self.compressor, x, batch).to(q.dtype)
 
-    def _entries(self, x: Tensor, batch: Batch, dtype: torch.dtype) -> Tensor | None:
-        if (compressor := self.compressor) is None:
-            return None
-        ape = compressor.position_bias
-        entries = compress(compressor.kv_proj(x), compressor.gate_proj(x), ape, offsets=batch)
-        cos, sin = self.rotary_emb(batch._entry_positions(ape.shape[0], entries.shape[0]))
-        return apply_rope(compressor.kv_norm(entries), cos, sin).to(dtype)
+        common: dict[str, Any] = {"offsets": batch, "ratio": config._ratio}
+        if indices is not None:
+            check_tensor("indices", indices, INDICES, x.device)
+            indices = form.pack("indices", indices, "K")
+        if config.layer_type == SPARSE and (indices is None or return_indexer_loss):
+            indexer = self._indexer_inputs(x.detach(), latent.detach(), cos, sin, batch)
+            if indices is None:
+                indices = index_topk(*indexer, config.index_topk, **common)
+
+        common |= {"q_norm_eps": config.rms_norm_eps, "rope": (cos, sin)}
+        options = {"window": config.sliding_window, "sink": self.sinks, "indices": indices}
+        out, lse = compressed_attention(q, kv, entries, return_lse=True, **options, **common)
+        groups = out.flatten(1).unflatten(1, (config.o_groups, -1))
+        results = [self.o_b_proj(self.o_a_proj(groups).flatten(1)).where(live[:, None], 0)]
+        if indices is not None and return_indices:
+            results.append(indices)
+        if indices is not None and return_indexer_loss:
+            results.append(indexer_loss(*indexer, indices, q, entries, lse, **common))
+        return tuple(map(form.unpack, results)) if len(results) > 1 else form.unpack(results[0])
+
+    def _entries(self, compressor: Any, x: Tensor, batch: Batch) -> Tensor:
+        inputs = compressor.kv_proj(x), compressor.gate_proj(x), compressor.position_bias
+        entries = compress(*inputs, offsets=batch, overlap=self.config.layer_type == SPARSE)
+        cos, sin = self.rotary_emb(batch._entry_positions(compressor.position_bias.shape[0]))
+        return apply_rope(compressor.kv_norm(entries), cos, sin)
+
+    def _indexer_inputs(
+        self, x: Tensor, latent: Tensor, cos: Tensor, sin: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heads, channels = self.config.index_n_heads, self.config.index_head_dim
+        indexer = self.compressor.indexer
+        q = indexer.q_b_proj(latent).unflatten(1, (heads, channels))
+        keys = self._entries(indexer, x, batch).to(q.dtype)
+        weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
+        return apply_rope(q, cos.unsqueeze(1), sin.unsqueeze(1)), keys, weights

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from c128_inductor._config import SPARSE, AttentionConfig
 from c128_inductor._forms import Jagged
 from c128_inductor.kernels.formulas import widen
-from c128_inductor.nn._config import AttentionConfig
 
 
 class RMSNorm(nn.RMSNorm):
@@ -40,14 +40,27 @@ class GroupedLinear(nn.Linear):
 
 
 class Compressor(nn.Module):
-    """The compressor's weights. The layer calls them, as it does those of transformers' class."""
+    """A compressor's weights. The layer calls them, as it does those of transformers' class."""
 
-    def __init__(self, config: AttentionConfig, ratio: int) -> None:
+    def __init__(self, config: AttentionConfig, ratio: int, channels: int) -> None:
         super().__init__()
-        self.kv_proj = nn.Linear(config.hidden_size, config.head_dim, bias=False)
-        self.gate_proj = nn.Linear(config.hidden_size, config.head_dim, bias=False)
-        self.position_bias = nn.Parameter(torch.zeros(ratio, config.head_dim))
-        self.kv_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
+        width = 2 * channels if config.layer_type == SPARSE else channels
+        self.kv_proj = nn.Linear(config.hidden_size, width, bias=False)
+        self.gate_proj = nn.Linear(config.hidden_size, width, bias=False)
+        self.position_bias = nn.Parameter(torch.zeros(ratio, width))
+        self.kv_norm = RMSNorm(channels, config.rms_norm_eps)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.position_bias)
+
+
+class Indexer(Compressor):
+    """The weights of a compressor for the indexer's keys, of its queries, and of its heads."""
+
+    def __init__(self, config: AttentionConfig, ratio: int) -> None:
+        heads, channels = config.index_n_heads, config.index_head_dim
+        super().__init__(config, ratio, channels)
+        self.q_b_proj = nn.Linear(config.q_lora_rank, heads * channels, bias=False)
+        self.scorer = nn.Module()
+        self.scorer.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
+        self.requires_grad_(config.train_indexer)  # DDP waits for every gradient that it expects

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
+from c128_inductor._config import AttentionConfig
 from c128_inductor._forms import Jagged
-from c128_inductor.nn._config import AttentionConfig
 
 
 class RotaryEmbedding(nn.Module):

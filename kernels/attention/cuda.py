@@ -39,7 +39,10 @@ def declines(
     window: int,
     scale: float,
     q_norm_eps: float | None,
+    indices: Tensor | None,
 ) -> str | None:
+    if indices is not None:
+        return "it takes no indices"
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
     if q.shape[2] not in CHANNELS:
@@ -107,7 +110,7 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, *inputs: Any) -> _Call:
-        q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps = inputs
+        q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, _ = inputs
         tokens, heads, _ = q.shape
         tiles = tokens * heads // _TILE_ROWS + (len(table) + 1 if heads % _TILE_ROWS else 0)
         return cls(

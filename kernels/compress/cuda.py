@@ -18,7 +18,9 @@ SOURCE = Path(__file__).with_name("compress.cu")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | None:
+def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool) -> str | None:
+    if overlap:
+        return "it does not pool overlapping groups"
     if kv.dtype not in DTYPES:
         return f"it takes float32, bfloat16 and float16, not {kv.dtype}"
     if kv.shape[1] == 0 or kv.shape[1] % 64:
@@ -26,7 +28,9 @@ def declines(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor) -> str | Non
     return nvcc.why_unavailable()
 
 
-def forward(kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, *, entries: Tensor) -> None:
+def forward(
+    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool, *, entries: Tensor
+) -> None:
     inputs = map(aligned_rows, (kv, score, ape))
     _library(kv, ape, entries).forward(*inputs, table, entries)
 
@@ -37,6 +41,7 @@ def backward(
     score: Tensor,
     ape: Tensor,
     table: Tensor,
+    overlap: bool,
     *,
     grad_kv: Tensor,
     grad_score: Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 from c128_inductor._checks import check_float, check_int
 
 HEAVY = "heavily_compressed_attention"
+SPARSE = "compressed_sparse_attention"
 SLIDING = "sliding_attention"
 
 
@@ -14,7 +15,8 @@ class AttentionConfig:
     """The fields of transformers' `DeepseekV4Config`, with the defaults of DeepSeek-V4-Flash.
 
     `rope_parameters` is flat (YaRN's settings, for compressed layers alone), or nested under
-    `"main"` for sliding layers and `"compress"` for the others.
+    `"main"` for sliding layers and `"compress"` for the others. `train_indexer` is ours: without
+    it a sparse layer's indexer is frozen.
     """
 
     layer_type: str = HEAVY
@@ -25,7 +27,11 @@ class AttentionConfig:
     o_groups: int = 8
     o_lora_rank: int = 1024
     sliding_window: int = 128
-    compress_rates: dict[str, int] = field(default_factory=lambda: {HEAVY: 128})
+    compress_rates: dict[str, int] = field(default_factory=lambda: {HEAVY: 128, SPARSE: 4})
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 512
+    train_indexer: bool = False
     rms_norm_eps: float = 1e-6
     partial_rotary_factor: float = 64 / 512
     rope_theta: float = 10_000.0
@@ -34,9 +40,9 @@ class AttentionConfig:
     max_position_embeddings: int = 1_048_576
 
     def __post_init__(self) -> None:
-        if self.layer_type not in (HEAVY, SLIDING):
+        if self.layer_type not in (HEAVY, SPARSE, SLIDING):
             raise ValueError(
-                f"layer_type must be {HEAVY!r} or {SLIDING!r}, got {self.layer_type!r}"
+                f"layer_type must be {HEAVY!r}, {SPARSE!r} or {SLIDING!r}, got {self.layer_type!r}"
             )
         for spec in fields(self):
             if spec.type is int:

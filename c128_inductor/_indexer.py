@@ -1,0 +1,107 @@
+"""The lightning indexer: it picks the entries that each token attends to, and learns to."""
+
+import torch
+from torch import Tensor
+
+from c128_inductor import _indexer_ops  # noqa: F401 (registers the ops)
+from c128_inductor._batch import Batch
+from c128_inductor._checks import FLOATS, INDICES, check_int, check_tensor
+from c128_inductor._forms import Form, form_of
+from c128_inductor._functions import query_options
+from c128_inductor.kernels import backends
+
+
+def index_topk(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    k: int,
+    *,
+    ratio: int,
+    offsets: Tensor | Batch | None = None,
+) -> Tensor:
+    """The `k` visible entries of each token with the highest scores.
+
+        score[t, i] = Σ_h weights[t, h] · relu(index_q[t, h] · index_keys[i])
+
+    Args:
+        index_q: `[N, H_i, D_i]`.
+        index_keys: `D_i` wide, and laid out as `compress` returns entries.
+        weights: `[N, H_i]`.
+        offsets: `[B + 1]` or a `Batch`, for a packed batch.
+
+    Returns:
+        `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
+        A tie goes to the lower number.
+    """
+    check_int("k", k, 1)
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    inputs = [x.detach() for x in inputs]
+    table = form.batch._table(ratio)
+    return form.unpack(torch.ops.c128.topk(*inputs, table, None, ratio, k, backends.forced_backend))
+
+
+def indexer_loss(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    q: Tensor,
+    entries: Tensor,
+    lse: Tensor,
+    *,
+    ratio: int,
+    offsets: Tensor | Batch | None = None,
+    scale: float | None = None,
+    q_norm_eps: float | None = None,
+    rope: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """Each token's KL divergence from attention's weights to the softmax of the indexer's scores.
+
+    Both are over the entries in `indices`. Attention's weights are summed over the heads and
+    normalised, and only the first three arguments get gradients.
+
+    Args:
+        index_q, index_keys, weights: as for `index_topk`.
+        indices, q, entries, scale, q_norm_eps, rope: as they were given to `compressed_attention`.
+        lse: as that returned it.
+
+    Returns:
+        `[N]` in fp32, or fp64 for fp64. It is zero for padding and for a token with no entries.
+    """
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    check_tensor("indices", indices, INDICES, index_q.device)
+    check_tensor("q", q, FLOATS, index_q.device)
+    check_tensor("entries", entries, [q.dtype], index_q.device)
+    check_tensor("lse", lse, FLOATS, index_q.device)
+    indices, q = form.pack("indices", indices, "K"), form.pack("q", q, "H", "D").detach()
+    entries = form.pack_entries("entries", entries, ratio, q.shape[2]).detach()
+    lse = form.pack("lse", lse, q.shape[1]).detach()
+    cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
+
+    table, backend = form.batch._table(ratio), backends.forced_backend
+    scores = torch.ops.c128.scores_forward(*inputs, indices, table, ratio, backend)
+    target = torch.ops.c128.target(
+        q, entries, lse, indices, table, cos, sin, ratio, scale, q_norm_eps, backend
+    )
+    return form.unpack(_divergence(target.to(scores.dtype), scores))
+
+
+def _pack(
+    index_q: Tensor, index_keys: Tensor, weights: Tensor, ratio: int, offsets: Tensor | Batch | None
+) -> tuple[Form, list[Tensor]]:
+    check_tensor("index_q", index_q, FLOATS)
+    check_tensor("index_keys", index_keys, [index_q.dtype], index_q.device)
+    check_tensor("weights", weights, FLOATS, index_q.device)
+    check_int("ratio", ratio, 1)
+    form = form_of("index_q", index_q, ["H", "D"], offsets, ratio)
+    index_q = form.pack("index_q", index_q, "H", "D")
+    index_keys = form.pack_entries("index_keys", index_keys, ratio, index_q.shape[2])
+    return form, [index_q, index_keys, form.pack("weights", weights, index_q.shape[1])]
+
+
+def _divergence(target: Tensor, scores: Tensor) -> Tensor:
+    """Between the softmaxes of two sets of logits, whose rows may be all -inf."""
+    lowest = torch.finfo(scores.dtype).min
+    log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
+    return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)

@@ -1,0 +1,1 @@
+"""The indexer's scores of the listed entries."""

@@ -1,0 +1,1 @@
+"""What the indexer learns from: attention's own weights on the listed entries."""

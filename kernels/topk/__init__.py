@@ -1,0 +1,1 @@
+"""Selects the entries that the indexer scores highest."""
