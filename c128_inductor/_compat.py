@@ -105,7 +105,7 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
 
     That takes seconds, and serves only to hide `function` from a Dynamo that is already tracing.
     """
-    definition = torch.library.custom_op(name, function, mutates_args=(), **options)
+    definition = torch.library.custom_op(name, function, **options)
     implementations = definition._backend_fns
     hidden = implementations[None]
 
@@ -117,6 +117,10 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
 
     implementations[None] = until_dynamo_is_imported
     return definition
+
+
+def mutated_arguments(schema: str) -> list[str]:
+    return [x.name for x in torch._C.parse_schema(schema).arguments if x.is_write]
 
 
 def schema_of(overload: Any) -> torch.FunctionSchema:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._compat import define_op, schema_of
+from c128_inductor._compat import define_op, mutated_arguments, schema_of
 from c128_inductor.kernels import backends
 
 KERNEL_OPS: list["KernelOp"] = []
@@ -23,6 +23,7 @@ class KernelOp:
 
     `allocate` takes the op's arguments and returns empty results, so it is the fake
     implementation too. The launcher gets the arguments that its `torch` backend names.
+    It updates in place those that the schema marks with `!`.
     """
 
     def __init__(
@@ -33,7 +34,10 @@ class KernelOp:
         self.allocate = allocate
         self.contiguous = contiguous
         self.formula: Callable[..., Any] | None = None
-        self.definition = define_op(f"c128::{name}", self._run, schema=schema)
+        self.mutated = mutated_arguments(name + schema)
+        self.definition = define_op(
+            f"c128::{name}", self._run, schema=schema, mutates_args=self.mutated
+        )
         self.definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
 
@@ -41,7 +45,8 @@ class KernelOp:
         self.defaults = {argument.name: argument.default_value for argument in declared.arguments}
         self.outputs = [result.name for result in declared.returns]
         self.inputs = _positional_names(self.kernel, self.launcher)
-        self.forward_inputs = _positional_names(self.kernel, "forward")
+        forward = "forward" if self.launcher == "backward" else self.launcher
+        self.forward_inputs = _positional_names(self.kernel, forward)
 
     def decomposition(self, formula: Callable[..., Any]) -> Callable[..., Any]:
         """Declare the op in standard ATen ops, with no loop. It gets the arguments by name."""
@@ -60,7 +65,8 @@ class KernelOp:
         return backends.launcher_module(*self.request(arguments))
 
     def name_results(self, results: Any) -> dict[str, Any]:
-        return dict(zip(self.outputs, results if len(self.outputs) > 1 else [results], strict=True))
+        listed = [results] if len(self.outputs) == 1 else results or []
+        return dict(zip(self.outputs, listed, strict=True))
 
     def _run(self, *args: Any) -> Any:
         arguments = self.bind(args)
@@ -84,7 +90,7 @@ class KernelOp:
 def kernel_op(
     name: str, schema: str, contiguous: Sequence[str] = ()
 ) -> Callable[[Callable[..., Any]], KernelOp]:
-    """Declare `<kernel>_forward` or `<kernel>_backward`, or `<kernel>` if it has no backward.
+    """Declare `<kernel>_<launcher>`, or `<kernel>` if its only launcher is `forward`.
 
     Launchers take any strides, but the fast ones would copy the arguments named in `contiguous`,
     so Inductor is asked to produce those in that layout.

@@ -12,10 +12,16 @@ from c128_inductor._kernel_op import KernelOp
 
 
 class Launch(ir.ExternKernel):
-    """`launcher(*inputs, **outputs)`: a node with no result, which writes to `outputs`."""
+    """`launcher(*inputs, **outputs)`: a node with no result, which writes to `outputs` and to
+    the inputs that are `mutated`."""
 
     def __init__(
-        self, module: str, launcher: str, inputs: list[Any], outputs: dict[str, Any]
+        self,
+        module: str,
+        launcher: str,
+        inputs: list[Any],
+        outputs: dict[str, Any],
+        mutated: list[Any],
     ) -> None:
         values = [*inputs, *outputs.values()]
         buffers = self.unwrap_storage([x for x in values if isinstance(x, ir.IRNode)])
@@ -29,7 +35,7 @@ class Launch(ir.ExternKernel):
         V.graph.register_operation(self)
         self.mutation_outputs = [
             ir.MutationOutput(ir.NoneLayout(device=device), output, self)
-            for output in outputs.values()
+            for output in [*mutated, *outputs.values()]
             if output is not None
         ]
 
@@ -59,10 +65,11 @@ def register(op: KernelOp) -> None:
         examples = op.bind(torch.fx.map_arg(node.args, lambda x: x.meta["val"]))
         arguments = op.bind(args)
         inputs = [_realize(arguments[name], name in op.contiguous) for name in op.inputs]
-        outputs = {name: _allocate(x) for name, x in op.name_results(node.meta["val"]).items()}
-        Launch(op.backend(examples).__name__, op.launcher, inputs, outputs)
+        outputs = {name: _allocate(x) for name, x in op.name_results(node.meta.get("val")).items()}
+        mutated = [x for name, x in zip(op.inputs, inputs, strict=True) if name in op.mutated]
+        Launch(op.backend(examples).__name__, op.launcher, inputs, outputs, mutated)
         results = tuple(outputs.values())
-        return results if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else results or None
 
 
 def _realize(x: Any, contiguous: bool) -> Any:
