@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -117,6 +117,25 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
 
     implementations[None] = until_dynamo_is_imported
     return definition
+
+
+def decompose_in_place(overload: Any) -> None:
+    """Let a table of decompositions reach an op that mutates its arguments.
+
+    Tracing consults the table after functionalisation, which by then has wrapped such an op.
+    """
+
+    def rule(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from torch.fx.experimental import proxy_tensor
+
+        older_table = getattr(proxy_tensor, "CURRENT_DECOMPOSITION_TABLE", {})  # torch 2.11's
+        table = getattr(proxy_tensor.get_proxy_mode(), "decomposition_table", older_table)
+        if op not in table:
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            return table[op](*args, **kwargs)
+
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule)
 
 
 def mutated_arguments(schema: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._compat import define_op, mutated_arguments, schema_of
+from c128_inductor._compat import decompose_in_place, define_op, mutated_arguments, schema_of
 from c128_inductor.kernels import backends
 
 KERNEL_OPS: list["KernelOp"] = []
@@ -51,6 +51,8 @@ class KernelOp:
     def decomposition(self, formula: Callable[..., Any]) -> Callable[..., Any]:
         """Declare the op in standard ATen ops, with no loop. It gets the arguments by name."""
         self.formula = formula
+        if self.mutated:
+            decompose_in_place(self.overload)
         return formula
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
@@ -65,8 +67,9 @@ class KernelOp:
         return backends.launcher_module(*self.request(arguments))
 
     def name_results(self, results: Any) -> dict[str, Any]:
-        listed = [results] if len(self.outputs) == 1 else results or []
-        return dict(zip(self.outputs, listed, strict=True))
+        if len(self.outputs) < 2:
+            return dict.fromkeys(self.outputs, results)
+        return dict(zip(self.outputs, results, strict=True))
 
     def _run(self, *args: Any) -> Any:
         arguments = self.bind(args)
