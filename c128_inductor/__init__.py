@@ -6,6 +6,7 @@ from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, 
 from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._paged import compress_decode, compress_prefill, plan_decode, plan_prefill
 from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
 from c128_inductor._report import explain
 from c128_inductor._tensor_cache import tensor_cache
@@ -17,6 +18,8 @@ __all__ = [
     "Batch",
     "apply_rope",
     "compress",
+    "compress_decode",
+    "compress_prefill",
     "compressed_attention",
     "decompositions",
     "entry_offsets",
@@ -26,6 +29,8 @@ __all__ = [
     "indexer_loss",
     "mark_ragged",
     "nn",
+    "plan_decode",
+    "plan_prefill",
     "positions",
     "prepare_chunk_indices",
     "prepare_chunk_offsets",

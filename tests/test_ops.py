@@ -141,6 +141,10 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         f"attention_forward({attention}) -> (Tensor out, Tensor lse)",
         "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
         f"{attention}) -> (Tensor grad_q, Tensor grad_kv, Tensor? grad_entries, Tensor? grad_sink)",
+        "paged_prefill(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_c, "
+        "Tensor plan_w, Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
+        "paged_decode(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, "
+        "Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
     ]
     for text in released:
         old = torch._C.parse_schema(f"c128::{text}")

@@ -43,7 +43,7 @@ def prefill(
     groups = Groups(exists, last + 1, last + shift, buffer_len, *pages)
 
     kept = torch.minimum((closed + 1) * ratio - span, ends - pad).maximum(starts)
-    most = torch.sym_min(num_tokens, sequences * max(span - 1, pad))
+    most = min(num_tokens, sequences * max(span - 1, pad))
     exists, position, slot, shift = _enumerate(kept, ends, most, slots, shifts)
     writes = Writes(exists, position + shift, _location(slot, position, ring_size))
     return records.pack_prefill(groups, writes)
