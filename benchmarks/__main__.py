@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 
-from benchmarks import attention, compress, layer, peers, report, startup
+from benchmarks import attention, compress, layer, paged, peers, report, startup
 from benchmarks.measure import Case, Measurement, ceilings
 from benchmarks.workloads import CHANNELS, ON_GPU, RATIO
 from c128_inductor.kernels import nvcc
@@ -29,7 +29,13 @@ from c128_inductor.kernels.attention import cuda as attention_kernel
 from c128_inductor.kernels.compress import cuda as compress_kernel
 from c128_inductor.kernels.plan import cuda as plan_kernel
 
-PARTS = {"startup": startup, "compress": compress, "attention": attention, "layer": layer}
+PARTS = {
+    "startup": startup,
+    "compress": compress,
+    "attention": attention,
+    "layer": layer,
+    "paged": paged,
+}
 PACKAGES = (
     "torch", "triton", "apache-tvm-ffi", "transformers", "sglang", "sglang-kernel",
     "nvidia-cudnn-frontend",

@@ -15,10 +15,10 @@ from benchmarks.workloads import CHANNELS, ON_GPU, RATIO, STANDARD, lengths_of, 
 LAYERS = 20 if ON_GPU else 2
 
 # SGLang numbers a call's tokens in 16 bits.
-_MOST_TOKENS = 65536 - RATIO
+MOST_TOKENS = 65536 - RATIO
 
 _FORWARD_TARGETS = {torch.bfloat16: (1.1, 1.2, 1.25), torch.float32: (0.95, 0.95, 0.95)}
-_NAMES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
+NAMES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 Layer = tuple[Tensor, Tensor, Tensor]  # kv, score, ape
 
@@ -26,9 +26,9 @@ Layer = tuple[Tensor, Tensor, Tensor]  # kv, score, ape
 def cases() -> Iterator[Case]:
     for dtype, targets in _FORWARD_TARGETS.items():
         for workload, target in zip(STANDARD, targets, strict=True):
-            lengths = [min(length, _MOST_TOKENS) for length in lengths_of(workload)]
+            lengths = [min(length, MOST_TOKENS) for length in lengths_of(workload)]
             yield Case(
-                f"compress forward, {_NAMES[dtype]}",
+                f"compress forward, {NAMES[dtype]}",
                 workload,
                 partial(_forward, lengths, dtype),
                 "SGLang",
@@ -37,7 +37,7 @@ def cases() -> Iterator[Case]:
                 floor_us=floor_us(_forward_bytes(lengths, dtype)),
                 min_ratio=target,
             )
-    for dtype, name in _NAMES.items():
+    for dtype, name in NAMES.items():
         lengths = lengths_of("64k")
         floor = floor_us(2 * _forward_bytes(lengths, dtype))
         yield Case(

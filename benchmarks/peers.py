@@ -38,6 +38,28 @@ def _sglang() -> Any:
     return tvm_ffi.load_module(sglang_library())
 
 
+def sglang_compressor(launcher: str, ratio: int, dtype: torch.dtype) -> Callable[..., None]:
+    """Its "prefill" or "decode", of `(kv_buffer, kv_input, out, ape, *plans)`. Ratio 4 overlaps."""
+    return getattr(_sglang(), f"{launcher}_{ratio}_{str(dtype).removeprefix('torch.')}")
+
+
+def sglang_plans(
+    seq_lens: Tensor, extend_lens: Tensor | None, slots: Tensor, ratio: int, ring_size: int
+) -> list[Tensor]:
+    """From its own planners, with a ring for each slot. With no `extend_lens` it is a decode."""
+    unread_maps = slots.new_zeros(1, 1, dtype=torch.int32), slots.new_zeros(1)
+    ring = ratio, ring_size, ring_size, ratio == 4
+    if extend_lens is None:
+        plans = [_sglang().plan_decode(slots, *unread_maps, seq_lens, *ring)]
+    else:
+        tokens = int(extend_lens.sum())
+        pinned = torch.empty(24 * tokens, dtype=torch.uint8, pin_memory=True)
+        lengths = seq_lens.cpu(), extend_lens.cpu()
+        plans = _sglang().plan_prefill(slots, *unread_maps, *lengths, pinned, tokens, *ring, False)
+    torch.cuda.synchronize()  # its kernels read a plan before they await the kernel before them
+    return [torch.from_dlpack(plan) for plan in plans]
+
+
 def sglang_compress(lengths: list[int], dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
     """From `[N, 2D]` rows of kv and score, and ape, to entries.
 
@@ -50,7 +72,7 @@ def sglang_compress(lengths: list[int], dtype: torch.dtype) -> Callable[[Tensor,
     groups = torch.tensor(records, dtype=torch.int32, device=DEVICE).view(torch.uint8)
     no_tails = groups.new_empty(0, 8)
     cache = groups.new_zeros(len(lengths), RATIO, 2 * CHANNELS, dtype=dtype)
-    kernel = getattr(_sglang(), f"compress_{str(dtype).removeprefix('torch.')}")
+    kernel = sglang_compressor("prefill", RATIO, dtype)
 
     def compress(projection: Tensor, ape: Tensor) -> Tensor:
         entries = ape.new_empty(len(records), CHANNELS)

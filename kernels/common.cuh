@@ -133,6 +133,11 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+// Starts a cache line on its way to L2, which is safe before await_earlier_kernels() too.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Lets a following kernel that starts early take its place on the SMs. It still awaits our end.
 __device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

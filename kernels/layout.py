@@ -1,5 +1,8 @@
 """Gives a GPU kernel the memory layout that it reads, copying only what lacks it."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -16,6 +19,24 @@ def aligned_rows(matrix: Tensor) -> Tensor:
 def dense(x: Tensor) -> Tensor:
     """A tensor that is contiguous and aligned."""
     return _kept_if(x.is_contiguous(), x)
+
+
+def regular_rows(x: Tensor) -> Tensor:
+    """A tensor that is dense, or whose aligned rows lie multiples of 16 elements apart.
+
+    Triton then compiles one kernel for all strides, so they do not change the order of its sums.
+    """
+    *strides, channel_stride = x.stride()
+    apart = channel_stride == 1 and not any(n % 16 for n in (*strides, x.shape[-1]))
+    return _kept_if(apart or x.is_contiguous(), x)
+
+
+@contextlib.contextmanager
+def updated(x: Tensor) -> Iterator[Tensor]:
+    """`regular_rows(x)` for a kernel to write to. A copy is copied back."""
+    yield (rows := regular_rows(x))
+    if rows is not x:
+        x.copy_(rows)
 
 
 def _kept_if(strides_fit: bool, x: Tensor) -> Tensor:

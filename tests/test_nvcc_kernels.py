@@ -6,6 +6,7 @@ import torch
 from c128_inductor.kernels import nvcc
 from c128_inductor.kernels.attention import cuda as attention
 from c128_inductor.kernels.compress import cuda as compress
+from c128_inductor.kernels.paged import cuda as paged
 from c128_inductor.kernels.plan import cuda as plan
 
 pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
@@ -50,6 +51,21 @@ def test_the_planner_builds(arch):
 def test_the_compressor_builds(arch, ratio, dtype, ape_dtype, out_dtype):
     defines = compress.defines(ratio, dtype, ape_dtype, out_dtype)
     assert_builds(compress, arch, ["forward", "backward"], **defines)
+
+
+@pytest.mark.parametrize(
+    ("arch", "ratio", "overlap", "buffer_dtype", "dtype", "out_dtype"),
+    first_fast(
+        (nvcc.HOPPER, 128, False, BF16, BF16, BF16),
+        (nvcc.HOPPER, 128, False, FP32, FP32, FP32),
+        (nvcc.HOPPER, 4, True, FP32, BF16, FP16),
+        (nvcc.HOPPER, 37, False, FP16, FP32, BF16),
+        (AMPERE, 128, True, FP16, FP16, FP32),
+    ),
+)
+def test_the_paged_compressor_builds(arch, ratio, overlap, buffer_dtype, dtype, out_dtype):
+    defines = paged.defines(ratio, overlap, buffer_dtype, dtype, FP32, out_dtype)
+    assert_builds(paged, arch, ["prefill", "decode"], **defines)
 
 
 @pytest.mark.parametrize(

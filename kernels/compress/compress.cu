@@ -15,29 +15,16 @@ constexpr int kRatio = RATIO;
 
 using Tile = Tiling<Input, kRatio>;
 
-// Threads on an SM, which also set the registers that each may use. A strip of fp32 has half the
-// elements, and the backward holds a second group and the sums of grad_ape.
-constexpr int kForwardThreads = sizeof(Input) == 4 ? 1024 : 512;
+// Threads on an SM. The backward holds a second group and the sums of grad_ape in its registers.
+constexpr int kForwardThreads = Tile::kThreadsPerSm;
 constexpr int kBackwardThreads = 256;
 
-// With 16 bits there is twice the arithmetic for each byte, so the forward's blocks stay, and fetch
-// a group ahead. In fp32 a block for each group is 4% faster.
-constexpr bool kFetchesAhead = sizeof(Input) == 2 && Tile::kInRegisters;
+constexpr bool kFetchesAhead = Tile::kFetchesAhead;
 
 constexpr int kNoGroup = -1;
 
-// Rows at any stride that is a multiple of 16 bytes.
 template <class T>
-struct Matrix {
-  T* first;
-  int64_t rows, stride;
-
-  explicit Matrix(const Tensor& tensor)
-      : first(data<T>(tensor)), rows(tensor.size(0)), stride(tensor.stride(0)) {}
-
-  __device__ T* row(int64_t index) const { return first + index * stride; }
-  __device__ T* slice(int64_t index) const { return row(index) + blockIdx.x * Tile::kChannels; }
-};
+using Matrix = SlicedMatrix<Tile, T>;
 
 struct Inputs {
   Matrix<const Input> kv, score;
@@ -86,7 +73,7 @@ struct Inputs {
   __device__ __forceinline__ void prefetch_table() const {
     const int sequence = threadIdx.x * 6;  // about a cache line apart
     if (blockIdx.y == 0 && threadIdx.x < 32 && sequence < table.size) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(table.rows + sequence));
+      prefetch_line(table.rows + sequence);
     }
   }
 };

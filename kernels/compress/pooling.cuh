@@ -88,6 +88,11 @@ struct Tiling {
   static constexpr int kStripRows = ceil_div(kRatio, kRowLanes);
   // Longer strips would spill. They stay in memory, and are read through the cache at each use.
   static constexpr bool kInRegisters = kStripRows <= 8;
+  // This sets the registers that a thread may use. A strip of fp32 has half the elements.
+  static constexpr int kThreadsPerSm = sizeof(Input) == 4 ? 1024 : 512;
+  // With 16 bits there is twice the arithmetic for each byte, so blocks stay on their SM, and fetch
+  // a group ahead. In fp32 a block for each group is 4% faster.
+  static constexpr bool kFetchesAhead = sizeof(Input) == 2 && kInRegisters;
 
   static __device__ int row_lane() { return threadIdx.x / kChannelLanes; }
   static __device__ int channel() { return threadIdx.x % kChannelLanes * kWidth; }  // in the slice
@@ -100,6 +105,19 @@ struct Tiling {
       if (kRatio % kRowLanes == 0 || row_lane() + i * kRowLanes < kRatio) visit(i);
     }
   }
+};
+
+// Rows at any stride that is a multiple of 16 bytes. Block x has slice x of each.
+template <class Tile, class T>
+struct SlicedMatrix {
+  T* first;
+  int64_t rows, stride;
+
+  explicit SlicedMatrix(const Tensor& tensor)
+      : first(data<T>(tensor)), rows(tensor.size(0)), stride(tensor.stride(0)) {}
+
+  __device__ T* row(int64_t index) const { return first + index * stride; }
+  __device__ T* slice(int64_t index) const { return row(index) + blockIdx.x * Tile::kChannels; }
 };
 
 // A thread's part of a group's rows in one tensor.

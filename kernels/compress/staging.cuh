@@ -20,9 +20,7 @@ class StagedStrip {
     own_ = __shfl_sync(kWholeWarp, address, threadIdx.x % 32) + offset;
   }
 
-  // A copy is 16 bytes, so threads whose rows are narrower take turns to fetch for each other.
   __device__ __forceinline__ void fetch(const T* slice, int64_t row_stride) const {
-    constexpr int kSharers = 16 / sizeof(Row);
     const int turn = threadIdx.x % kSharers, first_row = Tile::row_lane() + turn * Tile::kRowLanes;
     const T* source = slice + first_row * row_stride + Tile::channel() - turn * kWidth;
     const unsigned target = own_ + turn * (kRowBytes - sizeof(Row));
@@ -31,6 +29,20 @@ class StagedStrip {
       const bool all_exist = (i + kSharers) * Tile::kRowLanes <= Tile::kRows;
       if (all_exist || first_row + i * Tile::kRowLanes < Tile::kRows) {
         copy(target + i * kRowBytes, source + i * Tile::kRowLanes * row_stride);
+      }
+    }
+  }
+
+  // For rows that lie apart: fetches row j of the group from `slice_of(j)`, if `is_wanted(j)`.
+  template <class IsWanted, class SliceOf>
+  __device__ __forceinline__ void gather(IsWanted is_wanted, SliceOf slice_of) const {
+    const int turn = threadIdx.x % kSharers;
+#pragma unroll
+    for (int first = 0; first < Tile::kStripRows; first += kSharers) {
+      const int i = first + turn, j = Tile::row_lane() + i * Tile::kRowLanes;
+      if (j < Tile::kRows && is_wanted(j)) {
+        const unsigned target = own_ + i * kRowBytes - turn * sizeof(Row);
+        copy(target, slice_of(j) + (Tile::channel() - turn * kWidth));
       }
     }
   }
@@ -48,6 +60,9 @@ class StagedStrip {
   }
 
  private:
+  // A copy is 16 bytes, so threads whose rows are narrower take turns to fetch for each other.
+  static constexpr int kSharers = 16 / sizeof(Row);
+
   __device__ static void copy(unsigned target, const T* source) {
 #if __CUDA_ARCH__ >= 800
     asm volatile(
