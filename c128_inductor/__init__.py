@@ -2,10 +2,12 @@
 
 from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
 from c128_inductor._batch import Batch, mark_ragged
+from c128_inductor._cache.model import Cache
 from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
 from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._paged import compress_decode, compress_prefill, plan_decode, plan_prefill
 from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
 from c128_inductor._report import explain
 from c128_inductor._tensor_cache import tensor_cache
@@ -15,8 +17,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "Cache",
     "apply_rope",
     "compress",
+    "compress_decode",
+    "compress_prefill",
     "compressed_attention",
     "decompositions",
     "entry_offsets",
@@ -26,6 +31,8 @@ __all__ = [
     "indexer_loss",
     "mark_ragged",
     "nn",
+    "plan_decode",
+    "plan_prefill",
     "positions",
     "prepare_chunk_indices",
     "prepare_chunk_offsets",

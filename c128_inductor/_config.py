@@ -62,6 +62,10 @@ class AttentionConfig:
         return None if self.layer_type == SLIDING else self.compress_rates.get(self.layer_type)
 
     @property
+    def _is_sparse(self) -> bool:
+        return self.layer_type == SPARSE
+
+    @property
     def _rope(self) -> dict[str, Any]:
         """This layer's rotary parameters, flat and complete."""
         sliding = self.layer_type == SLIDING

@@ -165,7 +165,8 @@ def form_of(
 
 
 def entry_offsets_of(batch: Batch, ratio: int) -> Tensor:
-    counts = Sequences(*batch._table(ratio).unbind(1)).length // ratio
+    sequences = Sequences(*batch._table(ratio).unbind(1))
+    counts = (sequences.position % ratio + sequences.length) // ratio
     counts = F.pad(counts, (1, 0)).narrow(0, 0, batch.offsets.shape[0])  # less any spare sequences
     return counts.cumsum(0, dtype=batch.offsets.dtype)
 

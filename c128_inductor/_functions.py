@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._batch import Batch
+from c128_inductor._cache.layer import LayerCache, check_cache
 from c128_inductor._checks import (
     FLOATS,
     INDICES,
@@ -34,6 +35,7 @@ def compress(
     offsets: Tensor | Batch | None = None,
     overlap: bool = False,
     out_dtype: torch.dtype | None = None,
+    cache: LayerCache | None = None,
 ) -> Tensor:
     """Pool each whole group of R tokens into an entry, channel by channel.
 
@@ -46,6 +48,8 @@ def compress(
         overlap: the inputs are 2D wide, and an entry pools 2R rows: the first D channels of the
             group before its own, and the last D of its own.
         out_dtype: by default that of `kv`.
+        cache: `cache[layer]`, beside a batch from `Cache.extend`. The result is then the entries
+            that the new tokens close, in order, and zeros. It has no gradient.
 
     Returns:
         Packed: every sequence's entries in order, then zeros, `N // R + 2` rows in all.
@@ -64,12 +68,15 @@ def compress(
             f"out_dtype must be float16, bfloat16, float32 or the dtype of kv, got {out_dtype}",
         )
 
+    check_cache(offsets, cache)
     form = form_of("kv", kv, ["D"], offsets, ratio)
     kv = form.pack("kv", kv, "D")
     score = form.pack("score", score, kv.shape[1])
     check_shape("ape", ape, ["R", kv.shape[1]])
     if overlap and not holds(kv.shape[1] % 2 == 0):
         fail(ValueError, f"kv must have an even width for overlap, got {spell(kv.shape[1])}")
+    if cache is not None:
+        return cache._compress(form.batch, kv, score, ape, bool(overlap), out_dtype)
     table, rows = form.batch._table(ratio), form.entry_rows(ratio)
     dtype_name = str(out_dtype).removeprefix("torch.")
     entries = torch.ops.c128.compress_forward(
@@ -92,6 +99,7 @@ def compressed_attention(
     rope: tuple[Tensor, Tensor] | None = None,
     indices: Tensor | None = None,
     return_lse: bool = False,
+    cache: LayerCache | None = None,
 ) -> Any:
     """Attend, in one softmax, to the last `window` tokens and to every completed entry.
 
@@ -111,6 +119,8 @@ def compressed_attention(
         indices: `[N, K]`: see only these entries, numbered within the sequence and each listed
             once. -1 is none, and so is an entry that the token cannot see yet.
         return_lse: also return the log of the softmax's denominator, `[N, H]` in fp32.
+        cache: `cache[layer]`, beside a batch from `Cache.extend`. `kv` and `entries` are then the
+            new ones, which it stores. The results have no gradient.
 
     Returns:
         The output `[N, H, D]`, or `(output, lse)`. Padding rows are zero.
@@ -124,6 +134,7 @@ def compressed_attention(
         fail(ValueError, "ratio must be given with entries, got None")
     ratio = None if entries is None else ratio
 
+    check_cache(offsets, cache)
     form = form_of("q", q, ["H", "D"], offsets, ratio)
     q = form.pack("q", q, "H", "D")
     heads, channels = q.shape[1:]
@@ -141,21 +152,22 @@ def compressed_attention(
         check_shape("sink", sink, [heads])
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
 
-    out, lse = torch.ops.c128.attention_forward(
-        q,
-        kv,
-        entries,
-        form.batch._table(ratio),
-        sink,
-        cos,
-        sin,
-        1 if ratio is None else ratio,
-        min(window, MAX_ROWS),
-        scale,
-        q_norm_eps,
-        indices,
-        backends.forced_backend,
-    )
+    call = {
+        "sink": sink,
+        "cos": cos,
+        "sin": sin,
+        "ratio": 1 if ratio is None else ratio,
+        "window": min(window, MAX_ROWS),
+        "scale": scale,
+        "q_norm_eps": q_norm_eps,
+        "indices": indices,
+        "backend": backends.forced_backend,
+    }
+    if cache is not None:
+        out, lse = cache._attend(form.batch, q, kv, entries, **call)
+    else:
+        table = form.batch._table(ratio)
+        out, lse = torch.ops.c128.attention_forward(q, kv, entries, table, *call.values())
     return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
 
 

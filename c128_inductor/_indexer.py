@@ -5,7 +5,10 @@ from torch import Tensor
 
 from c128_inductor import _indexer_ops  # noqa: F401 (registers the ops)
 from c128_inductor._batch import Batch
+from c128_inductor._cache.layer import LayerCache, check_cache
+from c128_inductor._cache.step import Step
 from c128_inductor._checks import FLOATS, INDICES, check_int, check_tensor
+from c128_inductor._compat import fail
 from c128_inductor._forms import Form, form_of
 from c128_inductor._functions import query_options
 from c128_inductor.kernels import backends
@@ -19,6 +22,7 @@ def index_topk(
     *,
     ratio: int,
     offsets: Tensor | Batch | None = None,
+    cache: LayerCache | None = None,
 ) -> Tensor:
     """The `k` visible entries of each token with the highest scores.
 
@@ -29,14 +33,19 @@ def index_topk(
         index_keys: `D_i` wide, and laid out as `compress` returns entries.
         weights: `[N, H_i]`.
         offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        cache: `cache[layer].indexer`, beside a batch from `Cache.extend`. `index_keys` is then the
+            new ones, which it stores.
 
     Returns:
         `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
         A tie goes to the lower number.
     """
     check_int("k", k, 1)
+    check_cache(offsets, cache)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
     inputs = [x.detach() for x in inputs]
+    if cache is not None:
+        return cache._select(form.batch, *inputs, ratio=ratio, k=k)
     table = form.batch._table(ratio)
     return form.unpack(torch.ops.c128.topk(*inputs, table, None, ratio, k, backends.forced_backend))
 
@@ -69,6 +78,8 @@ def indexer_loss(
     Returns:
         `[N]` in fp32, or fp64 for fp64. It is zero for padding and for a token with no entries.
     """
+    if isinstance(offsets, Step):
+        fail(ValueError, "the indexer's loss takes no batch of a cache, which has no gradients")
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
     check_tensor("indices", indices, INDICES, index_q.device)
     check_tensor("q", q, FLOATS, index_q.device)

@@ -32,7 +32,7 @@ def topk(q: Tensor, k: int, **_: Any) -> Tensor:
 def _(
     q: Tensor, keys: Tensor, weights: Tensor, table: Tensor, ratio: int, k: int, **rest: Any
 ) -> Tensor:
-    keys = selection.entry_keys(keys, rest["pages"], table, ratio)
+    keys = selection.entry_keys(keys, rest["pages"], table, ratio, q.dtype)
     visible = Visible.of(table, ratio, slice(0, q.shape[0]))
     return selection.formula(q, keys, weights, visible, k).contiguous()
 

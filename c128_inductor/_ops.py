@@ -14,13 +14,15 @@ from c128_inductor._kernel_op import differentiate, empty_gradients, kernel_op
 from c128_inductor.kernels import table as tables
 from c128_inductor.kernels.attention import torch as attention
 from c128_inductor.kernels.compress import torch as pooling
+from c128_inductor.kernels.decode import torch as decoding
 from c128_inductor.kernels.formulas import arithmetic_dtype
 from c128_inductor.kernels.plan import torch as planning
 
-_ATTENTION_INPUTS = (
-    "Tensor q, Tensor kv, Tensor? entries, Tensor table, Tensor? sink, Tensor? cos, Tensor? sin, "
-    "int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, str? backend=None"
+_ATTENTION_OPTIONS = (
+    "Tensor? sink, Tensor? cos, Tensor? sin, int ratio, int window, float scale, "
+    "float? q_norm_eps, Tensor? indices, str? backend=None"
 )
+_ATTENTION_INPUTS = f"Tensor q, Tensor kv, Tensor? entries, Tensor table, {_ATTENTION_OPTIONS}"
 
 
 @kernel_op(
@@ -81,7 +83,7 @@ def attention_forward(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
 
 
 @attention_forward.decomposition
-def _(backend: str | None, **inputs: Any) -> tuple[Tensor, Tensor]:
+def _attend(backend: str | None, **inputs: Any) -> tuple[Tensor, Tensor]:
     call = attention.Attention(**inputs)
     if call.entries is not None:
         tables.require_entry_rows(call.table, call.ratio, call.entries.shape[0])
@@ -99,6 +101,23 @@ def attention_backward(
     q: Tensor, kv: Tensor, entries: Tensor | None, sink: Tensor | None, **_: Any
 ) -> tuple[Any, ...]:
     return empty_gradients(q, kv, entries, sink)
+
+
+@kernel_op(
+    "decode",
+    "(Tensor q, Tensor window_pool, Tensor? entry_pool, Tensor table, Tensor? pages, int ring, "
+    f"{_ATTENTION_OPTIONS}) -> (Tensor out, Tensor lse)",
+    contiguous=["q"],
+)
+def decode(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    return attention_forward.allocate(q)
+
+
+@decode.decomposition
+def _(**inputs: Any) -> tuple[Tensor, Tensor]:
+    paged = [inputs.pop(name) for name in ("window_pool", "entry_pool", "table", "pages", "ring")]
+    kv, entries, table = decoding.unpaged(inputs["q"], *paged, window=inputs["window"])
+    return _attend(kv=kv, entries=entries, table=table, **inputs)
 
 
 @torch.library.custom_op("c128::require", mutates_args=())

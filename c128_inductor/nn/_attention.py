@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from c128_inductor._batch import Batch
+from c128_inductor._cache.layer import LayerCache, check_cache
+from c128_inductor._cache.model import Cache
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
 from c128_inductor._compat import fail
-from c128_inductor._config import SPARSE, AttentionConfig
+from c128_inductor._config import AttentionConfig
 from c128_inductor._forms import form_of
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
@@ -38,7 +40,7 @@ class CompressedAttention(nn.Module):
         self.o_a_proj = GroupedLinear(width // config.o_groups, config.o_lora_rank, config.o_groups)
         self.o_b_proj = nn.Linear(config.o_groups * config.o_lora_rank, hidden, bias=False)
         self.compressor: Any = None if ratio is None else Compressor(config, ratio, config.head_dim)
-        if ratio is not None and config.layer_type == SPARSE:
+        if ratio is not None and config._is_sparse:
             self.compressor.indexer = Indexer(config, ratio)
         self.rotary_emb = RotaryEmbedding(config)
 
@@ -66,6 +68,10 @@ class CompressedAttention(nn.Module):
         layer.training = attention.training
         return layer
 
+    @property
+    def cache_config(self) -> AttentionConfig:
+        return self.config
+
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.sinks)
 
@@ -74,12 +80,14 @@ class CompressedAttention(nn.Module):
         x: Tensor,
         offsets: Tensor | Batch | None = None,
         *,
+        cache: Cache | LayerCache | None = None,
         indices: Tensor | None = None,
         return_indices: bool = False,
         return_indexer_loss: bool = False,
     ) -> Any:
         """`x` is `[N, hidden]` beside `offsets`, jagged `[B, j, hidden]` or `[B, T, hidden]`.
 
+        With a `cache`, `offsets` is what its `extend` returned, and there are no gradients.
         A sparse layer attends to `indices` `[N, K]` if they are given, and else to its indexer's
         choice. The result is `y`, or a tuple of `y`, the indices and the indexer's loss `[N]`, of
         which the last two are there as asked for.
@@ -87,8 +95,10 @@ class CompressedAttention(nn.Module):
         config = self.config
         check_tensor("x", x, FLOATS)
         asks_for_indexer = indices is not None or return_indices or return_indexer_loss
-        if asks_for_indexer and config.layer_type != SPARSE:
+        if asks_for_indexer and not config._is_sparse:
             fail(ValueError, f"only a sparse layer has indices, and this is {config.layer_type}")
+        part = cache[self] if isinstance(cache, Cache) else cache
+        check_cache(offsets, part)
         form = form_of("x", x, [config.hidden_size], offsets, config._ratio)
         batch = form.batch
         positions, live = batch._locate()
@@ -101,40 +111,55 @@ class CompressedAttention(nn.Module):
         kv = apply_rope(self.kv_norm(self.kv_proj(x)), cos, sin).to(q.dtype)
         entries: Any = None
         if self.compressor is not None:
-            entries = self._entries(self.compressor, x, batch).to(q.dtype)
+            entries = self._entries(self.compressor, x, batch, part).to(q.dtype)
 
         common: dict[str, Any] = {"offsets": batch, "ratio": config._ratio}
         if indices is not None:
             check_tensor("indices", indices, INDICES, x.device)
             indices = form.pack("indices", indices, "K")
-        if config.layer_type == SPARSE and (indices is None or return_indexer_loss):
-            indexer = self._indexer_inputs(x.detach(), latent.detach(), cos, sin, batch)
-            if indices is None:
-                indices = index_topk(*indexer, config.index_topk, **common)
+        selects = indices is None or part is not None  # which is how a cache gets the new keys
+        if config._is_sparse and (selects or return_indexer_loss):
+            of_indexer = None if part is None else part.indexer
+            indexer = self._indexer_inputs(x.detach(), latent.detach(), cos, sin, batch, of_indexer)
+            if selects:
+                best = index_topk(*indexer, config.index_topk, cache=of_indexer, **common)
+                indices = best if indices is None else indices
 
         common |= {"q_norm_eps": config.rms_norm_eps, "rope": (cos, sin)}
-        options = {"window": config.sliding_window, "sink": self.sinks, "indices": indices}
+        options = {
+            "window": config.sliding_window,
+            "sink": self.sinks,
+            "indices": indices,
+            "cache": part,
+        }
         out, lse = compressed_attention(q, kv, entries, return_lse=True, **options, **common)
         groups = out.flatten(1).unflatten(1, (config.o_groups, -1))
-        results = [self.o_b_proj(self.o_a_proj(groups).flatten(1)).where(live[:, None], 0)]
+        y = self.o_b_proj(self.o_a_proj(groups).flatten(1)).where(live[:, None], 0)
+        results = [y if part is None else y.detach()]
         if indices is not None and return_indices:
             results.append(indices)
         if indices is not None and return_indexer_loss:
             results.append(indexer_loss(*indexer, indices, q, entries, lse, **common))
         return tuple(map(form.unpack, results)) if len(results) > 1 else form.unpack(results[0])
 
-    def _entries(self, compressor: Any, x: Tensor, batch: Batch) -> Tensor:
+    def _entries(self, compressor: Any, x: Tensor, batch: Batch, part: LayerCache | None) -> Tensor:
         inputs = compressor.kv_proj(x), compressor.gate_proj(x), compressor.position_bias
-        entries = compress(*inputs, offsets=batch, overlap=self.config.layer_type == SPARSE)
+        entries = compress(*inputs, offsets=batch, overlap=self.config._is_sparse, cache=part)
         cos, sin = self.rotary_emb(batch._entry_positions(compressor.position_bias.shape[0]))
         return apply_rope(compressor.kv_norm(entries), cos, sin)
 
     def _indexer_inputs(
-        self, x: Tensor, latent: Tensor, cos: Tensor, sin: Tensor, batch: Batch
+        self,
+        x: Tensor,
+        latent: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        batch: Batch,
+        part: LayerCache | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, channels = self.config.index_n_heads, self.config.index_head_dim
         indexer = self.compressor.indexer
         q = indexer.q_b_proj(latent).unflatten(1, (heads, channels))
-        keys = self._entries(indexer, x, batch).to(q.dtype)
+        keys = self._entries(indexer, x, batch, part).to(q.dtype)
         weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
         return apply_rope(q, cos.unsqueeze(1), sin.unsqueeze(1)), keys, weights

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from c128_inductor._config import SPARSE, AttentionConfig
+from c128_inductor._config import AttentionConfig
 from c128_inductor._forms import Jagged
 from c128_inductor.kernels.formulas import widen
 
@@ -44,7 +44,7 @@ class Compressor(nn.Module):
 
     def __init__(self, config: AttentionConfig, ratio: int, channels: int) -> None:
         super().__init__()
-        width = 2 * channels if config.layer_type == SPARSE else channels
+        width = 2 * channels if config._is_sparse else channels
         self.kv_proj = nn.Linear(config.hidden_size, width, bias=False)
         self.gate_proj = nn.Linear(config.hidden_size, width, bias=False)
         self.position_bias = nn.Parameter(torch.zeros(ratio, width))

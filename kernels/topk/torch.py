@@ -1,7 +1,7 @@
 """The indexer's selection in plain PyTorch.
 
 q         [N, H, D]
-keys      [E, D]       q's dtype, laid out as entries; beside `pages`, a pool [P, 64, D]
+keys      [E, D]       q's dtype, laid out as entries; beside `pages`, a pool [P, 64, D] of any float
 weights   [N, H]       any floating dtype
 pages     [E / 64]     int32: the page of the pool that holds each 64 entry rows; or None
 indices   [N, k]       int32: the best k in ascending order, then -1
@@ -21,10 +21,12 @@ def declines(q: Tensor, *inputs: object) -> str | None:
     return None
 
 
-def entry_keys(keys: Tensor, pages: Tensor | None, table: Tensor, ratio: int) -> Tensor:
+def entry_keys(
+    keys: Tensor, pages: Tensor | None, table: Tensor, ratio: int, dtype: torch.dtype
+) -> Tensor:
     keys = keys if pages is None else keys[pages].flatten(0, 1)
     require_entry_rows(table, ratio, keys.shape[0], "index_keys")
-    return widen(keys)
+    return widen(keys.to(dtype))
 
 
 def formula(q: Tensor, keys: Tensor, weights: Tensor, visible: Visible, k: int) -> Tensor:
@@ -52,7 +54,7 @@ def forward(
     *,
     indices: Tensor,
 ) -> None:
-    keys = entry_keys(keys, pages, table, ratio)
+    keys = entry_keys(keys, pages, table, ratio, q.dtype)
     with torch.autocast(q.device.type, enabled=False):
         for rows in blocks(len(q), max(q.shape[1] * len(keys), k), q.device):
             indices[rows] = formula(q[rows], keys, weights[rows], Visible.of(table, ratio, rows), k)

@@ -1,0 +1,166 @@
+"""One layer's memory in a cache, and what the functions do with it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from c128_inductor import _indexer_ops, _ops  # noqa: F401 (registers the ops)
+from c128_inductor._cache.books import Books
+from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream
+from c128_inductor._checks import check_shape
+from c128_inductor._compat import fail, spell
+from c128_inductor._config import AttentionConfig
+from c128_inductor._paged import compress_prefill
+from c128_inductor.kernels import backends, pages
+from c128_inductor.kernels.paged.records import MAX_TOKENS
+
+
+class LayerCache(nn.Module):
+    """`cache[layer]`, for the `cache` argument of the functions.
+
+    Attributes:
+        window: the pool of the sequences' last keys; None for an indexer.
+        entries: the pool of their entries; None for a sliding layer.
+        groups: the compressor's `kv_buffer`, likewise.
+        indexer: the same for a sparse layer's indexer, or None.
+    """
+
+    window: Any
+    entries: Any
+    groups: Any
+
+    def __init__(
+        self,
+        config: AttentionConfig,
+        books: Books,
+        rings: Rings,
+        like: Tensor,
+        dtype: torch.dtype,
+        is_indexer: bool = False,
+    ) -> None:
+        super().__init__()
+        self._channels = config.index_head_dim if is_indexer else config.head_dim
+        self._ratio, self._overlap = config._ratio, config._is_sparse
+        self._window, self._ring = rings.window, rings.key_rows
+        self._sizes = rings.sizes(books)
+
+        window = entries = groups = None
+        if not is_indexer:
+            count = 1 + books.max_sequences * rings.key_rows // pages.PAGE_ROWS
+            window = pages.empty(count, self._channels, dtype, like.device)
+        if (ratio := self._ratio) is not None:
+            entries = pages.empty(books.pools[ratio].size, self._channels, dtype, like.device)
+            count = books.max_sequences * rings.group_rows(ratio) // ratio
+            groups = like.new_zeros(count, ratio, self._channels * (4 if self._overlap else 2))
+        self.register_buffer("window", window)
+        self.register_buffer("entries", entries)
+        self.register_buffer("groups", groups)
+        has_indexer = config._is_sparse and not is_indexer
+        self.indexer = (
+            LayerCache(config, books, rings, like, like.dtype, True) if has_indexer else None
+        )
+
+    def _compress(
+        self,
+        step: Any,
+        kv: Tensor,
+        score: Tensor,
+        ape: Tensor,
+        overlap: bool,
+        out_dtype: torch.dtype,
+    ) -> Tensor:
+        self._check(ratio=ape.shape[0], channels=kv.shape[1] // (1 + overlap), overlap=overlap)
+        rows, plans = torch.cat([kv, score], dim=1).detach(), step._stream(self._ratio).plans
+        pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
+        options: dict[str, Any] = {"overlap": overlap, "out_dtype": out_dtype}
+        entries = [
+            compress_prefill(self.groups, piece, ape.detach(), plan_c, plan_w, **options)
+            for piece, (plan_c, plan_w) in zip(pieces, plans, strict=True)
+        ]
+        return torch.cat(entries) if len(entries) > 1 else entries[0]
+
+    def _select(
+        self, step: Any, q: Tensor, keys: Tensor, weights: Tensor, ratio: int, k: int
+    ) -> Tensor:
+        if self.window is not None:
+            fail(ValueError, "cache must be an indexer's: pass cache[layer].indexer")
+        self._check(ratio=ratio, channels=q.shape[2])
+        whole = self._store_entries(step, "index_keys", keys).whole
+        return torch.ops.c128.topk(
+            q, self.entries, weights, whole.table, whole.pages, ratio, k, backends.forced_backend
+        )
+
+    def _attend(
+        self, step: Any, q: Tensor, kv: Tensor, entries: Tensor | None, **call: Any
+    ) -> tuple[Tensor, Tensor]:
+        """`call` holds the attention op's arguments after the table."""
+        if self.window is None:
+            fail(ValueError, "cache must be a layer's, got an indexer's")
+        self._check(ratio=None if entries is None else call["ratio"], channels=q.shape[2])
+        if call["window"] > self._window:
+            fail(
+                ValueError,
+                f"window must be at most the cache's {self._window}, got {spell(call['window'])}",
+            )
+        q, kv = q.detach(), kv.detach()
+        call["sink"] = None if call["sink"] is None else call["sink"].detach()
+        stream = (
+            step._stream(None) if entries is None else self._store_entries(step, "entries", entries)
+        )
+        if step._mixed is None or stream.short is None or stream.long is None:
+            pages.write(self.window, step._key_rows, kv)
+            return self._decode(q, stream.whole, call)
+
+        out, lse = self._prefill(q, kv, stream.long, step._mixed, call)
+        pages.write(self.window, step._key_rows, kv)  # over the keys that `_prefill` read
+        rows = step._mixed.short_rows
+        call |= {
+            name: call[name][rows] for name in ("cos", "sin", "indices") if call[name] is not None
+        }
+        short_out, short_lse = self._decode(q[rows], stream.short, call)
+        # Each kernel gives zeros for the other's rows, and for the spare ones.
+        return out.index_add_(0, rows, short_out), lse.index_add_(0, rows, short_lse)
+
+    def _decode(self, q: Tensor, part: Part, call: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        listed = None if self.entries is None else part.pages
+        return torch.ops.c128.decode(
+            q, self.window, self.entries, part.table, listed, self._ring, **call
+        )
+
+    def _prefill(
+        self, q: Tensor, kv: Tensor, part: Part, mixed: Mixed, call: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        earlier = pages.read(self.window, mixed.earlier_rows, self._channels, q.dtype)
+        kv = torch.cat([earlier, pages.as_stored(self.window, kv)])[mixed.order]
+        entries = None
+        if self.entries is not None:
+            entries = pages.read(self.entries, pages.rows_of(part.pages), self._channels, q.dtype)
+        return torch.ops.c128.attention_forward(q, kv, entries, part.table, **call)
+
+    def _store_entries(self, step: Any, name: str, entries: Tensor) -> Stream:
+        stream = step._stream(self._ratio)
+        hint = ", as compress returns them for this batch"
+        check_shape(name, entries, [stream.entry_rows.shape[0], self._channels], hint)
+        pages.write(self.entries, stream.entry_rows, entries.detach())
+        return stream
+
+    def _check(self, **given: Any) -> None:
+        own = {"ratio": self._ratio, "channels": self._channels, "overlap": self._overlap}
+        for name, value in given.items():
+            if value != own[name]:
+                got = "None" if value is None else spell(value)
+                fail(ValueError, f"this cache was made for {name}={own[name]}, got {got}")
+
+
+def check_cache(batch: object, cache: object) -> None:
+    """A cache and its batch come together or not at all."""
+    if cache is None:
+        if isinstance(batch, Step):
+            fail(ValueError, "cache must be given with a batch from Cache.extend, got None")
+    elif not isinstance(cache, LayerCache):
+        fail(TypeError, f"cache must be one layer's, cache[layer], got {type(cache).__name__}")
+    elif not isinstance(batch, Step):
+        fail(TypeError, "offsets must be the batch that Cache.extend returned, beside a cache")
+    elif batch._sizes != cache._sizes:
+        fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")
