@@ -68,6 +68,12 @@ def mark_any_rows(x: Tensor) -> None:
     mark_unbacked(x, 0)
 
 
+def expect_other_rows(x: Tensor) -> None:
+    """Have Dynamo, if it is in use, start with a dynamic row count and not compile again for it."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.maybe_mark_dynamic(x, 0)
+
+
 def holds(condition: bool | torch.SymBool) -> bool:
     """A condition on sizes. One that tracing cannot decide is checked when the graph runs."""
     if not is_traced(condition):

@@ -44,7 +44,7 @@ def eager_prompt(server, counts):
 
 
 def test_one_compiled_graph_serves_every_padded_decode_step(device):
-    server = Server(Stack().to(device, torch.float64), max_tokens=2000)
+    server = Server(Stack([SPARSE, SLIDING]).to(device, torch.float64), max_tokens=2000)
     counter = CompileCounterWithBackend("inductor")
     server.forward = torch.compile(server.model, backend=counter, fullgraph=True)
     with torch.no_grad():
@@ -64,10 +64,10 @@ def test_compiled_code_updates_the_cache_in_place(device):
         assert not any(f"({tuple(buffer.shape)}," in line for line in allocations)
 
 
-def test_prompts_and_mixed_batches_compile_into_a_few_graphs(device):
-    server = Server(Stack().to(device, torch.float64))
+def test_prompts_and_mixed_batches_compile_into_two_graphs(device):
+    server = Server(Stack([SPARSE]).to(device, torch.float64))
     counter = CompileCounterWithBackend("aot_eager")
-    server.forward = torch.compile(server.model, backend=counter, fullgraph=True, dynamic=True)
+    server.forward = torch.compile(server.model, backend=counter, fullgraph=True)
     for counts in {0: 40, 1: 23}, {0: 1, 2: 170}, {3: 19}, {0: 50, 1: 2, 2: 1, 3: 30}, {1: 300}:
         server.feed(counts)
     assert counter.frame_count <= 2

@@ -57,7 +57,7 @@ def test_flashmla_reads_the_pages_of_a_cache(fast_gpu):
     pool, rows = cache[layer].window, torch.arange(64, 192, device=fast_gpu, dtype=torch.int32)
     theirs, _ = flash_mla.flash_mla_with_kvcache(
         q[None, -1:],
-        pool[:, : 64 * (DATA_ROW + SCALE_ROW)].view(len(pool), 64, 1, -1),
+        pool[:, : 64 * (DATA_ROW + SCALE_ROW)].view(pages.FP8).view(len(pool), 64, 1, -1),
         None,
         None,
         512,

@@ -12,7 +12,7 @@ from c128_inductor._cache.books import Books, Held, integers
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.step import Planner, Rings, Step
 from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
-from c128_inductor._compat import fail, flatten
+from c128_inductor._compat import expect_other_rows, fail, flatten
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.pages import FP8, SCALED_CHANNELS
 
@@ -101,9 +101,11 @@ class Cache(nn.Module):
                     target.copy_(_pinned(source, target.device), non_blocking=True)
             return out
         device = next(self.buffers()).device
-        return structure.unflatten(
-            [_sent(x, device) if isinstance(x, Tensor) else x for x in leaves]
-        )
+        leaves = [_sent(x, device) if isinstance(x, Tensor) else x for x in leaves]
+        for x in leaves:
+            if isinstance(x, Tensor) and not step._is_fixed:
+                expect_other_rows(x)
+        return structure.unflatten(leaves)
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, to `max_rollback` below the most that it has held."""

@@ -4,6 +4,7 @@ A sequence with a few new tokens is *short*: it stores them and attends over the
 decode kernel. A *long* one copies out its earlier keys, and uses the training kernel.
 
 Lists that may be nearly empty end in spare items, as tracing would specialise a size of 0 or 1.
+An exported step takes these dataclasses, so their names, fields and meanings are a stored format.
 """
 
 from dataclasses import dataclass
@@ -118,6 +119,7 @@ class Step(Batch):
 
 for _node in Part, Stream, Mixed, Step:
     torch.export.register_dataclass(_node, serialized_type_name=f"c128.{_node.__name__}")
+    torch.serialization.add_safe_globals([_node])
 
 
 class _Sequences(NamedTuple):

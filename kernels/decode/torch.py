@@ -7,6 +7,8 @@ ring      the rows of a sequence in `window_pool`: position p is at `key_row + p
 All else is as for attention. The table's `key_row` and `entry_row` may come in any order.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -64,6 +66,30 @@ def forward(
     out: Tensor,
     lse: Tensor,
 ) -> None:
-    keys = unpaged(q, window_pool, entry_pool, table, pages, ring, window)
-    options = ratio, window, scale, q_norm_eps, indices
-    attention.forward(q, *keys, sink, cos, sin, *options, out=out, lse=lse)
+    out.zero_()
+    lse.zero_()
+    for rows, part, listed in _calls(table, pages, ratio):
+        keys = unpaged(q[rows], window_pool, entry_pool, part, listed, ring, window)
+        cos_, sin_, indices_ = (None if x is None else x[rows] for x in (cos, sin, indices))
+        options = sink, cos_, sin_, ratio, window, scale, q_norm_eps, indices_
+        attention.forward(q[rows], *keys, *options, out=out[rows], lse=lse[rows])
+
+
+def _calls(
+    table: Tensor, pages: Tensor | None, ratio: int
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """Rows of q, with their table and pages. A product's shape sets the order of its sums, so
+    deterministic algorithms take a sequence at a time, at the cost of reading the table."""
+    if not torch.are_deterministic_algorithms_enabled():
+        yield slice(None), table, pages
+        return
+    for query_row, length, position, key_row, entry_row in table.tolist():
+        first, end = entry_row, entry_row + (position + length) // ratio
+        listed = slice(first // storage.PAGE_ROWS, -(-end // storage.PAGE_ROWS))
+        alone = table.new_tensor([[0, length, position, key_row, 0]])
+        if length:
+            yield (
+                slice(query_row, query_row + length),
+                alone,
+                None if pages is None else pages[listed],
+            )
