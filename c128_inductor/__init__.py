@@ -2,6 +2,7 @@
 
 from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
 from c128_inductor._batch import Batch, mark_ragged
+from c128_inductor._cache.model import Cache
 from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
 from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import compress, compressed_attention
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "Cache",
     "apply_rope",
     "compress",
     "compress_decode",
