@@ -6,8 +6,10 @@ from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, 
 from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._jagged import jagged_attention
 from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
 from c128_inductor._report import explain
+from c128_inductor._sdpa import route_sdpa
 from c128_inductor._tensor_cache import tensor_cache
 from c128_inductor.kernels.backends import use_backend
 
@@ -24,12 +26,14 @@ __all__ = [
     "explain",
     "index_topk",
     "indexer_loss",
+    "jagged_attention",
     "mark_ragged",
     "nn",
     "positions",
     "prepare_chunk_indices",
     "prepare_chunk_offsets",
     "prepare_lens",
+    "route_sdpa",
     "tensor_cache",
     "use_backend",
 ]

@@ -146,6 +146,11 @@ def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
 
 
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that this thread is in."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
 def ragged_dim(nested: Any) -> int:
     return nested._ragged_idx
 

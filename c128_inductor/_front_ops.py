@@ -13,6 +13,7 @@ from torch import Tensor
 
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._jagged import attend
 
 _library = torch.library.Library("c128", "FRAGMENT")
 
@@ -34,6 +35,11 @@ _library.define(
     "indexer_loss(Tensor index_q, Tensor index_keys, Tensor weights, Tensor indices, Tensor q, "
     "Tensor entries, Tensor lse, int ratio, Tensor? offsets=None, float? scale=None, "
     "float? q_norm_eps=None, Tensor? cos=None, Tensor? sin=None) -> Tensor"
+)
+_library.define(
+    "jagged_attention(Tensor q, Tensor k, Tensor v, Tensor? offsets=None, Tensor? kv_offsets=None, "
+    "bool causal=False, int? window=None, Tensor? sink=None, float? scale=None) "
+    "-> (Tensor out, Tensor lse)"
 )
 
 
@@ -122,6 +128,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     torch.ops.c128.compressed_attention.default: _compressed_attention,
     torch.ops.c128.index_topk.default: _index_topk,
     torch.ops.c128.indexer_loss.default: _indexer_loss,
+    torch.ops.c128.jagged_attention.default: attend,
 }
 for _op, _function in COMPOSITES.items():
     _library.impl(_op, _function, "CompositeImplicitAutograd")

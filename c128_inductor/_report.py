@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import groupby
 from types import FunctionType
 from typing import Any
 
@@ -23,7 +24,8 @@ class Call:
     declined: dict[str, str]
 
     def __str__(self) -> str:
-        reasons = "; ".join(f"not {name}: {reason}" for name, reason in self.declined.items())
+        by_reason = groupby(self.declined, key=self.declined.get)
+        reasons = "; ".join(f"not {' or '.join(names)}: {reason}" for reason, names in by_reason)
         return f"{self.op:<16}{self.backend}" + (f" ({reasons})" if reasons else "")
 
 
@@ -44,6 +46,9 @@ class Report:
 
 _report: ContextVar[Report] = ContextVar("report")
 
+# An item for each running `explain`. Dynamo guards on it, so no other graph holds a note.
+_explaining: list[None] = []
+
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Report what `torch.compile(fn, backend="c128")` does with these arguments.
@@ -61,12 +66,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     report = Report()
     token = _report.set(report)
+    _explaining.append(None)
     try:
         with torch.compiler.set_stance(force_backend=_observed):  # over any compile inside `fn`
             torch.compile(fresh, backend=_observed, dynamic=False)()
     finally:
+        _explaining.pop()
         _report.reset(token)
     return report
+
+
+def note_declined_sdpa(reason: str) -> None:
+    """Tell `explain`, if it is running, that a routed module's call goes to PyTorch."""
+    if _explaining:
+        torch.ops.c128.note_sdpa(reason)
+
+
+@torch.library.custom_op("c128::note_sdpa", mutates_args=())
+def _note_sdpa(reason: str) -> None:
+    """An op, so that it takes its turn among the calls when the graph runs."""
+    if report := _report.get(None):
+        report.calls.append(Call("sdpa", "pytorch", {"jagged_attention": reason}))
+
+
+_note_sdpa.register_fake(lambda reason: None)
+torch.fx.has_side_effect(torch.ops.c128.note_sdpa.default)
 
 
 def _observed(module: GraphModule, _: Any) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from harness import ROOT
 @pytest.mark.parametrize(
     "page",
     [
-        *("backends", "compile", "functions", "layer", "shapes"),
+        *("backends", "compile", "functions", "jagged", "layer", "shapes"),
         pytest.param("export", marks=pytest.mark.slow),
     ],
 )

@@ -123,7 +123,17 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         "Tensor? sin, int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, "
         "str? backend=None"
     )
+    jagged = (
+        "Tensor q, Tensor k, Tensor v, Tensor table, Tensor kv_table, Tensor? sink, bool causal, "
+        "int? window, float scale, str? backend=None"
+    )
     released = [
+        "jagged_attention(Tensor q, Tensor k, Tensor v, Tensor? offsets=None, "
+        "Tensor? kv_offsets=None, bool causal=False, int? window=None, Tensor? sink=None, "
+        "float? scale=None) -> (Tensor out, Tensor lse)",
+        f"jagged_forward({jagged}) -> (Tensor out, Tensor lse)",
+        f"jagged_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {jagged}) "
+        "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)",
         "plan(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) "
         "-> Tensor table",
         "read_size(Tensor size) -> SymInt",

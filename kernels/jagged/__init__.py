@@ -1,0 +1,1 @@
+"""Ordinary multi-head and grouped-query attention on a packed batch."""
