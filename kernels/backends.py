@@ -25,6 +25,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from c128_inductor.kernels import nvcc, tile, triton_host
+
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
 OPS = tuple(sorted(file.parent.name for file in Path(__file__).parent.glob("*/torch.py")))
@@ -83,10 +85,15 @@ def choose(op: str, inputs: Sequence[Any], forced: str | None = None) -> Choice:
 
 
 def launcher_module(op: str, inputs: Sequence[Any], forced: str | None = None) -> ModuleType:
-    """The module to launch. Warns once for each reason that leaves a GPU on the slow backend."""
+    """The module to launch. Warns once for each reason that leaves a GPU on the slow backend,
+    and once for a broken toolchain, however many ops Triton serves in its place."""
     choice = choose(op, inputs, forced)
     if choice.backend == "torch" and choice.declined and inputs[0].is_cuda:
         _warn_once(f"c128: {op} runs on the slow torch backend ({choice.reasons})")
+    elif choice.backend == "triton":
+        for reason in choice.declined.values():
+            if reason in (nvcc.why_unavailable(), tile.import_failure):
+                _warn_once(f"c128: Triton kernels serve in place of faster ones, since {reason}")
     return choice.module
 
 
@@ -94,6 +101,8 @@ def _objections(op: str, backend: str, inputs: Sequence[Any]) -> Iterator[str | 
     """Lazy, so that a backend is imported only when the cheaper checks pass."""
     if BACKENDS[backend] not in (None, inputs[0].device.type):
         yield f"it needs {BACKENDS[backend]} tensors, and these are on {inputs[0].device.type}"
+    if backend == "triton":  # whose modules cannot be imported without it
+        yield triton_host.why_unavailable(inputs[0].device)
     yield importlib.import_module(_module_name(op, backend)).declines(*inputs)
 
 

@@ -86,6 +86,15 @@ def fast_gpu(gpu):
         yield gpu
 
 
+@pytest.fixture
+def interpreter():
+    """The CPU, on which Triton's interpreter runs the kernels of the `triton` backend."""
+    from triton_harness import interpreted
+
+    with interpreted():
+        yield "cpu"
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)

@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
-from c128_inductor.kernels import backends, nvcc, tile
+from c128_inductor.kernels import backends, nvcc, tile, triton_host
 from c128_inductor.kernels.chunks import tilelang as tilelang_backend
 
 DTYPES = [torch.int32, torch.int64]
@@ -118,12 +118,13 @@ def test_a_tilelang_that_fails_to_import_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(nvcc, "why_unavailable", lambda: None)
     monkeypatch.setattr(tile, "import_failure", None)
     monkeypatch.setattr(tile, "why_unavailable", tile.why_unavailable.__wrapped__)
+    monkeypatch.setattr(triton_host, "why_unavailable", lambda device: None)
     with FakeTensorMode():
         inputs = torch.empty(3, device="cuda", dtype=torch.int32), 64, 100
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert backends.launcher_module("chunks", inputs, "cuda").__name__.endswith(".torch")
-    assert "slow torch backend (tilelang: TileLang failed to import" in str(caught[0].message)
+        assert backends.launcher_module("chunks", inputs, "cuda").__name__.endswith(".triton")
+    assert "in place of faster ones, since TileLang failed to import" in str(caught[0].message)
     with pytest.raises(ValueError, match="tilelang backend cannot serve chunks: TileLang failed"):
         backends.launcher_module("chunks", inputs, "tilelang")
 

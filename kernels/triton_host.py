@@ -1,0 +1,93 @@
+"""What the Triton launchers share. Importing this does not import Triton.
+
+A count that changes from batch to batch must be a kernel's own argument, named in
+`do_not_specialize`. Triton compiles again when any other integer, or one in a tuple, becomes 1 or
+a multiple of 16.
+"""
+
+import functools
+import importlib
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+# For a launch whose `tl.device_assert`s count. Without `debug` Triton drops them.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+
+# Constants of a kernel, with its `num_warps` and `num_stages`.
+Tile = Mapping[str, Any]
+
+
+class Card(NamedTuple):
+    """What tiles and grids are chosen by."""
+
+    capability: tuple[int, int]
+    shared_memory: int  # the bytes that one block may take
+    processors: int
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    found: Any = torch.cuda.get_device_properties(device)
+    shared_memory = found.shared_memory_per_block_optin
+    return Card((found.major, found.minor), shared_memory, found.multi_processor_count)
+
+
+@functools.cache
+def why_unavailable(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on this device, or None if they can."""
+    if torch.version.hip:
+        return "this PyTorch is built for ROCm"
+    try:
+        importlib.import_module("triton")
+    except Exception as error:  # its native library raises all kinds
+        return f"Triton failed to import: {type(error).__name__}: {error}"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler, and there is no $CC, gcc or clang"
+    if (capability := card_of(device).capability) < (8, 0):
+        return "it needs compute capability 8.0 or later, not {}.{}".format(*capability)
+    return None
+
+
+def declines_dtype(x: Tensor) -> str | None:
+    return None if x.dtype in DTYPES else f"it takes bfloat16, float16 and float32, not {x.dtype}"
+
+
+def padded(size: int, least: int = 16) -> int:
+    """The side of a block that holds `size`: a power of two, and for `tl.dot` at least 16."""
+    return max(least, 1 << max(size - 1, 0).bit_length())
+
+
+def launch(
+    kernel: Any,
+    grid: Sequence[int] | Callable[[Tile], Sequence[int]],
+    tiles: Sequence[Tile],
+    device: torch.device,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Run `kernel` with the first of `tiles` that fits the device's shared memory.
+
+    Only the compiler knows what a tile takes, which differs among architectures and versions. A
+    tile that does not fit costs one compile, which is cached. The choice depends on no timing, so
+    results are the same in every process. Only the grid's first size may exceed 65,535.
+    """
+    from triton.runtime import OutOfResources
+
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        for tile in tiles:
+            programs = tuple(grid(tile) if callable(grid) else grid)
+            try:
+                if all(programs):
+                    kernel[programs](*args, **kwargs, **tile)
+                return
+            except OutOfResources:
+                if tile is tiles[-1]:
+                    raise
