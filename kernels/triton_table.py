@@ -22,18 +22,16 @@ def tile_count(rows: int, sequences: int, size: int, places: int = 1) -> int:
 
 @triton.jit
 def cell(table: tl.tensor, sequence: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
-    return tl.load(table + sequence.to(tl.int64) * _COLUMNS + COLUMN, sequence >= 0, 0)
+    """In int64, since rows become addresses."""
+    return tl.load(table + sequence.to(tl.int64) * _COLUMNS + COLUMN, sequence >= 0, 0).to(tl.int64)
 
 
 @triton.jit
-def first_row(
-    table: tl.tensor, sequence: tl.tensor, COLUMN: tl.constexpr, reach: tl.tensor
+def owner(
+    table: tl.tensor, sequences: tl.tensor, row: tl.tensor, COLUMN: tl.constexpr
 ) -> tl.tensor:
-    """Where a span starts, in int64: at COLUMN, less up to `reach` earlier tokens."""
-    row = cell(table, sequence, COLUMN).to(tl.int64)
-    if reach is not None:
-        row -= tl.minimum(cell(table, sequence, POSITION), reach)
-    return row
+    """The last sequence whose COLUMN is at or before `row`."""
+    return _search(table, sequences, row, COLUMN, 1, 1, 0)
 
 
 @triton.jit
@@ -45,22 +43,36 @@ def find_tile(
     COLUMN: tl.constexpr,
     SIZE: tl.constexpr,
     PLACES: tl.constexpr = 1,
-    reach: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's sequence, its first place within the span, and the span's rows, both in int64.
+    """A tile's sequence, its first place within the span, and the rows of the span.
 
     Each of the `rows` rows has PLACES places, such as its heads, and each span is cut into tiles of
-    SIZE places. Sequence s starts at tile `first_row * PLACES // SIZE + s + 1`, which leaves room
+    SIZE places. Sequence s starts at tile `first row * PLACES // SIZE + s + 1`, which leaves room
     for the one before it and takes no sum over the batch. A spare tile starts past its span.
     """
+    sequence = _search(table, sequences, tile, COLUMN, SIZE, PLACES, 1)
+    first = cell(table, sequence, COLUMN)
+    following = cell(table, tl.minimum(sequence + 1, sequences - 1), COLUMN)
+    span = tl.minimum(tl.where(sequence + 1 < sequences, following, rows), rows) - first
+    return sequence, (tile - (first * PLACES // SIZE + sequence + 1)) * SIZE, span
+
+
+@triton.jit
+def _search(
+    table: tl.tensor,
+    sequences: tl.tensor,
+    tile: tl.tensor,
+    COLUMN: tl.constexpr,
+    SIZE: tl.constexpr,
+    PLACES: tl.constexpr,
+    SPARES: tl.constexpr,
+) -> tl.tensor:
+    """The last sequence that starts at or before `tile`, with SPARES more tiles for each."""
     sequence, candidates = tl.full([], -1, tl.int32), sequences + 1
     while candidates > 1:
         step = tl.cdiv(candidates, _PROBES)
         probes = tl.minimum(sequence + step * tl.arange(0, _PROBES), sequences - 1)
-        firsts = first_row(table, probes, COLUMN, reach) * PLACES // SIZE + probes + 1
+        firsts = cell(table, probes, COLUMN) * PLACES // SIZE + (probes + 1) * SPARES
         sequence = tl.max(tl.where(firsts <= tile, probes, sequence))
         candidates = step
-    first = first_row(table, sequence, COLUMN, reach)
-    following = first_row(table, tl.minimum(sequence + 1, sequences - 1), COLUMN, reach)
-    span = tl.minimum(tl.where(sequence + 1 < sequences, following, rows), rows) - first
-    return sequence, (tile - (first * PLACES // SIZE + sequence + 1)) * SIZE, span
+    return sequence

@@ -11,7 +11,7 @@ from triton_harness import ARCHITECTURES, compiled_for, tl, triton
 
 import c128_inductor as c128
 from c128_inductor.kernels import backends, nvcc, triton_host
-from c128_inductor.kernels.triton_table import QUERY_ROW, find_tile, first_row, tile_count
+from c128_inductor.kernels.triton_table import QUERY_ROW, cell, find_tile, tile_count
 
 CPU = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def mark_owners(table, sequences, rows, owners, SIZE: tl.constexpr, PLACES: tl.c
     tile = tl.program_id(0)
     sequence, place, span = find_tile(table, sequences, rows, tile, QUERY_ROW, SIZE, PLACES)
     places = place + tl.arange(0, SIZE)
-    first = first_row(table, sequence, QUERY_ROW, None) * PLACES
+    first = cell(table, sequence, QUERY_ROW) * PLACES
     tl.store(owners + first + places, sequence, places < span * PLACES)
 
 
