@@ -49,10 +49,10 @@ def pack_prefill(groups: Groups, writes: Writes) -> tuple[Tensor, Tensor]:
 
 def unpack_prefill(plan_c: Tensor, plan_w: Tensor) -> tuple[Groups, Writes]:
     seq_len, halves, *pages = _words(plan_c)
-    halves = halves % MAX_TOKENS, halves // MAX_TOKENS % MAX_TOKENS
+    last_row, buffer_len = halves % MAX_TOKENS, halves // MAX_TOKENS % MAX_TOKENS
     ragged_id, write_loc = _words(plan_w)
     return (
-        Groups(seq_len != _SKIPPED, _unsigned(seq_len), *halves, *pages),
+        Groups(seq_len != _SKIPPED, _unsigned(seq_len), last_row, buffer_len, *pages),
         Writes(ragged_id != _SKIPPED, _unsigned(ragged_id), write_loc),
     )
 
