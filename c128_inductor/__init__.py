@@ -1,5 +1,8 @@
 """DeepSeek-V4's compressed attention as PyTorch ops: differentiable, ragged and compilable."""
 
+import importlib
+from types import ModuleType
+
 from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
 from c128_inductor._batch import Batch, mark_ragged
 from c128_inductor._cache.model import Cache
@@ -40,3 +43,10 @@ __all__ = [
     "tensor_cache",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These load transformers and DTensor, so they are imported on first use."""
+    if name in ("distributed", "hf"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """A packed batch: its plan, and the mark that lets one graph serve all its sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from c128_inductor import _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
 from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows
 from c128_inductor.kernels import backends
-from c128_inductor.kernels.table import entry_bound, owners
+from c128_inductor.kernels.table import Sequences, entry_bound, owners
 
 DEFAULT_RATIO = 128
 
@@ -77,6 +77,28 @@ class Batch:
         """The position of the first token of each entry's group."""
         rows = torch.arange(entry_bound(self.rows, ratio), device=self.offsets.device)
         return (rows - owners(self._table(ratio), "entry_row", rows).entry_row) * ratio
+
+    def _entry_offsets(self, ratio: int) -> Tensor:
+        sequences = Sequences(*self._table(ratio).unbind(1))
+        counts = (sequences.position % ratio + sequences.length) // ratio
+        counts = F.pad(counts, (1, 0)).narrow(0, 0, self.offsets.shape[0])  # less any spare ones
+        return counts.cumsum(0, dtype=self.offsets.dtype)
+
+    def _keys(self, kv: Tensor, earlier: int, ratio: int | None) -> tuple[Tensor, Tensor]:
+        """`kv` and its table, for a kernel that reads up to `earlier` rows before a token's own."""
+        return kv, self._table(ratio)
+
+    def _pool(
+        self,
+        pool: Callable[..., Tensor],
+        kv: Tensor,
+        score: Tensor,
+        ratio: int,
+        span: int,
+        rows: int,
+    ) -> Tensor:
+        """The batch's entries, each of `span` tokens, by `pool(kv, score, table, rows)`."""
+        return pool(kv, score, self._table(ratio), rows)
 
 
 def mark_ragged(values: Tensor, offsets: Tensor) -> None:

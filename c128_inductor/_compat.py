@@ -68,10 +68,11 @@ def mark_any_rows(x: Tensor) -> None:
     mark_unbacked(x, 0)
 
 
-def expect_other_rows(x: Tensor) -> None:
+def expect_other_rows(x: Tensor) -> Tensor:
     """Have Dynamo, if it is in use, start with a dynamic row count and not compile again for it."""
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.maybe_mark_dynamic(x, 0)
+    return x
 
 
 def holds(condition: bool | torch.SymBool) -> bool:
@@ -89,6 +90,20 @@ def holds(condition: bool | torch.SymBool) -> bool:
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested containers, and their structure."""
     return _pytree.tree_flatten(tree)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def gather_rows(x: Tensor, ranks: int, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(x, ranks, group))
+
+
+def sum_and_scatter_rows(x: Tensor, ranks: int, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.reduce_scatter_tensor(x, "sum", ranks, group))
 
 
 def version_of(x: Tensor) -> int:

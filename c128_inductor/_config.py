@@ -51,11 +51,15 @@ class AttentionConfig:
                 check_float(spec.name, getattr(self, spec.name), 0)
         if self.layer_type != SLIDING:
             check_int(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
-        if (width := self.num_attention_heads * self.head_dim) % self.o_groups:
+        if self._width % self.o_groups:
             raise ValueError(
-                f"o_groups must divide num_attention_heads * head_dim = {width}, "
+                f"o_groups must divide num_attention_heads * head_dim = {self._width}, "
                 f"got {self.o_groups}"
             )
+
+    @property
+    def _width(self) -> int:
+        return self.num_attention_heads * self.head_dim
 
     @property
     def _ratio(self) -> int | None:

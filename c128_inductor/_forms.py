@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._batch import DEFAULT_RATIO, Batch
@@ -25,7 +24,7 @@ from c128_inductor._compat import (
     share_ragged_dim,
     spell,
 )
-from c128_inductor.kernels.table import Sequences, entry_bound
+from c128_inductor.kernels.table import entry_bound
 
 
 class Packed:
@@ -121,14 +120,14 @@ class Jagged:
 
     def pack_entries(self, name: str, entries: Any, ratio: int, channels: int) -> Tensor:
         values = self._values(name, entries, [channels])
-        offsets = entry_offsets_of(self.batch, ratio)
+        offsets = self.batch._entry_offsets(ratio)
         message = f"{name} must have the lengths of {self.name} over the ratio, and no holes"
         _require_layout(entries, offsets, offsets.diff(), message)
         return values
 
     def unpack_entries(self, entries: Tensor, ratio: int) -> Tensor:
         """Spare rows would break `unbind` and `mean`, so this reads the count from the device."""
-        offsets = entry_offsets_of(self.batch, ratio)
+        offsets = self.batch._entry_offsets(ratio)
         count = torch.ops.c128.read_size(offsets[-1])
         assume(count <= entries.shape[0])
         if not is_traced(offsets):
@@ -162,13 +161,6 @@ def form_of(
         return Dense(x, ratio)
     check_shape(name, x, ["N", *dims], " beside offsets")
     return Packed(name, x, offsets, ratio)
-
-
-def entry_offsets_of(batch: Batch, ratio: int) -> Tensor:
-    sequences = Sequences(*batch._table(ratio).unbind(1))
-    counts = (sequences.position % ratio + sequences.length) // ratio
-    counts = F.pad(counts, (1, 0)).narrow(0, 0, batch.offsets.shape[0])  # less any spare sequences
-    return counts.cumsum(0, dtype=batch.offsets.dtype)
 
 
 def _check_jagged(name: str, x: Tensor) -> None:

@@ -25,6 +25,7 @@ from c128_inductor._checks import (
 from c128_inductor._compat import fail, holds, spell
 from c128_inductor._forms import Form, form_of
 from c128_inductor.kernels import backends
+from c128_inductor.kernels.paged.records import span_of
 
 
 def compress(
@@ -77,11 +78,13 @@ def compress(
         fail(ValueError, f"kv must have an even width for overlap, got {spell(kv.shape[1])}")
     if cache is not None:
         return cache._compress(form.batch, kv, score, ape, bool(overlap), out_dtype)
-    table, rows = form.batch._table(ratio), form.entry_rows(ratio)
-    dtype_name = str(out_dtype).removeprefix("torch.")
-    entries = torch.ops.c128.compress_forward(
-        kv, score, ape, table, rows, dtype_name, bool(overlap), backends.forced_backend
-    )
+    options = str(out_dtype).removeprefix("torch."), bool(overlap), backends.forced_backend
+
+    def pool(kv: Tensor, score: Tensor, table: Tensor, rows: int) -> Tensor:
+        return torch.ops.c128.compress_forward(kv, score, ape, table, rows, *options)
+
+    span = span_of(ratio, bool(overlap))
+    entries = form.batch._pool(pool, kv, score, ratio, span, form.entry_rows(ratio))
     return form.unpack_entries(entries, ratio)
 
 
@@ -166,7 +169,7 @@ def compressed_attention(
     if cache is not None:
         out, lse = cache._attend(form.batch, q, kv, entries, **call)
     else:
-        table = form.batch._table(ratio)
+        kv, table = form.batch._keys(kv, window - 1, ratio)
         out, lse = torch.ops.c128.attention_forward(q, kv, entries, table, *call.values())
     return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
 

@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from c128_inductor import _indexer_ops  # noqa: F401 (registers the ops)
 from c128_inductor._batch import Batch
 from c128_inductor._cache.layer import LayerCache, check_cache
 from c128_inductor._cache.step import Step
 from c128_inductor._checks import FLOATS, INDICES, check_int, check_tensor
+from c128_inductor._collectives import check_mesh, gather
 from c128_inductor._compat import fail
 from c128_inductor._forms import Form, form_of
 from c128_inductor._functions import query_options
@@ -43,11 +45,11 @@ def index_topk(
     check_int("k", k, 1)
     check_cache(offsets, cache)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
-    inputs = [x.detach() for x in inputs]
+    q, keys, weights = (x.detach() for x in inputs)
     if cache is not None:
-        return cache._select(form.batch, *inputs, ratio=ratio, k=k)
-    table = form.batch._table(ratio)
-    return form.unpack(torch.ops.c128.topk(*inputs, table, None, ratio, k, backends.forced_backend))
+        return cache._select(form.batch, q, keys, weights, ratio, k)
+    table, backend = form.batch._table(ratio), backends.forced_backend
+    return form.unpack(torch.ops.c128.topk(q, keys, weights, table, None, ratio, k, backend))
 
 
 def indexer_loss(
@@ -64,6 +66,7 @@ def indexer_loss(
     scale: float | None = None,
     q_norm_eps: float | None = None,
     rope: tuple[Tensor, Tensor] | None = None,
+    head_mesh: DeviceMesh | None = None,
 ) -> Tensor:
     """Each token's KL divergence from attention's weights to the softmax of the indexer's scores.
 
@@ -74,6 +77,7 @@ def indexer_loss(
         index_q, index_keys, weights: as for `index_topk`.
         indices, q, entries, scale, q_norm_eps, rope: as they were given to `compressed_attention`.
         lse: as that returned it.
+        head_mesh: the ranks over which the heads of `q` are split, under tensor parallelism.
 
     Returns:
         `[N]` in fp32, or fp64 for fp64. It is zero for padding and for a token with no entries.
@@ -95,6 +99,9 @@ def indexer_loss(
     target = torch.ops.c128.target(
         q, entries, lse, indices, table, cos, sin, ratio, scale, q_norm_eps, backend
     )
+    if head_mesh is not None:
+        check_mesh(head_mesh)
+        target = gather(target.unsqueeze(0), head_mesh).logsumexp(0)
     return form.unpack(_divergence(target.to(scores.dtype), scores))
 
 

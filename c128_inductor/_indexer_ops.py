@@ -69,8 +69,8 @@ def target(q: Tensor, indices: Tensor, **_: Any) -> Tensor:
 
 @target.decomposition
 def _(entries: Tensor, **rest: Any) -> Tensor:
-    query = [rest[name] for name in ("q", "lse", "cos", "sin", "scale", "q_norm_eps")]
-    return targeting.formula(*query, _all_listed("entries", entries, **rest))
+    query = {name: rest[name] for name in ("q", "lse", "cos", "sin", "scale", "q_norm_eps")}
+    return targeting.formula(listed=_all_listed("entries", entries, **rest), **query)
 
 
 def _all_listed(

@@ -115,8 +115,8 @@ def decode(q: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
 
 @decode.decomposition
 def _(**inputs: Any) -> tuple[Tensor, Tensor]:
-    paged = [inputs.pop(name) for name in ("window_pool", "entry_pool", "table", "pages", "ring")]
-    kv, entries, table = decoding.unpaged(inputs["q"], *paged, window=inputs["window"])
+    paged = {x: inputs.pop(x) for x in ("window_pool", "entry_pool", "table", "pages", "ring")}
+    kv, entries, table = decoding.unpaged(inputs["q"], window=inputs["window"], **paged)
     return _attend(kv=kv, entries=entries, table=table, **inputs)
 
 

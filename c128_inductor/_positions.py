@@ -13,7 +13,7 @@ from c128_inductor._checks import (
     show,
 )
 from c128_inductor._compat import fail, holds, spell
-from c128_inductor._forms import Jagged, entry_offsets_of
+from c128_inductor._forms import Jagged
 from c128_inductor.kernels.formulas import rotate, widen
 
 
@@ -50,10 +50,10 @@ def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:
     """
     check_int("ratio", ratio, 1)
     if isinstance(offsets, Batch):
-        return entry_offsets_of(offsets, ratio)
+        return offsets._entry_offsets(ratio)
     if isinstance(offsets, Tensor) and offsets.is_nested:
-        return entry_offsets_of(Jagged("offsets", offsets).batch, ratio)
-    return entry_offsets_of(Batch(offsets, MAX_ROWS, ratios=()), ratio)
+        return Jagged("offsets", offsets).batch._entry_offsets(ratio)
+    return Batch(offsets, MAX_ROWS, ratios=())._entry_offsets(ratio)
 
 
 def positions(offsets: Tensor | Batch, rows: int | None = None) -> Tensor:

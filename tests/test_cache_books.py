@@ -86,9 +86,9 @@ def test_a_call_that_raised_can_be_made_again_with_the_same_batch(server):
 def test_a_cache_and_its_batch_come_together(server):
     layer, cache, x = server.model[1], server.cache, server.draw({2: 2})
     batch = cache.extend([2], [2])
-    with pytest.raises(ValueError, match="cache must be given with a batch from Cache.extend"):
+    with pytest.raises(ValueError, match="cache must be given with a batch from"):
         layer(x, batch)
-    with pytest.raises(TypeError, match="offsets must be the batch that Cache.extend returned"):
+    with pytest.raises(TypeError, match="offsets must be the batch that Cache"):
         layer(x, batch.offsets, cache=cache)
     with pytest.raises(ValueError, match="must be a batch of this cache"):
         layer(x, batch, cache=c128.Cache(server.model))

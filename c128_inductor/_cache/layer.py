@@ -31,35 +31,33 @@ class LayerCache(nn.Module):
     groups: Any
 
     def __init__(
-        self,
-        config: AttentionConfig,
-        books: Books,
-        rings: Rings,
-        like: Tensor,
-        dtype: torch.dtype,
-        is_indexer: bool = False,
+        self, config: AttentionConfig, like: Tensor, dtype: torch.dtype, is_indexer: bool = False
     ) -> None:
+        """With no pages, until `_fit`. `like` has the layer's device and dtype."""
         super().__init__()
         self._channels = config.index_head_dim if is_indexer else config.head_dim
         self._ratio, self._overlap = config._ratio, config._is_sparse
-        self._window, self._ring = rings.window, rings.key_rows
-        self._sizes = rings.sizes(books)
-
-        window = entries = groups = None
-        if not is_indexer:
-            count = 1 + books.max_sequences * rings.key_rows // pages.PAGE_ROWS
-            window = pages.empty(count, self._channels, dtype, like.device)
-        if (ratio := self._ratio) is not None:
-            entries = pages.empty(books.pools[ratio].size, self._channels, dtype, like.device)
-            count = books.max_sequences * rings.group_rows(ratio) // ratio
-            groups = like.new_zeros(count, ratio, self._channels * (4 if self._overlap else 2))
-        self.register_buffer("window", window)
-        self.register_buffer("entries", entries)
+        pool, groups = pages.empty(0, self._channels, dtype, like.device), None
+        if self._ratio is not None:
+            groups = like.new_empty(0, self._ratio, self._channels * (4 if self._overlap else 2))
+        self.register_buffer("window", None if is_indexer else pool)
+        self.register_buffer("entries", None if groups is None else pool.clone())
         self.register_buffer("groups", groups)
         has_indexer = config._is_sparse and not is_indexer
-        self.indexer = (
-            LayerCache(config, books, rings, like, like.dtype, True) if has_indexer else None
-        )
+        self.indexer = LayerCache(config, like, like.dtype, True) if has_indexer else None
+
+    @torch.inference_mode(False)  # so that any mode can write to the pools
+    def _fit(self, books: Books, rings: Rings) -> None:
+        """Add the pages that the books may hand out."""
+        self._window, self._ring, self._sizes = rings.window, rings.key_rows, rings.sizes(books)
+        counts = {"window": 1 + books.max_sequences * rings.key_rows // pages.PAGE_ROWS}
+        if (ratio := self._ratio) is not None:
+            counts["entries"] = books.pools[ratio].size
+            counts["groups"] = books.max_sequences * rings.group_rows(ratio) // ratio
+        for name, old in list(self.named_buffers(recurse=False)):
+            new = old.new_zeros(counts[name], *old.shape[1:])
+            new[: len(old)] = old
+            setattr(self, name, new)
 
     def _compress(
         self,

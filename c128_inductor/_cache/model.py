@@ -12,7 +12,7 @@ from c128_inductor._cache.books import Books, Held, integers
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.step import Planner, Rings, Step
 from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
-from c128_inductor._compat import expect_other_rows, fail, flatten
+from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.pages import FP8, SCALED_CHANNELS
 
@@ -55,11 +55,11 @@ class Cache(nn.Module):
         self._books = Books(self._rings.overlaps, max_sequences, max_tokens, max_rollback)
         self._numbers = {layer: number for number, layer in enumerate(configs)}
         self.layers = nn.ModuleList()
-        with torch.inference_mode(False):  # so that any mode can write to it
-            for layer, config in configs.items():
-                like = _largest_weight(layer)
-                part = LayerCache(config, self._books, self._rings, like, dtype or like.dtype)
-                self.layers.append(part)
+        for layer, config in configs.items():
+            like = _largest_weight(layer)
+            self.layers.append(LayerCache(config, like, dtype or like.dtype))
+        for part in self._parts():
+            part._fit(self._books, self._rings)
 
     def __getitem__(self, layer: nn.Module) -> Any:
         """One layer's part, for the `cache` argument of the functions."""
@@ -94,18 +94,14 @@ class Cache(nn.Module):
         rows, places = self._shape(slots, counts, pad_to, out)
         self._books.extend(slots, counts)
         step = Planner(self._books, self._rings, slots, counts, rows, places).step()
-        leaves, structure = flatten(step)
         if out is not None:
-            for target, source in zip(flatten(out)[0], leaves, strict=True):
+            for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
                 if isinstance(source, Tensor):
                     target.copy_(_pinned(source, target.device), non_blocking=True)
             return out
         device = next(self.buffers()).device
-        leaves = [_sent(x, device) if isinstance(x, Tensor) else x for x in leaves]
-        for x in leaves:
-            if isinstance(x, Tensor) and not step._is_fixed:
-                expect_other_rows(x)
-        return structure.unflatten(leaves)
+        step = map_tensors(lambda x: _sent(x, device), step)
+        return step if step._is_fixed else map_tensors(expect_other_rows, step)
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, to `max_rollback` below the most that it has held."""
@@ -155,6 +151,15 @@ class Cache(nn.Module):
         numbers = {memo.get(id(layer), layer): n for layer, n in self._numbers.items()}
         vars(clone).update(state, _numbers=numbers)
         return clone
+
+    def _grow(self, max_sequences: int, max_tokens: int) -> None:
+        """Raise the limits to at least these. Earlier batches no longer fit."""
+        books = self._books
+        if max_sequences > books.max_sequences or max_tokens > books.max_tokens:
+            books.max_sequences = max(max_sequences, books.max_sequences)
+            books.open(books.held, max(max_tokens, books.max_tokens))
+            for part in self._parts():
+                part._fit(books, self._rings)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from c128_inductor._batch import Batch
 from c128_inductor._cache.layer import LayerCache, check_cache
@@ -16,6 +17,7 @@ from c128_inductor._forms import form_of
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
 from c128_inductor._positions import apply_rope
+from c128_inductor._slice import slice_of
 from c128_inductor.kernels.formulas import widen
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
@@ -24,13 +26,17 @@ from c128_inductor.nn._rotary import RotaryEmbedding
 class CompressedAttention(nn.Module):
     """transformers' `DeepseekV4Attention`, with its `state_dict` keys, for ragged batches."""
 
+    # `c128.distributed` sets these.
+    _head_mesh: DeviceMesh | None = None
+    _context_mesh: DeviceMesh | None = None
+
     def __init__(self, config: AttentionConfig) -> None:
         super().__init__()
         if not isinstance(config, AttentionConfig):
             raise TypeError(f"config must be an AttentionConfig, got {type(config).__name__}")
         self.config = config
         hidden, eps, ratio = config.hidden_size, config.rms_norm_eps, config._ratio
-        width = config.num_attention_heads * config.head_dim
+        width = config._width
         self.sinks = nn.Parameter(torch.zeros(config.num_attention_heads))
         self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=False)
         self.q_a_norm = RMSNorm(config.q_lora_rank, eps)
@@ -39,9 +45,10 @@ class CompressedAttention(nn.Module):
         self.kv_norm = RMSNorm(config.head_dim, eps)
         self.o_a_proj = GroupedLinear(width // config.o_groups, config.o_lora_rank, config.o_groups)
         self.o_b_proj = nn.Linear(config.o_groups * config.o_lora_rank, hidden, bias=False)
-        self.compressor: Any = None if ratio is None else Compressor(config, ratio, config.head_dim)
-        if ratio is not None and config._is_sparse:
-            self.compressor.indexer = Indexer(config, ratio)
+        compressor = None if ratio is None else Compressor(config, ratio, config.head_dim)
+        if compressor and ratio and config._is_sparse:
+            compressor.indexer = Indexer(config, ratio)
+        self.compressor: Any = compressor
         self.rotary_emb = RotaryEmbedding(config)
 
     @classmethod
@@ -60,7 +67,9 @@ class CompressedAttention(nn.Module):
 
         with torch.device("meta"):
             layer = cls(config)
-        layer.rotary_emb.to_empty(device=attention.sinks.device)
+        _check_layout(attention, layer)
+        device = attention.sinks.device  # meta for an offloaded layer, which still runs
+        layer.rotary_emb.to_empty(device="cpu" if device.type == "meta" else device)
         layer.sinks = attention.sinks
         for name, child in list(layer.named_children()):
             if child is not layer.rotary_emb:
@@ -97,6 +106,8 @@ class CompressedAttention(nn.Module):
         asks_for_indexer = indices is not None or return_indices or return_indexer_loss
         if asks_for_indexer and not config._is_sparse:
             fail(ValueError, f"only a sparse layer has indices, and this is {config.layer_type}")
+        if self._context_mesh is not None:
+            offsets = slice_of(x, offsets, self._context_mesh, config._ratio)
         part = cache[self] if isinstance(cache, Cache) else cache
         check_cache(offsets, part)
         form = form_of("x", x, [config.hidden_size], offsets, config._ratio)
@@ -126,24 +137,32 @@ class CompressedAttention(nn.Module):
                 indices = best if indices is None else indices
 
         common |= {"q_norm_eps": config.rms_norm_eps, "rope": (cos, sin)}
-        options = {
+        options: dict[str, Any] = {
             "window": config.sliding_window,
-            "sink": self.sinks,
+            "sink": self._local(self.sinks),
             "indices": indices,
             "cache": part,
         }
         out, lse = compressed_attention(q, kv, entries, return_lse=True, **options, **common)
-        groups = out.flatten(1).unflatten(1, (config.o_groups, -1))
+        groups = out.flatten(1).unflatten(1, (-1, config._width // config.o_groups))
         y = self.o_b_proj(self.o_a_proj(groups).flatten(1)).where(live[:, None], 0)
         results = [y if part is None else y.detach()]
         if indices is not None and return_indices:
             results.append(indices)
         if indices is not None and return_indexer_loss:
+            common["head_mesh"] = self._head_mesh
             results.append(indexer_loss(*indexer, indices, q, entries, lse, **common))
         return tuple(map(form.unpack, results)) if len(results) > 1 else form.unpack(results[0])
 
+    def _local(self, parameter: Any) -> Tensor:
+        return parameter if self._head_mesh is None else parameter.to_local()
+
     def _entries(self, compressor: Any, x: Tensor, batch: Batch, part: LayerCache | None) -> Tensor:
-        inputs = compressor.kv_proj(x), compressor.gate_proj(x), compressor.position_bias
+        inputs = (
+            compressor.kv_proj(x),
+            compressor.gate_proj(x),
+            self._local(compressor.position_bias),
+        )
         entries = compress(*inputs, offsets=batch, overlap=self.config._is_sparse, cache=part)
         cos, sin = self.rotary_emb(batch._entry_positions(compressor.position_bias.shape[0]))
         return apply_rope(compressor.kv_norm(entries), cos, sin)
@@ -163,3 +182,18 @@ class CompressedAttention(nn.Module):
         keys = self._entries(indexer, x, batch, part).to(q.dtype)
         weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
         return apply_rope(q, cos.unsqueeze(1), sin.unsqueeze(1)), keys, weights
+
+
+def _check_layout(theirs: nn.Module, ours: nn.Module, path: str = "") -> None:
+    """The same parts hold weights in both. A projection or a norm may be of any class."""
+    expected, found = _weighted_parts(ours), _weighted_parts(theirs)
+    for name in sorted(expected ^ found):
+        verb = "has" if name in found else "lacks"
+        raise ValueError(f"the layout of this attention is unknown: it {verb} {path}{name}")
+    for name, part in ours.named_children():
+        if name in expected and not hasattr(part, "weight"):
+            _check_layout(getattr(theirs, name), part, f"{path}{name}.")
+
+
+def _weighted_parts(module: nn.Module) -> set[str]:
+    return {name.partition(".")[0] for name in module.state_dict(keep_vars=True)}

@@ -69,10 +69,10 @@ def forward(
     out.zero_()
     lse.zero_()
     for rows, part, listed in _calls(table, pages, ratio):
-        keys = unpaged(q[rows], window_pool, entry_pool, part, listed, ring, window)
+        kv, entries, tokens = unpaged(q[rows], window_pool, entry_pool, part, listed, ring, window)
         cos_, sin_, indices_ = (None if x is None else x[rows] for x in (cos, sin, indices))
         options = sink, cos_, sin_, ratio, window, scale, q_norm_eps, indices_
-        attention.forward(q[rows], *keys, *options, out=out[rows], lse=lse[rows])
+        attention.forward(q[rows], kv, entries, tokens, *options, out=out[rows], lse=lse[rows])
 
 
 def _calls(

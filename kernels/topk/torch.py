@@ -1,7 +1,7 @@
 """The indexer's selection in plain PyTorch.
 
 q         [N, H, D]
-keys      [E, D]       q's dtype, laid out as entries; beside `pages`, a pool [P, 64, D] of any float
+keys      [E, D]       q's dtype, laid out as entries; beside `pages`, any float pool [P, 64, D]
 weights   [N, H]       any floating dtype
 pages     [E / 64]     int32: the page of the pool that holds each 64 entry rows; or None
 indices   [N, k]       int32: the best k in ascending order, then -1

@@ -1,0 +1,166 @@
+"""Patches one model: the class of its attention modules, and a step before its `forward`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from torch import nn
+from transformers import DeepseekV4Model, DynamicCache
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+
+from c128_inductor._compat import fail
+from c128_inductor.hf._attention import PatchedAttention, Plan
+from c128_inductor.hf._generation import skipped, stored_in
+from c128_inductor.hf._sequences import Tokens
+from c128_inductor.nn import CompressedAttention
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
+_CACHE_NAMES = ("cache", "past_key_values")  # by release, and the newer take both
+_CACHE = next((name for name in _CACHE_NAMES if name in _PARAMETERS), "cache")
+
+
+def patch(model: Model) -> Model:
+    """Have `model` attend with our kernels, in place. Its weights and their names stay as they are.
+
+    `model` is a `DeepseekV4Model`, or holds one, as `DeepseekV4ForCausalLM` and PEFT's wrappers do.
+    """
+    bodies = [body for body in _bodies(model) if not _is_patched(body)]
+    if missing := {"attention_mask", "position_ids", "use_cache", _CACHE} - {*_PARAMETERS}:
+        raise ValueError(
+            f"the layout of transformers {transformers.__version__} is unknown: "
+            f"DeepseekV4Model.forward takes no {', '.join(sorted(missing))}"
+        )
+    layers = {
+        attention: _layer_for(attention) for body in bodies for attention in _attentions(body)
+    }
+
+    for attention, layer in layers.items():  # nothing is changed before all are accepted
+        _set_class(attention, PatchedAttention)
+        attention.original_config, attention.config = attention.config, layer.config
+        attention.rotary_emb = layer.rotary_emb
+    for body in bodies:
+        _wrap(body, _forward_name(body), _forward, body)
+        for owner in _generators(model, body):
+            _wrap(owner, "prepare_inputs_for_generation", _prepare_inputs, body)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Restore transformers' own attention, in place."""
+    for body in filter(_is_patched, _bodies(model)):
+        for attention in _attentions(body):
+            _set_class(attention, DeepseekV4Attention)
+            attention.config = attention.original_config
+            del attention.original_config, attention.rotary_emb
+        _unwrap(body, _forward_name(body), _forward)
+        for owner in _generators(model, body):
+            _unwrap(owner, "prepare_inputs_for_generation", _prepare_inputs)
+    return model
+
+
+def _forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """Plans the batch once for all the layers, and keeps transformers from building a mask."""
+    if not _is_patched(body):  # another library's wrapper has kept this one
+        return inner(*args, **kwargs)
+    arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    if arguments.get("output_attentions", body.config.output_attentions):
+        fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
+    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
+        fail(ValueError, "a patched model is causal, got is_causal=False")
+
+    given = [arguments.pop(name) for name in _CACHE_NAMES if name in arguments]
+    cache = next((cache for cache in given if cache is not None), None)
+    plan = arguments.get("c128_plan")
+    if plan is None and cache is None:
+        plan, cache = _first_plan(body, arguments)
+    elif plan is None:
+        plan = _cached_plan(body, cache, arguments)
+    ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, _CACHE: cache}
+    return inner(**arguments | ours | {"c128_plan": plan})
+
+
+def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[Plan, Any]:
+    """Configurations ask for a cache by default, also of calls that can have none."""
+    tokens, use_cache = Tokens(arguments), arguments.get("use_cache")
+    use_cache = body.config.use_cache if use_cache is None else use_cache
+    can_store = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if use_cache and can_store and tokens.starts().sum(1).max() <= 1:
+        return _cached_plan(body, cache := DynamicCache(), arguments), cache
+    ratios = {attention.config._ratio or 128 for attention in _attentions(body)}
+    return Plan(tokens.batch(sorted(ratios))), skipped() if use_cache else None
+
+
+@torch.compiler.disable  # pages are handed out on the host
+def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> Plan:
+    stored = stored_in(cache, body, Tokens.given(arguments).device)
+    return stored.plan(Tokens(arguments, stored.columns))
+
+
+def _prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """`generate` calls this just before `forward`, and so outside any compiled graph."""
+    inputs = inner(*args, **kwargs)
+    if _is_patched(body) and inputs.get(_CACHE) is not None:
+        inputs["c128_plan"] = _cached_plan(body, inputs[_CACHE], inputs)
+    return inputs
+
+
+def _bodies(model: nn.Module) -> list[Any]:
+    modules = model.modules() if isinstance(model, nn.Module) else []
+    if bodies := [module for module in modules if isinstance(module, DeepseekV4Model)]:
+        return bodies
+    raise TypeError(f"model must be or hold a DeepseekV4Model, got {type(model).__name__}")
+
+
+def _generators(model: nn.Module, body: nn.Module) -> list[nn.Module]:
+    owners = [module for module in model.modules() if body in module.children()]
+    return [owner for owner in owners if isinstance(owner, transformers.GenerationMixin)]
+
+
+def _attentions(body: nn.Module) -> list[Any]:
+    return [module for module in body.modules() if isinstance(module, DeepseekV4Attention)]
+
+
+def _is_patched(body: nn.Module) -> bool:
+    return any(isinstance(attention, PatchedAttention) for attention in _attentions(body))
+
+
+def _layer_for(attention: Any) -> CompressedAttention:
+    if type(attention) is not DeepseekV4Attention:
+        raise ValueError(
+            f"the layout of {type(attention).__name__} is unknown: patch a plain "
+            "DeepseekV4Attention, before it is sharded"
+        )
+    return CompressedAttention.from_hf(attention)
+
+
+def _set_class(attention: Any, kind: type) -> None:
+    attention.__class__ = kind
+    if (name := _forward_name(attention)) in vars(attention):
+        setattr(attention, name, kind.forward.__get__(attention))  # type: ignore[attr-defined]
+
+
+def _forward_name(module: nn.Module) -> str:
+    """Accelerate's hooks take the place of `forward`, and call it under another name."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def _wrap(module: nn.Module, name: str, wrapper: Callable[..., Any], body: nn.Module) -> None:
+    """A partial, unlike a closure, follows the module through `deepcopy` and pickling."""
+    inner = getattr(module, name)
+    if getattr(inner, "func", None) is not wrapper:
+        setattr(
+            module, name, functools.update_wrapper(functools.partial(wrapper, inner, body), inner)
+        )
+
+
+def _unwrap(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+    outer = getattr(module, name)
+    if getattr(outer, "func", None) is wrapper:
+        delattr(module, name)
+        if getattr(module, name, None) != outer.args[0]:
+            setattr(module, name, outer.args[0])

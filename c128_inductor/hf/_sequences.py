@@ -1,0 +1,91 @@
+"""Finds the sequences among the `[B, T]` tokens of a call, however transformers marks them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from c128_inductor._batch import Batch
+from c128_inductor._checks import INDICES, check_shape, check_tensor
+from c128_inductor._compat import fail, holds, spell
+
+
+class Tokens:
+    """A call's arguments that say where its sequences lie. `past` columns are in a cache."""
+
+    def __init__(self, arguments: dict[str, Any], past: int = 0) -> None:
+        given = self.given(arguments)
+        self.rows, self.columns, self.device = given.shape[0], given.shape[1], given.device
+        self.mask = arguments.get("attention_mask")
+        self.bounds: Any = arguments.get("cu_seq_lens_q")
+        self.positions, self.numbers = arguments.get("position_ids"), arguments.get("seq_idx")
+
+        if self.mask is not None:
+            if not isinstance(self.mask, Tensor) or self.mask.dim() != 2:
+                fail(
+                    ValueError,
+                    "a patched model takes no custom 4-D attention_mask: pass one of [B, T] for "
+                    "padding, and position_ids that restart for packed documents",
+                )
+            check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
+            runs = _rises(self.mask != 0).sum(1)
+            torch.ops.c128.require(runs <= 1, "attention_mask must have no gap inside a sequence")
+
+    @staticmethod
+    def given(arguments: dict[str, Any]) -> Any:
+        ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+        if (ids is None) == (embeddings is None):
+            fail(ValueError, "exactly one of input_ids and inputs_embeds must be given")
+        return embeddings if ids is None else ids
+
+    def batch(self, ratios: Sequence[int]) -> Batch:
+        """It reads one number from the device, the count of sequences, unless that is known."""
+        total = self.rows * self.columns
+        if self.mask is None and self.bounds is not None:
+            return Batch(self._checked_bounds(), total, ratios=ratios)
+        live, starts = self.live().flatten(), self.starts().flatten().cumsum(0)
+        if self.positions is None and self.numbers is None and self.mask is None:
+            count = self.rows
+        else:
+            count = torch.ops.c128.read_size(starts[-1])
+        offsets = torch.searchsorted(starts, torch.arange(count + 1, device=self.device) + 1)
+        lengths = F.pad(live.cumsum(0), (1, 0))[offsets].diff()
+        return Batch(offsets, total, ratios=ratios, lengths=lengths)
+
+    def live(self) -> Tensor:
+        """`[B, T]`: which are tokens and not padding."""
+        if self.mask is None:
+            return torch.ones(self.rows, self.columns, dtype=torch.bool, device=self.device)
+        return self.mask.narrow(1, self.mask.shape[1] - self.columns, self.columns) != 0
+
+    def starts(self) -> Tensor:
+        """`[B, T]`: which begin a sequence, or a row's part of one."""
+        live = self.live()
+        starts = _rises(live)
+        if self.positions is not None:
+            starts = starts | (_steps(self.positions) != 1)
+        for numbers in self.mask, self.numbers:  # some collators number the documents in the mask
+            if numbers is not None:
+                starts = starts | (_steps(numbers).narrow(1, -self.columns, self.columns) != 0)
+        if self.bounds is not None:
+            marks = F.pad(starts.flatten(), (0, 1)).index_fill(0, self._checked_bounds().long(), 1)
+            starts = marks[:-1].view(self.rows, self.columns)
+        return starts & live
+
+    def _checked_bounds(self) -> Tensor:
+        check_tensor("cu_seq_lens_q", self.bounds, INDICES)
+        check_shape("cu_seq_lens_q", self.bounds, ["B + 1"])
+        if not holds(self.rows == 1):
+            fail(ValueError, f"cu_seq_lens_q needs a batch of one row, got {spell(self.rows)}")
+        return self.bounds.to(self.device)
+
+
+def _rises(flags: Tensor) -> Tensor:
+    return _steps(flags) > 0
+
+
+def _steps(x: Tensor) -> Tensor:
+    """From the column before, or from 0."""
+    return F.pad(x.long(), (1, 0)).diff()
