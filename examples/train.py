@@ -1,124 +1,32 @@
 """Trains a small byte-level language model on ragged documents, in one compiled graph."""
 
 import argparse
+import contextlib
 import logging
+import os
 import random
 import sys
-import sysconfig
 import time
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
+from byte_model import SIZES, ByteModel, Size
+from documents import add_paths, draw_stretches, read_documents
+from layout import Layout, add_flags
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 import c128_inductor as c128
 
 
-@dataclass(frozen=True)
-class Size:
-    attention: c128.nn.AttentionConfig
-    layers: int
-    documents: int  # in a batch
-    longest: int  # bytes of a document that a batch takes at most
-    steps: int
-    learning_rate: float
-
-
-SIZES = {
-    "cpu": Size(
-        c128.nn.AttentionConfig(
-            hidden_size=64,
-            num_attention_heads=4,
-            head_dim=32,
-            partial_rotary_factor=0.5,
-            q_lora_rank=32,
-            o_groups=2,
-            o_lora_rank=32,
-            sliding_window=32,
-            compress_rates={"heavily_compressed_attention": 32},
-        ),
-        layers=1,
-        documents=8,
-        longest=512,
-        steps=250,
-        learning_rate=1e-2,
-    ),
-    "cuda": Size(
-        c128.nn.AttentionConfig(
-            hidden_size=512,
-            num_attention_heads=16,
-            head_dim=128,
-            partial_rotary_factor=0.5,
-            q_lora_rank=256,
-            o_groups=4,
-            o_lora_rank=128,
-        ),
-        layers=2,
-        documents=16,
-        longest=4096,
-        steps=500,
-        learning_rate=2e-3,
-    ),
-}
-
-
-class Block(nn.Module):
-    def __init__(self, config: c128.nn.AttentionConfig) -> None:
-        super().__init__()
-        width = config.hidden_size
-        self.norm = nn.RMSNorm(width)
-        self.attention = c128.nn.CompressedAttention(config)
-        self.mlp = nn.Sequential(
-            nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x: Tensor, batch: c128.Batch) -> Tensor:
-        x = x + self.attention(self.norm(x), batch)
-        return x + self.mlp(x)
-
-
-class ByteModel(nn.Module):
-    def __init__(self, config: c128.nn.AttentionConfig, layers: int) -> None:
-        super().__init__()
-        self.ratios = list(config.compress_rates.values())
-        self.embedding = nn.Embedding(256, config.hidden_size)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(layers))
-        self.head = nn.Sequential(
-            nn.RMSNorm(config.hidden_size), nn.Linear(config.hidden_size, 256)
-        )
-
-    def forward(self, text: Tensor) -> Tensor:
-        """The mean loss on a jagged batch `[B, j, 2]` of bytes, each beside the next one."""
-        inputs, targets = text.values().unbind(1)
-        batch = c128.Batch(text.offsets(), inputs.shape[0], ratios=self.ratios)  # for all layers
-        x = self.embedding(inputs)
-        for block in self.blocks:
-            x = block(x, batch)
-        return F.cross_entropy(self.head(x).float(), targets)
-
-
-def read_documents(paths: list[Path]) -> list[bytes]:
-    """Every file in `paths`, or the standard library's modules. A document needs two bytes."""
-    files = [] if paths else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    for path in paths:
-        files += sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-    return [document for document in map(Path.read_bytes, files) if len(document) >= 2]
-
-
 def draw_batch(documents: list[bytes], size: Size, device: torch.device) -> Tensor:
-    """Stretches of random lengths from random documents."""
-    stretches = []
-    for document in random.choices(documents, k=size.documents):
-        length = min(random.randint(2, size.longest), len(document))
-        start = random.randint(0, len(document) - length)
-        stretch = torch.frombuffer(bytearray(document[start : start + length]), dtype=torch.uint8)
-        stretches.append(stretch.unfold(0, 2, 1))
-    offsets = torch.tensor([0, *map(len, stretches)]).cumsum(0)
-    values = torch.cat(stretches).long()
+    pairs = [
+        torch.frombuffer(bytearray(stretch), dtype=torch.uint8).unfold(0, 2, 1)
+        for stretch in draw_stretches(documents, size.documents, size.longest)
+    ]
+    offsets = torch.tensor([0, *map(len, pairs)]).cumsum(0)
+    values = torch.cat(pairs).long()
     return torch.nested.nested_tensor_from_jagged(values.to(device), offsets.to(device))
 
 
@@ -128,12 +36,22 @@ def show_progress(step: int, steps: int, loss: float) -> None:
     print(f"\r[{bar:<30}] {step}/{steps}  loss {loss:.3f}", end=end, file=sys.stderr, flush=True)
 
 
-def train(documents: list[bytes], size: Size, steps: int, device: torch.device) -> None:
-    model = ByteModel(size.attention, size.layers).to(device)
-    compiled = torch.compile(model, fullgraph=True)  # a ragged size is dynamic from the start
+def parameter_groups(model: nn.Module) -> list[dict[str, list[nn.Parameter]]]:
+    """With split heads, attention's are on a mesh of their own, and one call takes one mesh."""
+    named = list(model.named_parameters())
+    return [
+        {"params": [x for name, x in named if ("attention" in name) == is_attention]}
+        for is_attention in (True, False)
+    ]
+
+
+def train(model: ByteModel, documents: list[bytes], size: Size, steps: int, layout: Layout) -> None:
+    device = layout.device
+    # A ragged size is dynamic from the start. Sharding's hooks stay outside `forward`.
+    model.forward = torch.compile(model.forward, fullgraph=True)
     mixed_precision = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
-    loss_of = mixed_precision(compiled)
-    optimizer = torch.optim.AdamW(model.parameters(), size.learning_rate, fused=True)
+    loss_of = mixed_precision(model)
+    optimizer = torch.optim.AdamW(parameter_groups(model), size.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1 - step / steps)
     )
@@ -143,22 +61,27 @@ def train(documents: list[bytes], size: Size, steps: int, device: torch.device) 
     tests = [draw_batch(held_out, size, device) for _ in range(8)]
 
     def test_loss() -> float:
-        return sum(loss_of(text).item() for text in tests) / len(tests)
+        return sum(layout.mean(loss_of(text)) for text in tests) / len(tests)
 
     print(f"Compiling for {device}, with {len(documents)} documents...", flush=True)
     loss_of(tests[0]).backward()
     before, tokens, start = test_loss(), 0, time.perf_counter()
+    random.seed(1 + layout.data_rank)
     for step in range(1, steps + 1):
         text = draw_batch(training, size, device)
         optimizer.zero_grad()
         loss = loss_of(text)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            nn.utils.clip_grad_norm_(group["params"], 1.0)
         optimizer.step()
         schedule.step()
         tokens += len(text.values())
         if step % 10 == 0 or step == steps:
-            show_progress(step, steps, loss.item())
+            mean = layout.mean(loss)
+            if layout.is_first:
+                show_progress(step, steps, mean)
+    tokens = layout.mean(torch.tensor(tokens, device=device)) * layout.sizes["data"]
     seconds = time.perf_counter() - start
 
     judged_on = "held-out" if spare else "training"
@@ -170,17 +93,23 @@ def train(documents: list[bytes], size: Size, steps: int, device: torch.device) 
     print(f"backend   {', '.join(f'{op}: {backend}' for op, backend in backends.items())}")
 
 
+def save(model: ByteModel, file: Path, layout: Layout) -> None:
+    """Whole weights, whatever the layout, beside the name of the model's size."""
+    weights = {
+        name: getattr(x, "full_tensor", x.clone)().cpu() for name, x in model.state_dict().items()
+    }
+    if layout.is_first:
+        torch.save({"size": layout.device.type, "weights": weights}, file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "paths",
-        nargs="*",
-        type=Path,
-        help="files or folders, read as bytes (default: the Python standard library)",
-    )
+    add_paths(parser)
     parser.add_argument("--steps", type=int, help="default: what suits the device")
     default_device = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=SIZES, default=default_device)
+    parser.add_argument("--save", type=Path, metavar="FILE", help="keep the model, for generate.py")
+    add_flags(parser)
     arguments = parser.parse_args()
 
     size = SIZES[arguments.device]
@@ -189,12 +118,11 @@ def main() -> None:
         parser.error(f"--steps must be at least 1, got {steps}")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch finds none")
-    try:
-        documents = read_documents(arguments.paths)
-    except OSError as error:
-        parser.error(f"cannot read {error.filename}: {error.strerror}")
-    if not documents:
-        parser.error("found no file of two bytes or more to train on")
+    if arguments.save and (
+        arguments.save.is_dir() or not os.access(arguments.save.parent, os.W_OK)
+    ):
+        parser.error(f"cannot write {arguments.save}")
+    documents = read_documents(parser, arguments.paths)
 
     # torch 2.14 cannot cache a graph that takes a NestedTensor, and says so at length.
     logging.getLogger("torch._inductor.codecache").setLevel(logging.ERROR)
@@ -203,7 +131,17 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     random.shuffle(documents)
-    train(documents, size, steps, torch.device(arguments.device))
+    try:
+        layout = Layout(arguments.device, arguments.context, arguments.heads)
+        model = ByteModel(size.attention, size.layers).to(layout.device)
+        layout.spread(model)
+    except ValueError as error:
+        parser.error(str(error))
+    with contextlib.redirect_stdout(sys.stdout if layout.is_first else None):
+        train(model, documents, size, steps, layout)
+    if arguments.save:
+        save(model, arguments.save, layout)
+    layout.close()
 
 
 if __name__ == "__main__":
