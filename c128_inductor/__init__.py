@@ -10,9 +10,11 @@ from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, 
 from c128_inductor._decompositions import decompositions
 from c128_inductor._functions import compress, compressed_attention
 from c128_inductor._indexer import index_topk, indexer_loss
+from c128_inductor._jagged import jagged_attention
 from c128_inductor._paged import compress_decode, compress_prefill, plan_decode, plan_prefill
 from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
 from c128_inductor._report import explain
+from c128_inductor._sdpa import route_sdpa
 from c128_inductor._tensor_cache import tensor_cache
 from c128_inductor.kernels.backends import use_backend
 
@@ -32,6 +34,7 @@ __all__ = [
     "explain",
     "index_topk",
     "indexer_loss",
+    "jagged_attention",
     "mark_ragged",
     "nn",
     "plan_decode",
@@ -40,6 +43,7 @@ __all__ = [
     "prepare_chunk_indices",
     "prepare_chunk_offsets",
     "prepare_lens",
+    "route_sdpa",
     "tensor_cache",
     "use_backend",
 ]

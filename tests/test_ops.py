@@ -123,7 +123,17 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         "Tensor? sin, int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, "
         "str? backend=None"
     )
+    jagged = (
+        "Tensor q, Tensor k, Tensor v, Tensor table, Tensor kv_table, Tensor? sink, bool causal, "
+        "int? window, float scale, str? backend=None"
+    )
     released = [
+        "jagged_attention(Tensor q, Tensor k, Tensor v, Tensor? offsets=None, "
+        "Tensor? kv_offsets=None, bool causal=False, int? window=None, Tensor? sink=None, "
+        "float? scale=None) -> (Tensor out, Tensor lse)",
+        f"jagged_forward({jagged}) -> (Tensor out, Tensor lse)",
+        f"jagged_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {jagged}) "
+        "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)",
         "plan(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) "
         "-> Tensor table",
         "read_size(Tensor size) -> SymInt",
@@ -141,6 +151,10 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         f"attention_forward({attention}) -> (Tensor out, Tensor lse)",
         "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
         f"{attention}) -> (Tensor grad_q, Tensor grad_kv, Tensor? grad_entries, Tensor? grad_sink)",
+        "paged_prefill(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_c, "
+        "Tensor plan_w, Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
+        "paged_decode(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, "
+        "Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
     ]
     for text in released:
         old = torch._C.parse_schema(f"c128::{text}")
