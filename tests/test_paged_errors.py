@@ -1,10 +1,11 @@
 """What the paged compressor and its planners refuse."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
-from harness import assert_same_bits
+from harness import ROOT, assert_same_bits, python
 from paged_harness import HEAVY, LAUNCHERS, SPARSE, columns
 from paged_reference import COMPRESS, DECODE, WRITE, pack
 
@@ -69,6 +70,24 @@ def test_a_bad_record_is_named_and_nothing_is_written(launcher, groups, writes, 
     with pytest.raises(ValueError, match=message):
         LAUNCHERS[launcher](kv_buffer, *inputs, overlap=True)
     assert_same_bits(kv_buffer, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS[1::4])
+def test_a_bad_record_trips_a_device_assertion(gpu, target, launcher, groups, writes, message):
+    """In a process of its own, since the assertion ends the CUDA context."""
+    if target.device != gpu:
+        pytest.skip("the CPU raises ValueError")
+    script = f"""if True:
+        import sys; sys.path.append({str(ROOT / "tests")!r})
+        import torch, c128_inductor as c128, test_paged_errors
+        call = test_paged_errors.bad_call("{launcher}", {groups}, {writes}, "cuda")
+        with c128.use_backend("{target.backend}"):
+            c128.compress_{launcher}(*call, overlap=True)
+        torch.cuda.synchronize()"""
+    process = python("-c", script)
+    assert process.returncode != 0
+    assert re.search(f"Assertion.*{message}", process.stdout + process.stderr)
 
 
 @pytest.mark.parametrize(
