@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 
-from benchmarks import attention, compress, layer, paged, peers, report, startup
+from benchmarks import attention, compress, decode, layer, paged, peers, report, sparse, startup
 from benchmarks.measure import Case, Measurement, ceilings
 from benchmarks.workloads import CHANNELS, ON_GPU, RATIO
 from c128_inductor.kernels import nvcc
@@ -35,6 +35,8 @@ PARTS = {
     "attention": attention,
     "layer": layer,
     "paged": paged,
+    "decode": decode,
+    "sparse": sparse,
 }
 PACKAGES = (
     "torch", "triton", "apache-tvm-ffi", "transformers", "sglang", "sglang-kernel",

@@ -16,7 +16,9 @@ from benchmarks.workloads import (
     DEVICE,
     RATIO,
     ROTARY_CHANNELS,
+    SPARSE_RATIO,
     STANDARD,
+    TOP,
     WINDOW,
     lengths_of,
     offsets_of,
@@ -32,6 +34,7 @@ class Problem:
     workload: str
     heads: int = 64
     bare: bool = False  # without the query norm and the two rotations
+    sparse: bool = False
 
     @property
     def lengths(self) -> list[int]:
@@ -39,16 +42,21 @@ class Problem:
 
     def inputs(self) -> dict[str, Any]:
         """The arguments of `compressed_attention`."""
-        rows = sum(self.lengths)
+        rows, ratio = sum(self.lengths), SPARSE_RATIO if self.sparse else RATIO
         inputs = {
             "q": random(rows, self.heads, CHANNELS),
             "kv": random(rows, CHANNELS),
-            "entries": random(rows // RATIO + 2, CHANNELS),
+            "entries": random(rows // ratio + 2, CHANNELS),
             "sink": random(self.heads, dtype=torch.float32),
             "offsets": offsets_of(self.lengths),
-            "ratio": RATIO,
+            "ratio": ratio,
             "window": WINDOW,
         }
+        if self.sparse:
+            indexer = random(rows, 8, 64), random(rows // ratio + 2, 64), random(rows, 8)
+            inputs["indices"] = c128.index_topk(
+                *indexer, TOP, ratio=ratio, offsets=inputs["offsets"]
+            )
         if self.bare:
             return inputs
         angles = torch.rand(rows, ROTARY_CHANNELS // 2, device=DEVICE) * 2 * torch.pi
@@ -58,40 +66,34 @@ class Problem:
         """Forward: 2 products, reading q and writing out. Backward: 5, and their gradients too."""
         products, tensors = (5, 4) if backward else (2, 2)
         width = self.heads * CHANNELS
-        flops = products * 2 * width * query_key_pairs(self.lengths)
+        flops = products * 2 * width * query_key_pairs(self.lengths, self.sparse)
         return floor_us(tensors * sum(self.lengths) * width * torch.bfloat16.itemsize, flops)
 
 
 def cases() -> Iterator[Case]:
-    fused = ("SGLang + FlashMLA", _flashmla, ("sgl_kernel", "sglang"))
-    for work, heads, bare, backward, (name, peer, needs), targets in [
-        ("forward", 64, False, False, fused, (2.0, 2.0, 1.5)),
-        ("forward, H=128", 128, False, False, fused, (2.0, 2.0, 1.5)),
-        (
-            "forward, bare",
-            64,
-            True,
-            False,
-            ("FlashMLA", _flashmla, ("sgl_kernel",)),
-            (1.3, 1.3, 1.05),
-        ),
-        (
-            "backward",
-            64,
-            False,
-            True,
-            ("cuDNN, bare", _cudnn, ("cudnn", "cutlass")),
-            (2.0, 2.0, 1.8),
-        ),
+    for work, heads, peer, targets in [
+        ("forward", 64, "SGLang + FlashMLA", (2.0, 2.0, 1.5)),
+        ("forward, H=128", 128, "SGLang + FlashMLA", (2.0, 2.0, 1.5)),
+        ("forward, bare", 64, "FlashMLA", (1.3, 1.3, 1.05)),
+        ("backward", 64, "cuDNN, bare", (2.0, 2.0, 1.8)),
     ]:
         for workload, target in zip(STANDARD, targets, strict=True):
-            problem = Problem(workload, heads, bare)
-            yield _case(work, problem, backward, name, partial(peer, problem), target, needs)
+            problem = Problem(workload, heads, bare=peer == "FlashMLA")
+            yield beside(peer, f"attention {work}", problem, target)
 
-    for work, backward in ("forward", False), ("backward", True):
-        ragged = partial(_ours, Problem("ragged"), backward)
+    for work, backward in ("attention forward", False), ("attention backward", True):
+        ragged = partial(ours, Problem("ragged"), backward)
         yield _case(f"{work}, H=16", Problem("ragged", 16), backward, "ours, H=64", ragged, 2.5)
         yield _case(work, Problem("2048x16"), backward, "ours, ragged", ragged, 1.0)
+
+
+def beside(peer_name: str, work: str, problem: Problem, min_ratio: float) -> Case:
+    backward, peer, needs = {
+        "SGLang + FlashMLA": (False, _flashmla, ("sgl_kernel", "sglang")),
+        "FlashMLA": (False, _flashmla, ("sgl_kernel",)),
+        "cuDNN, bare": (True, _cudnn, ("cudnn", "cutlass")),
+    }[peer_name]
+    return _case(work, problem, backward, peer_name, partial(peer, problem), min_ratio, needs)
 
 
 def _case(
@@ -103,10 +105,8 @@ def _case(
     min_ratio: float,
     needs: tuple[str, ...] = (),
 ) -> Case:
-    ours, floor = partial(_ours, problem, backward), problem.floor_us(backward)
-    return Case(
-        f"attention {work}", problem.workload, ours, peer_name, peer, needs, floor, min_ratio
-    )
+    measure, floor = partial(ours, problem, backward), problem.floor_us(backward)
+    return Case(work, problem.workload, measure, peer_name, peer, needs, floor, min_ratio)
 
 
 def _reference(inputs: dict[str, Any]) -> Tensor:
@@ -115,7 +115,7 @@ def _reference(inputs: dict[str, Any]) -> Tensor:
 
 
 @cache
-def _ours(problem: Problem, backward: bool) -> Measurement:
+def ours(problem: Problem, backward: bool) -> Measurement:
     inputs, attend = problem.inputs(), compiled(c128.compressed_attention)
     if not backward:
         return checked(lambda: [attend(**inputs)], [_reference(inputs)])
@@ -126,9 +126,15 @@ def _ours(problem: Problem, backward: bool) -> Measurement:
     return checked(run, references)
 
 
+def _keys(problem: Problem, inputs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a peer: all the keys, each token's list of them and its length, and the sinks."""
+    lists = peers.key_lists(problem.lengths, inputs["ratio"], inputs.get("indices"))
+    return torch.cat([inputs["kv"], inputs["entries"]]), *lists, inputs["sink"]
+
+
 def _flashmla(problem: Problem) -> Measurement:
     inputs = problem.inputs()
-    attend = peers.flashmla(problem.lengths, inputs["kv"], inputs["entries"], inputs["sink"])
+    attend = peers.flashmla(*_keys(problem, inputs))
     if not problem.bare:
         attend = peers.within_sglang_norm_and_rope(attend, _EPS, *inputs["rope"])
     return checked(lambda: [attend(inputs["q"])], [_reference(inputs)], median_us)
@@ -142,7 +148,5 @@ def _cudnn(problem: Problem) -> Measurement:
     leaf = q.detach().requires_grad_()
     out = _reference(inputs | {"q": leaf})
     references = torch.autograd.grad(out, leaf, grad)
-    backward = peers.cudnn_backward(
-        problem.lengths, inputs["kv"], inputs["entries"], inputs["sink"]
-    )
+    backward = peers.cudnn_backward(*_keys(problem, inputs))
     return checked(partial(backward, q, out.detach(), lse, grad), references, median_us)

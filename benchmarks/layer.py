@@ -10,7 +10,16 @@ import c128_inductor as c128
 from benchmarks import peers
 from benchmarks.attention import Problem
 from benchmarks.measure import Case, Measurement, compiled, floor_us, median_us, relative_error
-from benchmarks.workloads import CHANNELS, DEVICE, ON_GPU, lengths_of, offsets_of, random
+from benchmarks.workloads import (
+    CHANNELS,
+    DEVICE,
+    HEAVY,
+    ON_GPU,
+    SPARSE,
+    lengths_of,
+    offsets_of,
+    random,
+)
 
 # Where the layer differs from Flash's.
 SIZES = (
@@ -38,10 +47,16 @@ def cases() -> Iterator[Case]:
     )
     yield Case(work, "128k", partial(_step, "128k", _ours), floor_us=_floor_us("128k"), max_gib=64)
 
+    ours = partial(_step, "8k", _ours, SPARSE)
+    for mode in "compiled", "eager":  # the faster of those that fit counts
+        peer = partial(_step, "8k", partial(_transformers, compiled=mode == "compiled"), SPARSE)
+        names = f"sparse {work}, beside {mode}", "8k"
+        yield Case(*names, ours, f"transformers, {mode}", peer, ("transformers",), None, 5, 6)
 
-def flash_layer() -> c128.nn.CompressedAttention:
+
+def flash_layer(layer_type: str = HEAVY) -> c128.nn.CompressedAttention:
     with DEVICE:
-        layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(**SIZES))
+        layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(layer_type=layer_type, **SIZES))
     for parameter in layer.parameters():
         if not parameter.any():
             nn.init.normal_(parameter)
@@ -60,23 +75,30 @@ def _ours(layer: nn.Module, lengths: list[int]) -> tuple[nn.Module, Forward]:
     return layer, partial(compiled(layer), offsets=offsets_of(lengths))
 
 
-def _transformers(layer: nn.Module, lengths: list[int]) -> tuple[nn.Module, Forward]:
+def _transformers(
+    layer: nn.Module, lengths: list[int], compiled: bool = True
+) -> tuple[nn.Module, Forward]:
     (length,) = lengths
-    return peers.transformers_layer(layer, SIZES, length)
+    return peers.transformers_layer(layer, SIZES, length, compiled)
 
 
 def _step(
-    workload: str, prepare: Callable[[nn.Module, list[int]], tuple[nn.Module, Forward]]
+    workload: str,
+    prepare: Callable[[nn.Module, list[int]], tuple[nn.Module, Forward]],
+    layer_type: str = HEAVY,
 ) -> Measurement:
     """The peak counts all that is allocated: weights, input, output and their gradients too."""
-    lengths, layer = lengths_of(workload), flash_layer()
+    lengths, layer = lengths_of(workload), flash_layer(layer_type)
     module, forward = prepare(layer, lengths)
     x = random(sum(lengths), layer.config.hidden_size).requires_grad_()
     grad = torch.randn_like(x)
 
     def step(forward: Forward, module: nn.Module) -> list[Tensor]:
-        y = forward(x)
-        return [y.detach(), torch.autograd.grad(y, [x, *module.parameters()], grad)[0]]
+        y, weights = (
+            forward(x),
+            [w for name, w in module.named_parameters() if "indexer" not in name],
+        )
+        return [y.detach(), torch.autograd.grad(y, [x, *weights], grad)[0]]
 
     step(forward, module)
     if ON_GPU:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import c128_inductor as c128
 from benchmarks.workloads import CHANNELS, DEVICE, RATIO, WINDOW, offsets_of
-from c128_inductor.kernels import nvcc
+from c128_inductor.kernels import nvcc, pages
 
 
 @functools.cache
@@ -100,53 +100,81 @@ def within_sglang_norm_and_rope(
 
 
 def flashmla(
-    lengths: list[int], kv: Tensor, entries: Tensor, sink: Tensor
+    keys: Tensor, indices: Tensor, counts: Tensor, sink: Tensor
 ) -> Callable[[Tensor], Tensor]:
     """From q to the output, by FlashMLA's sparse prefill."""
     from sgl_kernel.flash_mla import flash_mla_sparse_fwd
 
-    keys, (indices, counts) = torch.cat([kv, entries])[:, None], key_lists(lengths)
-    scale = CHANNELS**-0.5
-    return lambda q: flash_mla_sparse_fwd(q, keys, indices[:, None], scale, CHANNELS, sink, counts)[
-        0
-    ]
+    arguments = keys[:, None], indices[:, None], CHANNELS**-0.5, CHANNELS, sink, counts
+    return lambda q: flash_mla_sparse_fwd(q, *arguments)[0]
+
+
+def flashmla_decode(
+    q: Tensor, sink: Tensor, window_rows: Tensor, entry_rows: Tensor
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """From a layer's two pools of FP8 pages to the output, for one token of each sequence."""
+    from sgl_kernel.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+
+    options = {"softmax_scale": CHANNELS**-0.5, "is_fp8_kvcache": True, "attn_sink": sink}
+    options["indices"] = window_rows[:, None].int()
+    options["extra_indices_in_kvcache"] = entry_rows[:, None].int()
+    rest = None, None, CHANNELS, get_mla_metadata()[0]
+
+    def attend(*pools: Tensor) -> Tensor:
+        window, entries = (
+            pool[:, : pages.PAGE_ROWS * sum(pages.row_bytes(CHANNELS))]
+            .view(pages.FP8)
+            .view(len(pool), pages.PAGE_ROWS, 1, -1)
+            for pool in pools
+        )
+        out = flash_mla_with_kvcache(q[:, None], window, *rest, extra_k_cache=entries, **options)[0]
+        return out[:, 0]
+
+    return attend
 
 
 def cudnn_backward(
-    lengths: list[int], kv: Tensor, entries: Tensor, sink: Tensor
+    keys: Tensor, indices: Tensor, counts: Tensor, sink: Tensor
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]:
     """From q, out, lse and out's gradient to the gradients of q, the keys and the sink."""
     from cudnn.deepseek_sparse_attention.sparse_attention_backward._interface_sm90 import (
         flash_attn_bwd_sm90,
     )
 
-    keys, (indices, counts) = torch.cat([kv, entries]), key_lists(lengths)
     return lambda q, out, lse, grad: flash_attn_bwd_sm90(
         q, keys, out, grad, lse, sink, topk_idxs=indices, topk_length=counts, need_d_sink=True
     )
 
 
-def key_lists(lengths: list[int]) -> tuple[Tensor, Tensor]:
+def key_lists(
+    lengths: list[int], ratio: int = RATIO, listed: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The rows of `cat([kv, entries])` that each token sees, padded with -1, and their number."""
     offsets, rows = offsets_of(lengths), sum(lengths)
     seen = c128.positions(offsets, rows)[:, None] + 1
-    in_window, pooled = seen.clamp(max=WINDOW), seen // RATIO
+    in_window, pooled = seen.clamp(max=WINDOW), seen // ratio
+    if listed is not None:
+        pooled = (listed >= 0).sum(1, keepdim=True)
     first_key = torch.arange(rows, device=DEVICE)[:, None] + 1 - in_window
-    first_entry = rows + c128.entry_offsets(offsets, RATIO)[:-1].repeat_interleave(offsets.diff())
+    first_entry = rows + c128.entry_offsets(offsets, ratio)[:-1].repeat_interleave(offsets.diff())
 
     counts = in_window + pooled
     places = torch.arange(-(-int(counts.max()) // 128) * 128, device=DEVICE)  # whole tiles
-    indices = places + torch.where(places < in_window, first_key, first_entry[:, None] - in_window)
+    entry = places - in_window
+    if listed is not None:
+        entry = listed.gather(1, entry.clamp(0, listed.shape[1] - 1))
+    indices = torch.where(places < in_window, first_key + places, first_entry[:, None] + entry)
     return indices.where(places < counts, -1).int(), counts.flatten().int()
 
 
 def transformers_layer(
-    layer: nn.Module, sizes: dict[str, int], length: int
+    layer: Any, sizes: dict[str, int], length: int, compiled: bool
 ) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
-    """A `DeepseekV4Attention` on the weights of `layer`, and its compiled call on one sequence."""
+    """A `DeepseekV4Attention` on the weights of `layer`, and its call on one sequence."""
     from transformers.models.deepseek_v4 import DeepseekV4Config, modeling_deepseek_v4
 
-    config = DeepseekV4Config(num_hidden_layers=1, attn_implementation="eager", **sizes)
+    layers = {"num_hidden_layers": 1, "layer_types": [layer.config.layer_type]}
+    config = DeepseekV4Config(attn_implementation="eager", **layers, **sizes)
     with DEVICE:
         attention = modeling_deepseek_v4.DeepseekV4Attention(config, 0)
     attention.load_state_dict(layer.state_dict(), assign=True)
@@ -157,5 +185,8 @@ def transformers_layer(
     mask.masked_fill_((distances < 0) | (distances >= WINDOW), torch.finfo(mask.dtype).min)
     rotary = modeling_deepseek_v4.DeepseekV4RotaryEmbedding(config).to(DEVICE)
     tables = {"compress": rotary(mask, positions, "compress")}  # it reads only the mask's dtype
-    forward = torch.compile(attention, dynamic=False)
+    if not hasattr(modeling_deepseek_v4, "DeepseekV4HCACompressor"):  # 5.17 takes the one mask
+        counts = torch.arange(length + 1, device=DEVICE)[None]
+        mask = {"sliding_attention": mask, "compression": counts}
+    forward = torch.compile(attention, dynamic=False, disable=not compiled)
     return attention, lambda x: forward(x[None], tables, positions, mask)[0][0]

@@ -98,6 +98,10 @@ def _duration(us: float) -> str:
     return f"{us:.0f} µs" if us >= 100 else f"{us:.1f} µs"
 
 
+def _size(gib: float, style: str) -> str:
+    return f"{gib:{style}} GiB" if gib >= 1 else f"{gib * 1024:{style}} MiB"
+
+
 def _times(factor: float | None) -> str:
     return "" if factor is None else f"{factor:.2f}×"
 
@@ -109,7 +113,7 @@ def _side(side: Json | None) -> str:
         return ", ".join(f"{outcome}: {reason}" for outcome, reason in side.items())
     if not is_timed(side):
         return f"wrong: error {side['error']:.1e}"
-    memory = f" in {side['peak_gib']:.1f} GiB" if side["peak_gib"] else ""
+    memory = f" in {_size(side['peak_gib'], '.1f')}" if side["peak_gib"] else ""
     return _duration(side["us"]) + memory
 
 
@@ -118,7 +122,7 @@ def _targets(row: Json) -> str:
     targets = []
     for limit, value, holds, show in [
         (row["min_ratio"], ratio(row), operator.ge, "≥ {:g}×".format),
-        (row["max_gib"], ours.get("peak_gib"), operator.le, "≤ {:g} GiB".format),
+        (row["max_gib"], ours.get("peak_gib"), operator.le, lambda gib: f"≤ {_size(gib, 'g')}"),
         (row["max_us"], ours.get("us"), operator.le, lambda us: f"≤ {us / 1e6:g} s"),
     ]:
         if limit is not None:

@@ -11,6 +11,10 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CHANNELS = 512 if ON_GPU else 64
 ROTARY_CHANNELS = CHANNELS // 8
 RATIO = WINDOW = 128
+SPARSE_RATIO, TOP = 4, 512 if ON_GPU else 16
+
+HEAVY, SPARSE = "heavily_compressed_attention", "compressed_sparse_attention"
+SLIDING = "sliding_attention"
 
 _LENGTHS = {
     "8k": [8192],
@@ -32,10 +36,11 @@ def offsets_of(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=DEVICE)
 
 
-def query_key_pairs(lengths: list[int]) -> int:
+def query_key_pairs(lengths: list[int], sparse: bool = False) -> int:
     """How many keys all the tokens see together."""
     seen = torch.cat([torch.arange(1, length + 1) for length in lengths])
-    return int((seen.clamp(max=WINDOW) + seen // RATIO).sum())
+    entries = (seen // SPARSE_RATIO).clamp(max=TOP) if sparse else seen // RATIO
+    return int((seen.clamp(max=WINDOW) + entries).sum())
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

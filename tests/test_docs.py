@@ -10,6 +10,7 @@ from harness import ROOT
 @pytest.mark.parametrize(
     "page",
     [
+        *("cache", "sparse"),
         *("backends", "compile", "functions", "jagged", "layer", "paged", "shapes"),
         pytest.param("export", marks=pytest.mark.slow),
     ],

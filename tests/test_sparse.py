@@ -20,6 +20,8 @@ from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
 
+pytestmark = pytest.mark.sparse
+
 RATIO = 4
 OPTIONS = {"ratio": RATIO, "window": 16, "q_norm_eps": 1e-6}
 
