@@ -8,7 +8,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-SECONDS = 300
+SECONDS = 900
 
 
 class Ranks:

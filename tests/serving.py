@@ -25,13 +25,28 @@ TINY = {
 }
 
 
-class Stack(torch.nn.ModuleList):
+class WideRotary(c128.nn.RotaryEmbedding):
+    """In fp64 for an fp64 model, where Inductor's and eager's fp32 cosines would tell apart."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("like", torch.empty(0), persistent=False)
+
+    def forward(self, positions):
+        dtype = torch.promote_types(self.like.dtype, torch.float32)
+        angles = positions[..., None].to(dtype) * self.inv_freq
+        return angles.cos(), angles.sin()
+
+
+class Stack(torch.nn.Sequential):
     """Layers in a row, each with a residual connection."""
 
     def __init__(self, layer_types=(HEAVY, SPARSE, SLIDING), **fields):
         configs = [c128.nn.AttentionConfig(layer_type=x, **TINY | fields) for x in layer_types]
-        super().__init__(map(c128.nn.CompressedAttention, configs))
+        super().__init__(*map(c128.nn.CompressedAttention, configs))
         self.width = configs[0].hidden_size
+        for layer in self:
+            layer.rotary_emb = WideRotary(layer.config)
         for name, parameter in self.named_parameters():
             if name.endswith(("sinks", "position_bias")):
                 torch.nn.init.normal_(parameter)

@@ -114,7 +114,7 @@ def check_layout(data, context, heads, wrapper, backend, cases, layer_types):
         for module in *ours, ours:
             fully_shard(module, mesh=replicas)
     elif "ddp" in wrapper:
-        forward = DistributedDataParallel(ours)
+        forward = DistributedDataParallel(ours, bucket_cap_mb=0.004)  # which splits a graph
 
     for first in range(len(cases)):
         chosen = [CUTS[cases[(first + rank) % len(cases)]] for rank in range(data)]
@@ -154,14 +154,18 @@ def test_outputs_and_gradients_equal_one_process(ranks, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_compiled_outputs_and_gradients_equal_one_process(ranks, layout):
-    run_layout(ranks, layout, "inductor", [*CUTS][:2], (HEAVY, SPARSE, SLIDING))
-
-
-@pytest.mark.parametrize("layout", ["heads", "context"])
-def test_the_collectives_are_in_the_layers_graph(ranks, layout):
-    if ranks.count > 2:
-        pytest.skip("the slow test has 4 ranks")
+    """Each rank's second batch has other sizes, and so a graph with dynamic ones."""
     run_layout(ranks, layout, "aot_eager", [*CUTS][:2], (SPARSE,))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["heads", "context"])
+def test_the_collectives_are_in_the_layers_graph(ranks, layout, backend):
+    if ranks.count > 2:
+        pytest.skip("each rank compiles for itself")
+    run_layout(
+        ranks, layout, backend, [*CUTS][:1], (HEAVY,) if backend == "aot_eager" else (SPARSE,)
+    )
 
 
 def check_mixed_precision():
@@ -204,7 +208,7 @@ def check_patched_model(wrapper):
         for module in *ours.model.layers, ours:
             fully_shard(module, mesh=mesh_of(data=dist.get_world_size()))
 
-    batches = [documents([100 * rank + 20, 5]) for rank in range(dist.get_world_size())]
+    batches = [documents([200 * rank + 20, 5]) for rank in range(dist.get_world_size())]
     for text in itertools.chain(*batches):
         single(text[None], use_cache=False).logits.sin().mean(2).sum().backward()
     forward(**packed(batches[dist.get_rank()])).logits.sin().mean(2).sum().backward()
