@@ -1,0 +1,4 @@
+"""One set of Triton kernels for compressed, jagged and decode attention.
+
+An op describes its queries and its sets of keys with the tuples of `inputs`, and calls `launch`.
+"""
