@@ -10,7 +10,8 @@ from harness import ROOT
 @pytest.mark.parametrize(
     "page",
     [
-        *("backends", "compile", "functions", "jagged", "layer", "shapes"),
+        *("cache", "sparse"),
+        *("backends", "compile", "functions", "jagged", "layer", "paged", "shapes"),
         pytest.param("export", marks=pytest.mark.slow),
     ],
 )
