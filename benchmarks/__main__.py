@@ -21,7 +21,19 @@ from typing import Any
 import torch
 import torch._functorch.config
 
-from benchmarks import attention, compress, decode, layer, paged, peers, report, sparse, startup
+from benchmarks import (
+    attention,
+    compress,
+    decode,
+    jagged,
+    layer,
+    paged,
+    peers,
+    portable,
+    report,
+    sparse,
+    startup,
+)
 from benchmarks.measure import Case, Measurement, ceilings
 from benchmarks.workloads import CHANNELS, ON_GPU, RATIO
 from c128_inductor.kernels import nvcc
@@ -37,6 +49,8 @@ PARTS = {
     "paged": paged,
     "decode": decode,
     "sparse": sparse,
+    "jagged": jagged,
+    "portable": portable,
 }
 PACKAGES = (
     "torch", "triton", "apache-tvm-ffi", "transformers", "sglang", "sglang-kernel",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import c128_inductor as c128
 from benchmarks.workloads import ON_GPU, random
 
 # Of ‖result - reference‖ / ‖reference‖. Rounding both to bf16 alone gives up to 2.4e-3.
@@ -96,6 +97,25 @@ def checked(
     """Check the first results of `run`, which also warms it up, then time one of its `calls`."""
     error = relative_error(run()[: len(references)], references)
     return Measurement(timer(run) / calls, error, TOLERANCE[references[0].dtype])
+
+
+def stepped(
+    function: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    trains: bool,
+) -> Measurement:
+    """`function(*inputs)`, with its backward if it `trains`, checked against `plain` on the `torch`
+    backend. The result has the shape of the first input."""
+    inputs, grad = [x.requires_grad_(trains) for x in inputs], torch.randn_like(inputs[0])
+
+    def step(function: Callable[..., Tensor]) -> list[Tensor]:
+        out = function(*inputs)
+        return [out.detach(), *(torch.autograd.grad(out, inputs, grad) if trains else ())]
+
+    with c128.use_backend("torch"):
+        references = step(plain)
+    return checked(lambda: step(function), references, median_us if trains else replayed_us)
 
 
 @functools.cache

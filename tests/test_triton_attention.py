@@ -34,7 +34,7 @@ from c128_inductor.kernels.flash import launch
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OPTIONS = {"ratio": 4, "window": 9, "q_norm_eps": 1e-6}
-MOST_SPILLED = 384  # bytes: values that wait outside the loop. A tile too large spills thousands.
+MOST_SPILLED = 384  # bytes of a thread. A tile too large for the registers spills thousands.
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -1,7 +1,7 @@
 """The tiles of the attention kernels, by head size and by the card's shared memory.
 
-They come from the compiler's reports, not from timings: each is the largest whose loop keeps its
-values in registers and gives every warp its own part of the products.
+They come from the compiler's reports, not from timings. The next larger tile mostly spills
+registers inside its loop, exceeds the shared memory, or has its warps repeat each other's products.
 """
 
 import functools
