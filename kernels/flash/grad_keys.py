@@ -8,7 +8,7 @@ share keys, and no atomics are needed. Blocks are `[keys, rows]` here.
 import triton
 import triton.language as tl
 
-from c128_inductor.kernels.flash.grad_queries import Prepared, load_prepared
+from c128_inductor.kernels.flash.grad_queries import Prepared, Stored, load_prepared
 from c128_inductor.kernels.flash.inputs import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.flash.keys import (
     LOG2_E,
@@ -34,7 +34,7 @@ _COMPARED = tl.constexpr(256)  # of a token's indices at a time
 def grad_keys(
     queries: Queries,
     keys: Keys,
-    stored: Prepared,
+    stored: Stored,
     sums: Rows,
     sequences: tl.tensor,
     key_rows: tl.tensor,
@@ -86,7 +86,7 @@ def _next_reader(
 def _sum(
     queries: Queries,
     keys: Keys,
-    stored: Prepared,
+    stored: Stored,
     sequence: Sequence,
     group: tl.tensor,
     extent: Extent,
@@ -181,7 +181,7 @@ def _add(
 def scatter_listed(
     queries: Queries,
     keys: Keys,
-    stored: Prepared,
+    stored: Stored,
     sums: Heads,
     sequences: tl.tensor,
     ROWS: tl.constexpr,

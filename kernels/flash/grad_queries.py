@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from c128_inductor.kernels.flash.forward import share_of
 from c128_inductor.kernels.flash.inputs import Heads, Keys, Queries
@@ -30,13 +31,22 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 class Prepared(NamedTuple):
-    """For each query, in memory or as a tile. A logit's gradient is
-    `exp(logit - lse) * (grad_mix · value - shift)`."""
+    """Of a tile's rows. A logit's gradient is `exp(logit - lse) * (grad_mix · value - shift)`."""
 
-    query: Heads  # normed and rotated
-    grad_mix: Heads  # of the output before it is rotated back
+    query: tl.tensor  # normed and rotated
+    grad_mix: tl.tensor  # of the output before it is rotated back
     lse: tl.tensor
     shift: tl.tensor
+
+
+class Stored(NamedTuple):
+    """The same for every query, in memory."""
+
+    query: Heads
+    grad_mix: Heads
+    lse: Tensor
+    shift: Tensor
+    end: None = None  # see `inputs`
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
@@ -46,7 +56,7 @@ def prepare(
     out: Heads,
     grad_out: Heads,
     grad_lse: tl.tensor,
-    results: Prepared,
+    results: Stored,
     sink_terms: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -72,7 +82,7 @@ def prepare(
 
 
 @triton.jit
-def load_prepared(queries: Queries, stored: Prepared, tile: Tile) -> Prepared:
+def load_prepared(queries: Queries, stored: Stored, tile: Tile) -> Prepared:
     """`lse` is in base 2. A row without a query gets no weights."""
     return Prepared(
         load_tile(queries, stored.query, tile),
@@ -89,7 +99,7 @@ def grad_queries(
     keys: Keys,
     more_keys: Keys,
     HAS_MORE: tl.constexpr,
-    stored: Prepared,
+    stored: Stored,
     grad_q: Heads,
     sequences: tl.tensor,
     tokens: tl.tensor,

@@ -2,6 +2,9 @@
 
 Triton takes these tuples as arguments. It compiles a kernel for the fields that are None and for
 those in capitals, which are constants, so an option that is off costs nothing.
+
+A tuple that holds both tuples and plain values must have a constant or a None after the tuples.
+Otherwise Triton 3.6 loses the inner tuples' constants at a loop.
 """
 
 import math

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c128_inductor.kernels.flash.forward import attend, merge
 from c128_inductor.kernels.flash.grad_keys import add_splits, grad_keys, scatter_listed
-from c128_inductor.kernels.flash.grad_queries import Prepared, grad_queries, prepare
+from c128_inductor.kernels.flash.grad_queries import Stored, grad_queries, prepare
 from c128_inductor.kernels.flash.inputs import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.flash.keys import read_rows
 from c128_inductor.kernels.flash.queries import places_of
@@ -92,10 +92,10 @@ class Attention:
         lse: Tensor,
         grad_q: Tensor,
         grad_sink: Tensor | None,
-    ) -> Prepared:
+    ) -> Stored:
         """The prepared queries wait in `grad_q`, which is written last."""
         rotates, norms = self.queries.cos is not None, self.queries.norm_eps is not None
-        stored = Prepared(
+        stored = Stored(
             Heads.of(grad_q) if rotates or norms else self.q,
             Heads.of(out.new_empty(out.shape)) if rotates else grad_out,
             dense(lse),
@@ -110,7 +110,7 @@ class Attention:
             grad_sink.copy_(sink_terms.sum(0))
         return stored
 
-    def _gather(self, keys: Keys, stored: Prepared, sums: Sequence[Tensor], splits: int) -> None:
+    def _gather(self, keys: Keys, stored: Stored, sums: Sequence[Tensor], splits: int) -> None:
         rows = len(sums[0]) // splits
 
         def grid(tile: Tile) -> list[int]:
@@ -120,7 +120,7 @@ class Attention:
         arguments = self.queries, keys, stored, Rows(*map(Heads.of, sums)), self.sequences, rows
         launch(grad_keys, grid, tiles, self.device, *arguments)
 
-    def _gather_in_splits(self, keys: Keys, stored: Prepared, grad: Tensor) -> None:
+    def _gather_in_splits(self, keys: Keys, stored: Stored, grad: Tensor) -> None:
         """Entries are few, and each is seen by many queries. With as many splits as the ratio they
         fill the card as the tokens' keys do, and take as many rows."""
         splits = min(keys.RATIO.value, 128)
@@ -130,7 +130,7 @@ class Attention:
         grid = [-(-size // tile["BLOCK"])]
         launch(add_splits, grid, [tile], self.device, parts, grad, size, splits)
 
-    def _scatter(self, keys: Keys, stored: Prepared, grad: Tensor) -> None:
+    def _scatter(self, keys: Keys, stored: Stored, grad: Tensor) -> None:
         def grid(tile: Tile) -> list[int]:
             return [self.tokens * -(-self.listed // tile["KEYS"])]
 
