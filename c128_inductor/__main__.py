@@ -6,12 +6,17 @@ import importlib.metadata
 import platform
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import c128_inductor as c128
-from c128_inductor.kernels import nvcc
+from c128_inductor._config import SPARSE
+from c128_inductor._kernel_op import KernelOp, listeners
+from c128_inductor._report import Call
+from c128_inductor.kernels import backends, nvcc
 
 # Flash's heads, on narrow projections.
 CONFIG = c128.nn.AttentionConfig(hidden_size=64, q_lora_rank=32, o_lora_rank=16)
@@ -33,7 +38,9 @@ def main() -> int:
     torch.manual_seed(0)
     layer = c128.nn.CompressedAttention(CONFIG).to(device, dtype)
     x = torch.randn(OFFSETS[-1], CONFIG.hidden_size, device=device, dtype=dtype)
-    print(c128.explain(layer, x, torch.tensor(OFFSETS, device=device)))
+    offsets = torch.tensor(OFFSETS, device=device)
+    print(f"A heavily compressed layer:\n{c128.explain(layer, x, offsets)}")
+    print("\nA sparse layer, its cache, and the other ops:", *_other_calls(x, offsets), sep="\n")
 
     print("\nCompiling a layer for a jagged batch, forward and backward...", flush=True)
     error, allowed = _errors(layer, x)
@@ -47,6 +54,27 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _other_calls(x: Tensor, offsets: Tensor) -> list[Call]:
+    """They run on the `torch` backend, since their own kernels would take minutes to compile."""
+    calls: dict[str, Call] = {}
+
+    def note(op: KernelOp, arguments: dict[str, Any]) -> None:
+        kernel, inputs, _ = op.request(arguments)
+        choice = backends.choose(kernel, inputs)
+        calls.setdefault(kernel, Call(kernel, choice.backend, choice.declined))
+
+    layer = c128.nn.CompressedAttention(replace(CONFIG, layer_type=SPARSE)).to(x.device, x.dtype)
+    cache, heads = c128.Cache(layer, 1, 1), x.unsqueeze(1)
+    listeners.append(note)
+    with c128.use_backend("torch"):
+        layer(x[None, :8], return_indexer_loss=True)
+        layer(x[:1], cache.extend([0], [1]), cache=cache)
+        c128.jagged_attention(heads, heads, heads, offsets=offsets)
+        c128.prepare_lens(offsets)
+    listeners.remove(note)
+    return list(calls.values())
 
 
 def _errors(layer: torch.nn.Module, x: Tensor) -> tuple[float, float]:

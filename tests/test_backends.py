@@ -1,5 +1,7 @@
 """The choice of a backend."""
 
+import importlib.util
+import inspect
 import sys
 import warnings
 from types import ModuleType
@@ -10,6 +12,7 @@ from harness import python
 from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
+from c128_inductor._kernel_op import KERNEL_OPS
 from c128_inductor.kernels import backends
 from c128_inductor.kernels.compress import torch as torch_backend
 
@@ -102,3 +105,16 @@ def test_an_eager_step_does_not_import_the_compiler():
         c128.nn.CompressedAttention(config)(torch.randn(1, 130, 8)).sum().backward()
         print("torch._dynamo" in sys.modules)"""
     assert python("-c", script).stdout == "False\n"
+
+
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.overload.name())
+def test_every_backend_takes_the_arguments_of_the_torch_backend(op):
+    """A machine without a GPU calls most of them in no other test."""
+    for backend in backends.backends_of(op.kernel):
+        if backend in ("triton", "tilelang") and not importlib.util.find_spec(backend):
+            continue
+        module = importlib.import_module(f"c128_inductor.kernels.{op.kernel}.{backend}")
+        inspect.signature(module.declines).bind(*op.forward_inputs)
+        inspect.signature(getattr(module, op.launcher)).bind(
+            *op.inputs, **dict.fromkeys(op.outputs)
+        )

@@ -6,6 +6,8 @@ import pytest
 import torch
 from harness import ROOT, python
 
+from c128_inductor.kernels import backends
+
 TRAIN, GENERATE = (ROOT / "examples" / name for name in ("train.py", "generate.py"))
 
 
@@ -14,7 +16,8 @@ def test_the_self_check_names_the_backends_and_passes():
     process = python("-m", "c128_inductor")
     assert process.returncode == 0, process.stderr
     assert re.search(rf"^torch +{re.escape(torch.__version__.split('+')[0])}", process.stdout, re.M)
-    assert re.search(r"^attention +\w+ \(.+\)$", process.stdout, re.M)
+    for op in backends.OPS:
+        assert re.search(rf"^{op} +\w+( \(.+\))?$", process.stdout, re.M), op
     assert process.stdout.splitlines()[-1].startswith("ok: ")
 
 

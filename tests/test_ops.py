@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import assert_same_bits, offsets_of, pick, pipeline, random_inputs, run
+from harness import ROOT, assert_same_bits, offsets_of, pick, pipeline, random_inputs, run
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
@@ -118,44 +118,10 @@ def test_rope_gets_no_gradient():
 
 
 def test_the_schemas_that_exported_programs_hold_do_not_change():
-    attention = (
-        "Tensor q, Tensor kv, Tensor? entries, Tensor table, Tensor? sink, Tensor? cos, "
-        "Tensor? sin, int ratio, int window, float scale, float? q_norm_eps, Tensor? indices, "
-        "str? backend=None"
-    )
-    jagged = (
-        "Tensor q, Tensor k, Tensor v, Tensor table, Tensor kv_table, Tensor? sink, bool causal, "
-        "int? window, float scale, str? backend=None"
-    )
-    released = [
-        "jagged_attention(Tensor q, Tensor k, Tensor v, Tensor? offsets=None, "
-        "Tensor? kv_offsets=None, bool causal=False, int? window=None, Tensor? sink=None, "
-        "float? scale=None) -> (Tensor out, Tensor lse)",
-        f"jagged_forward({jagged}) -> (Tensor out, Tensor lse)",
-        f"jagged_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, {jagged}) "
-        "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)",
-        "plan(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) "
-        "-> Tensor table",
-        "read_size(Tensor size) -> SymInt",
-        "require(Tensor condition, str message) -> ()",
-        "compress(Tensor kv, Tensor score, Tensor ape, Tensor? offsets=None, "
-        "ScalarType? out_dtype=None, bool overlap=False) -> Tensor",
-        "compress_forward(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, "
-        "str out_dtype, bool overlap, str? backend=None) -> Tensor entries",
-        "compress_backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, "
-        "bool overlap, str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
-        "compressed_attention(Tensor q, Tensor kv, Tensor? entries=None, Tensor? offsets=None, "
-        "int? ratio=None, int window=128, Tensor? sink=None, float? scale=None, "
-        "float? q_norm_eps=None, Tensor? cos=None, Tensor? sin=None, Tensor? indices=None) "
-        "-> (Tensor out, Tensor lse)",
-        f"attention_forward({attention}) -> (Tensor out, Tensor lse)",
-        "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
-        f"{attention}) -> (Tensor grad_q, Tensor grad_kv, Tensor? grad_entries, Tensor? grad_sink)",
-        "paged_prefill(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_c, "
-        "Tensor plan_w, Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
-        "paged_decode(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, "
-        "Tensor(b!) out, bool overlap, bool zero_rest, str? backend=None) -> ()",
-    ]
-    for text in released:
-        old = torch._C.parse_schema(f"c128::{text}")
-        assert getattr(ops, text.partition("(")[0]).default._schema.is_backward_compatible_with(old)
+    """Lines are only ever added to the file."""
+    lines = (ROOT / "tests" / "schemas.txt").read_text().splitlines()
+    released = [torch._C.parse_schema(line) for line in lines]
+    for old in released:
+        assert getattr(ops, old.name[6:]).default._schema.is_backward_compatible_with(old), old
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if "c128::" in name}
+    assert registered == {old.name for old in released}
