@@ -114,7 +114,8 @@ def check_layout(data, context, heads, wrapper, backend, cases, layer_types):
         for module in *ours, ours:
             fully_shard(module, mesh=replicas)
     elif "ddp" in wrapper:
-        forward = DistributedDataParallel(ours, bucket_cap_mb=0.004)  # which splits a graph
+        dist._DEFAULT_FIRST_BUCKET_BYTES = 4000  # so that Dynamo splits the graph, as at full size
+        forward = DistributedDataParallel(ours, bucket_cap_mb=0.004)
 
     for first in range(len(cases)):
         chosen = [CUTS[cases[(first + rank) % len(cases)]] for rank in range(data)]
