@@ -147,6 +147,26 @@ def test_lora_adapters_train_and_generate(patch_first):
     assert_same_bits(ours, theirs)
 
 
+class Int8Linear(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.register_buffer("scale", linear.weight.detach().abs().max() / 127)
+        self.codes = torch.nn.Parameter((linear.weight / self.scale).round().char(), False)
+
+    def forward(self, x):
+        return F.linear(x, self.codes * self.scale)
+
+
+def test_quantised_linears_are_called():
+    model, ids = tiny_model(), documents([140])[0][None]
+    for layer in model.model.layers:
+        for name in "q_a_proj", "q_b_proj", "kv_proj", "o_b_proj":
+            setattr(layer.self_attn, name, Int8Linear(getattr(layer.self_attn, name)))
+    ours = patched(model)
+    assert_close(ours(ids).logits, model(ids).logits)
+    assert_same_bits(ours.generate(ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+
+
 def test_a_model_that_accelerate_offloads_can_be_patched(tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model, texts = tiny_model(), documents([140, 30])
