@@ -16,11 +16,6 @@ def aligned_rows(matrix: Tensor) -> Tensor:
     return _kept_if(channel_stride == 1 and apart, matrix)
 
 
-def dense_rows(x: Tensor) -> Tensor:
-    """A tensor that is aligned, and dense in its last dimension. The others may have any stride."""
-    return _kept_if(x.stride(-1) == 1, x)
-
-
 def dense(x: Tensor) -> Tensor:
     """A tensor that is contiguous and aligned."""
     return _kept_if(x.is_contiguous(), x)

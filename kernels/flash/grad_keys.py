@@ -10,13 +10,7 @@ import triton.language as tl
 
 from c128_inductor.kernels.flash.grad_queries import Prepared, Stored, load_prepared
 from c128_inductor.kernels.flash.inputs import Heads, Keys, Queries, Rows
-from c128_inductor.kernels.flash.keys import (
-    LOG2_E,
-    Extent,
-    extent_of,
-    product,
-    read_rows,
-)
+from c128_inductor.kernels.flash.keys import LOG2_E, Extent, extent_of, product, read_rows
 from c128_inductor.kernels.flash.queries import (
     Sequence,
     cells,

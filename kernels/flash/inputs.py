@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import triton.language as tl
 from torch import Tensor
 
-from c128_inductor.kernels.layout import dense, dense_rows
+from c128_inductor.kernels.layout import dense, regular_rows
 from c128_inductor.kernels.triton_host import padded
 
 _NO_WINDOW = 2**31 - 1
@@ -30,7 +30,7 @@ class Heads(NamedTuple):
     @classmethod
     def of(cls, x: Tensor) -> Self:
         """`[rows, D]` is one head."""
-        x = dense_rows(x)
+        x = regular_rows(x)
         strides = x.stride(0), x.stride(1) if x.dim() == 3 and x.shape[1] > 1 else 0
         return cls(x, *strides, tl.constexpr(math.gcd(*strides, 8)))
 
