@@ -24,6 +24,7 @@ from harness import (
     random_inputs,
     run,
 )
+from serving import HEAVY, SLIDING, Server, Stack, spoil
 from torch.nested import nested_tensor_from_jagged
 from triton_harness import ARCHITECTURES, CARDS, compiled_for, interpreted
 
@@ -263,6 +264,14 @@ def test_deterministic_decode_does_not_depend_on_the_rest_of_the_batch():
     with interpreted(CARDS["sm_86"]._replace(processors=3)), deterministic():
         alone, among = step.decode(sequences=1), step.decode()
     assert_same_bits(alone, {name: x[:1] for name, x in among.items()})
+
+
+@pytest.mark.slow
+def test_a_cache_serves_prompts_and_steps_as_the_stateless_layers_do(interpreter):
+    server = Server(Stack((HEAVY, SLIDING)), max_sequences=2, max_tokens=256)
+    spoil(server.cache)
+    for counts in {0: 20}, {0: 1, 1: 18}, {1: 2, 0: 1}:
+        server.feed(counts)
 
 
 def test_a_head_too_wide_for_a_tile_is_declined(interpreter):

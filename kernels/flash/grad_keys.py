@@ -11,13 +11,7 @@ import triton.language as tl
 from c128_inductor.kernels.flash.grad_queries import Prepared, Stored, load_prepared
 from c128_inductor.kernels.flash.inputs import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.flash.keys import LOG2_E, Extent, extent_of, product, read_rows
-from c128_inductor.kernels.flash.queries import (
-    Sequence,
-    cells,
-    places_of,
-    sequence_at,
-    tile_at,
-)
+from c128_inductor.kernels.flash.queries import Sequence, cells, places_of, sequence_at, tile_at
 from c128_inductor.kernels.triton_table import LENGTH, QUERY_ROW, cell, owner
 
 _SCANNED = tl.constexpr(128)  # sequences at a time

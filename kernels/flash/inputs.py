@@ -65,7 +65,7 @@ class Queries(NamedTuple):
     ) -> Self:
         _, heads, channels = q.shape
         pairs = 0 if cos is None else cos.shape[1]
-        rope = [_floats(x) if pairs else None for x in (cos, sin)]
+        rope = (_floats(cos), _floats(sin)) if pairs else (None, None)
         sizes = groups, heads // groups, channels, padded(channels), pairs
         return cls(table, _floats(sink), *rope, scale, norm_eps, *map(tl.constexpr, sizes))
 

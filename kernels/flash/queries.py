@@ -112,7 +112,7 @@ def load_tile(queries: Queries, x: Heads, tile: Tile) -> tl.tensor:
 def store_tile(queries: Queries, x: Heads, tile: Tile, values: tl.tensor) -> None:
     """Padding gets zeros."""
     pointers, mask = cells(queries, x, tile.token, tile.head, tile.stored)
-    tl.store(pointers, tl.where(tile.live[:, None], values, 0).to(x.data.dtype.element_ty), mask)
+    tl.store(pointers, tl.where(tile.live[:, None], values, 0), mask)
 
 
 @triton.jit

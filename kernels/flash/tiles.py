@@ -58,7 +58,7 @@ _OPTIONS = {
 }
 _SMALLEST = _Option(1024, 0, 16, 16, 8, 2)
 # Products of fp32 do not run on the tensor cores, and hold a whole row of an operand in registers.
-_FP32_OPTIONS = [_Option(64, 0, 32, 32, 4, 2), _Option(512, 0, 16, 16, 8, 1)]
+_FP32_OPTIONS = [_Option(64, 0, 32, 32, 8, 2), _Option(512, 0, 16, 16, 8, 1)]
 
 
 def declines(q: Tensor, *, values: bool) -> str | None:
