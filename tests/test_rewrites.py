@@ -221,7 +221,7 @@ def test_explain_names_the_ops_their_backends_the_reasons_and_the_rewrites():
         str(report),
         """\
 plan            torch (not cuda or triton: it needs cuda tensors, and these are on cpu), 2 times
-compress        inductor (not cuda: it needs cuda tensors, and these are on cpu)
+compress        inductor (not cuda or triton: it needs cuda tensors, and these are on cpu)
 attention       torch (not cuda or triton: it needs cuda tensors, and these are on cpu), 2 times
 rewrite         pooling""",
     )
