@@ -18,10 +18,9 @@ def plain(kv: Tensor, score: Tensor, ape: Tensor) -> Tensor:
     return (kv.view(groups) * (score.view(groups) + ape).softmax(1)).sum(1).to(kv.dtype)
 
 
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__).parse_args()
-    kv, score = torch.randn(2, TOKENS, CHANNELS, dtype=torch.bfloat16)
-    ape, offsets = torch.randn(RATIO, CHANNELS), torch.tensor([0, TOKENS])
+def compare(dtype: torch.dtype, ape_dtype: torch.dtype) -> None:
+    kv, score = torch.randn(2, TOKENS, CHANNELS, dtype=dtype)
+    ape, offsets = torch.randn(RATIO, CHANNELS, dtype=ape_dtype), torch.tensor([0, TOKENS])
     compiled = torch.compile(c128.compress, fullgraph=True)
     runs = {
         "compiled": lambda: compiled(kv, score, ape, offsets=offsets),
@@ -33,13 +32,21 @@ def main() -> None:
         if not (error := relative_error([run()[: len(right)]], [right])) <= TOLERANCE[kv.dtype]:
             raise SystemExit(f"the {name} result is wrong: its relative error is {error:.1e}")
 
-    print(f"torch {torch.__version__}, threads: {torch.get_num_threads()}")
+    print(f"\n{dtype} inputs, {ape_dtype} ape")
     # The best time, since other load on a machine slows the eager runs most.
     times = {
         name: min(timeit.repeat(run, number=1, repeat=_REPEATS)) * 1e3 for name, run in runs.items()
     }
     for name, ms in times.items():
         print(f"{name:<16}{ms:6.1f} ms {ms / times['compiled']:5.1f}×")
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__).parse_args()
+    print(f"torch {torch.__version__}, threads: {torch.get_num_threads()}")
+    compare(torch.bfloat16, torch.float32)
+    compare(torch.bfloat16, torch.bfloat16)
+    compare(torch.float32, torch.float32)
 
 
 if __name__ == "__main__":

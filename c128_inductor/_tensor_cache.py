@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 class _Memo(NamedTuple):
     result: Any
-    versions: list[int | None]  # of the arguments' tensors, then of the result's
+    versions: list[int]  # of the arguments' tensors, then of the result's
     watchers: list[weakref.ref[Tensor]]  # each drops the memo when its argument dies
 
 
@@ -44,7 +44,9 @@ def tensor_cache(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         memo = memos.pop(key, None)
         if memo is None or memo.versions != versions + _versions(memo.result):
             result = function(*args, **kwargs)
-            if _would_keep_alive(result, tensors):
+            if _would_keep_alive(result, tensors) or any(
+                x.is_inference() for x in _tensors(result)
+            ):
                 return result
             watchers = [weakref.ref(x, lambda _: memos.pop(key, None)) for x in tensors]
             memo = _Memo(result, versions + _versions(result), watchers)
@@ -61,10 +63,13 @@ def _is_capturing() -> bool:
 
 
 def _key(arguments: Any) -> Hashable | None:
-    """The modes are in it since they decide whether autograd can use the result."""
+    """The modes are in it since they decide the result's dtype, and whether autograd can use it."""
     leaves, structure = flatten(arguments)
     values = tuple((type(x), id(x) if isinstance(x, Tensor) else x) for x in leaves)
-    key: Any = values, structure, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    autocast = [
+        torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")
+    ]
+    key: Any = values, structure, torch.is_grad_enabled(), *autocast
     try:
         hash(key)
     except TypeError:
@@ -76,8 +81,8 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in flatten(tree)[0] if isinstance(x, Tensor)]
 
 
-def _versions(tree: Any) -> list[int | None]:
-    return [None if x.is_inference() else version_of(x) for x in _tensors(tree)]
+def _versions(tree: Any) -> list[int]:
+    return [version_of(x) for x in _tensors(tree)]
 
 
 def _would_keep_alive(result: Any, arguments: list[Tensor]) -> bool:

@@ -83,6 +83,18 @@ def test_a_call_that_raised_can_be_made_again_with_the_same_batch(server):
     server.check({0: 2, 1: 30}, server.model(x, batch, cache=server.cache))
 
 
+def test_a_batch_that_is_stale_or_another_caches_is_refused(server):
+    other, x = copy.deepcopy(server.cache), server.draw({0: 1})
+    batch = server.cache.extend([0], [1])
+    with pytest.raises(ValueError, match="a batch of this cache, got one of another"):
+        server.model(x, batch, cache=other)
+    server.check({0: 1}, server.model(x, batch, cache=server.cache))
+    for layer in server.model:
+        with pytest.raises(ValueError, match="this layer has had this batch"):
+            layer(x + 1, batch, cache=server.cache)
+    server.feed({0: 1})
+
+
 def test_a_cache_and_its_batch_come_together(server):
     layer, cache, x = server.model[1], server.cache, server.draw({2: 2})
     batch = cache.extend([2], [2])

@@ -135,8 +135,8 @@ def test_the_launchers_read_and_write_inductors_buffers_in_place():
         "\n".join(calls).replace("reinterpret_tensor", "view"),
         """\
 c128_plan_torch.forward(arg1_1, None, 9, 4, table=buf0)
-c128_compress_torch.forward(view(arg2_1, (9, 8), (16, 1), 0), view(arg2_1, (9, 8), (16, 1), 8), arg3_1, buf0, entries=buf3)
-c128_attention_torch.forward(arg0_1, view(arg0_1, (9, 8), (16, 1), 0), buf3, buf0, None, None, None, 4, 128, 1.0, None, out=buf6, lse=buf7)""",  # noqa: E501
+c128_compress_torch.forward(view(arg2_1, (9, 8), (16, 1), 0), view(arg2_1, (9, 8), (16, 1), 8), arg3_1, buf0, False, entries=buf3)
+c128_attention_torch.forward(arg0_1, view(arg0_1, (9, 8), (16, 1), 0), buf3, buf0, None, None, None, 4, 128, 1.0, None, None, out=buf6, lse=buf7)""",  # noqa: E501
     )
 
 

@@ -108,6 +108,10 @@ def test_a_training_step_never_makes_the_host_wait(gpu, target):
         ({"head_dim": 0}, "head_dim must be at least 1, got 0"),
         ({"o_groups": 3}, "o_groups must divide num_attention_heads . head_dim = 1024, got 3"),
         ({"partial_rotary_factor": 3 / 128}, "partial_rotary_factor must be even.*got 3"),
+        (
+            {"layer_type": "compressed_sparse_attention", "index_head_dim": 16},
+            "index_head_dim must be at least the 64 rotary channels, got 16",
+        ),
         ({"rope_parameters": {"rope_type": "llama3"}}, "'default' or 'yarn', got 'llama3'"),
         ({"compress_rates": {"heavily_compressed_attention": 0}}, "compress_rates.* at least 1"),
     ],

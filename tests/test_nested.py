@@ -252,3 +252,11 @@ def test_a_nested_tensor_built_in_the_graph_trains_the_layer(target):
     x, offsets = random_tokens(20, target), offsets_of(lengths, target.device)
     model = traced(lambda x: layer(nested_tensor_from_jagged(x, offsets)).values())
     assert_layer_matches(run_layer(layer, model, x), layer, lengths, x)
+
+
+def test_a_nan_in_a_hole_does_not_reach_the_norms_weight():
+    norm, x = c128.nn.RMSNorm(4), torch.randn(2, 3, 4)
+    expected = torch.autograd.grad(norm(x[:, :2]).sum(), norm.weight)
+    x[:, 2] = torch.nan
+    y = norm(torch.nested.narrow(x, 1, 0, torch.tensor([2, 2]), layout=torch.jagged))
+    torch.testing.assert_close(torch.autograd.grad(y.values().sum(), norm.weight), expected)

@@ -65,8 +65,16 @@ def test_it_steps_aside_for_inference_tensors(scaled):
     with torch.inference_mode():
         x = torch.ones(1)
         assert [scaled(x).item(), scaled(x.add_(1)).item()] == [2, 4]
-        assert scaled(ordinary) is scaled(ordinary)
+        scaled(ordinary).zero_()
+        assert scaled(ordinary).item() == 2
     assert not scaled(ordinary).is_inference()
+
+
+def test_a_result_made_under_autocast_is_not_served_outside_it():
+    square, x = c128.tensor_cache(lambda x: x @ x), torch.ones(2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert square(x).dtype == torch.bfloat16
+    assert square(x).dtype == torch.float32
 
 
 def test_it_steps_aside_for_unhashable_arguments():

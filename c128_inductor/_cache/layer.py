@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from c128_inductor import _indexer_ops, _ops  # noqa: F401 (registers the ops)
 from c128_inductor._cache.books import Books
-from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream
+from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream, Ticket
 from c128_inductor._checks import check_shape
 from c128_inductor._compat import fail, spell
 from c128_inductor._config import AttentionConfig
@@ -29,6 +29,8 @@ class LayerCache(nn.Module):
     window: Any
     entries: Any
     groups: Any
+    _origin: object  # its cache's
+    _served = 0  # the number of the last batch whose keys it stored in an eager call
 
     def __init__(
         self, config: AttentionConfig, like: Tensor, dtype: torch.dtype, is_indexer: bool = False
@@ -101,6 +103,8 @@ class LayerCache(nn.Module):
                 ValueError,
                 f"window must be at most the cache's {self._window}, got {spell(call['window'])}",
             )
+        if ticket := _ticket_of(step):
+            self._served = ticket.number or self._served
         q, kv = q.detach(), kv.detach()
         call["sink"] = None if call["sink"] is None else call["sink"].detach()
         stream = (
@@ -162,3 +166,16 @@ def check_cache(batch: object, cache: object) -> None:
         fail(TypeError, "offsets must be the batch that Cache.extend returned, beside a cache")
     elif batch._sizes != cache._sizes:
         fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")
+    elif ticket := _ticket_of(batch):
+        if ticket.origin is not cache._origin:
+            raise ValueError("offsets must be a batch of this cache, got one of another")
+        if ticket.number is not None and ticket.number <= cache._served:
+            raise ValueError(
+                "this layer has had this batch, or a later one: call Cache.extend for each step, "
+                "and use a layer once in a model"
+            )
+
+
+def _ticket_of(step: Step) -> Ticket | None:
+    """A graph would be compiled again for each."""
+    return None if torch.compiler.is_compiling() else step._ticket

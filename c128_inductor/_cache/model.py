@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from c128_inductor._cache.books import Books, Held, integers
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._cache.step import Planner, Rings, Step
+from c128_inductor._cache.step import Planner, Rings, Step, Ticket
 from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
 from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
@@ -58,13 +58,19 @@ class Cache(nn.Module):
         for layer, config in configs.items():
             like = _largest_weight(layer)
             self.layers.append(LayerCache(config, like, dtype or like.dtype))
+        self._origin, self._extends = object(), 0
         for part in self._parts():
+            part._origin = self._origin
             part._fit(self._books, self._rings)
 
     def __getitem__(self, layer: nn.Module) -> Any:
         """One layer's part, for the `cache` argument of the functions."""
         if layer not in self._numbers:
-            fail(ValueError, f"this {type(layer).__name__} is not a layer of the cache's model")
+            fail(
+                ValueError,
+                f"this {type(layer).__name__} is not a layer of the cache's model: to move a "
+                "cache, make one for this model and use load_state_dict",
+            )
         return self.layers[self._numbers[layer]]
 
     @property
@@ -94,14 +100,10 @@ class Cache(nn.Module):
         rows, places = self._shape(slots, counts, pad_to, out)
         self._books.extend(slots, counts)
         step = Planner(self._books, self._rings, slots, counts, rows, places).step()
-        if out is not None:
-            for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
-                if isinstance(source, Tensor):
-                    target.copy_(_pinned(source, target.device), non_blocking=True)
-            return out
-        device = next(self.buffers()).device
-        step = map_tensors(lambda x: _sent(x, device), step)
-        return step if step._is_fixed else map_tensors(expect_other_rows, step)
+        batch: Any = self._on_device(step) if out is None else _overwritten(out, step)
+        self._extends += 1
+        batch._ticket = Ticket(self._origin, self._extends if any(counts) else None)
+        return batch
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, to `max_rollback` below the most that it has held."""
@@ -151,6 +153,11 @@ class Cache(nn.Module):
         numbers = {memo.get(id(layer), layer): n for layer, n in self._numbers.items()}
         vars(clone).update(state, _numbers=numbers)
         return clone
+
+    def _on_device(self, step: Step) -> Step:
+        device = next(self.buffers()).device
+        step = map_tensors(lambda x: _sent(x, device), step)
+        return step if step._is_fixed else map_tensors(expect_other_rows, step)
 
     def _grow(self, max_sequences: int, max_tokens: int) -> None:
         """Raise the limits to at least these. Earlier batches no longer fit."""
@@ -253,6 +260,13 @@ def _largest_weight(layer: nn.Module) -> Tensor:
     weights = [x.detach() for x in layer.parameters() if x.dtype in FLOATS]
     largest = max(weights, key=Tensor.numel, default=torch.empty(0))
     return torch.empty(0, dtype=largest.dtype, device=largest.device)
+
+
+def _overwritten(out: Step, step: Step) -> Step:
+    for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
+        if isinstance(source, Tensor):
+            target.copy_(_pinned(source, target.device), non_blocking=True)
+    return out
 
 
 def _move(x: Tensor, moves: list[tuple[int, int]]) -> None:

@@ -86,6 +86,14 @@ class Mixed:
     order: Tensor  # of those and then the batch's keys: the kv that the long table describes
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """Which cache made a batch, and at which call of `extend`. Graphs do not see it."""
+
+    origin: object
+    number: int | None  # None for a batch without tokens, which changes nothing
+
+
 @dataclass(eq=False, repr=False)
 class Step(Batch):
     """What `Cache.extend` returns."""
@@ -98,6 +106,7 @@ class Step(Batch):
     _is_fixed: bool  # whether all its shapes follow from its rows
 
     lengths = None
+    _ticket = None
 
     @property
     def rows(self) -> int:  # type: ignore[override]

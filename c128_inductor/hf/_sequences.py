@@ -11,6 +11,11 @@ from c128_inductor._batch import Batch
 from c128_inductor._checks import INDICES, check_shape, check_tensor
 from c128_inductor._compat import fail, holds, spell
 
+_NO_GAPS = (
+    "attention_mask must have no gap inside a sequence: to generate, pad on the left of all of a "
+    "row's turns together, and pass a mask if a prompt holds the pad token"
+)
+
 
 class Tokens:
     """A call's arguments that say where its sequences lie. `past` columns are in a cache."""
@@ -31,7 +36,10 @@ class Tokens:
                 )
             check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
             runs = _rises(self.mask != 0).sum(1)
-            torch.ops.c128.require(runs <= 1, "attention_mask must have no gap inside a sequence")
+            torch.ops.c128.require(
+                self.mask >= 0, "attention_mask must not be negative or additive"
+            )
+            torch.ops.c128.require(runs <= 1, _NO_GAPS)
 
     @staticmethod
     def given(arguments: dict[str, Any]) -> Any:

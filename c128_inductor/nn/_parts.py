@@ -19,7 +19,12 @@ class RMSNorm(nn.RMSNorm):
         if x.is_nested:
             form = Jagged("x", x)
             dims = ["*"] * (x.dim() - 2 - len(self.normalized_shape)) + [*self.normalized_shape]
-            return form.unpack(self._normalize(form.pack("x", x, *dims)))
+            values = form.pack("x", x, *dims)
+            if form.batch.lengths is None:
+                return form.unpack(self._normalize(values))
+            # A NaN in a hole, of x or of the result's gradient, would reach the weight's.
+            live = form.batch._locate()[1].view(-1, *[1] * len(dims))
+            return form.unpack(self._normalize(values.where(live, 0)).where(live, 0))
         return self._normalize(x)
 
     def _normalize(self, x: Tensor) -> Tensor:

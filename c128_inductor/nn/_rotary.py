@@ -59,6 +59,11 @@ def _frequencies(config: AttentionConfig) -> tuple[Tensor, float]:
             "head_dim * partial_rotary_factor must be even, positive and at most head_dim, "
             f"got {channels}"
         )
+    if config._is_sparse and channels > config.index_head_dim:
+        raise ValueError(
+            f"index_head_dim must be at least the {channels} rotary channels, "
+            f"got {config.index_head_dim}"
+        )
     exponents = torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels
     periods = rope["rope_theta"] ** exponents
     rope_type = rope.get("rope_type", rope.get("type", "default"))
