@@ -106,12 +106,15 @@ def test_a_cache_and_its_batch_come_together(server):
         layer(x, batch, cache=c128.Cache(server.model))
     with pytest.raises(ValueError, match="this CompressedAttention is not a layer of the cache"):
         copy.deepcopy(layer)(x, batch, cache=cache)
-    with pytest.raises(ValueError, match="the indexer's loss takes no batch of a cache"):
+    with pytest.raises(ValueError, match="return_indexer_loss must be False with a cache"):
         layer(x, batch, cache=cache, return_indexer_loss=True)
+    with pytest.raises(ValueError, match="the indexer's loss takes no batch of a cache"):
+        c128.indexer_loss(*[x] * 7, ratio=2, offsets=batch)
     with pytest.raises(TypeError, match=r"cache must be one layer's, cache\[layer\], got Cache"):
         c128.compress(x, x, x, offsets=batch, cache=cache)
     with pytest.raises(ValueError, match="this cache was made for ratio=3, got 2"):
         c128.compress(x, x, x, offsets=batch, cache=cache[server.model[0]])
+    server.check({2: 2}, server.model(x, batch, cache=cache))
 
 
 @pytest.mark.parametrize(

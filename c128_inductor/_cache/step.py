@@ -112,6 +112,10 @@ class Step(Batch):
     def rows(self) -> int:  # type: ignore[override]
         return self._key_rows.shape[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An exported program saves its example batch, whose ticket is of this process alone."""
+        return {name: value for name, value in vars(self).items() if name != "_ticket"}
+
     def _stream(self, ratio: int | None) -> Stream:
         if ratio is None:
             return next(iter(self._streams.values()))

@@ -106,6 +106,8 @@ class CompressedAttention(nn.Module):
         asks_for_indexer = indices is not None or return_indices or return_indexer_loss
         if asks_for_indexer and not config._is_sparse:
             fail(ValueError, f"only a sparse layer has indices, and this is {config.layer_type}")
+        if return_indexer_loss and cache is not None:  # before anything is stored
+            fail(ValueError, "return_indexer_loss must be False with a cache, which is for serving")
         if self._context_mesh is not None:
             offsets = slice_of(x, offsets, self._context_mesh, config._ratio)
         part = cache[self] if isinstance(cache, Cache) else cache
