@@ -46,6 +46,11 @@ def check_sizes(name: str, shape: Sequence[Dim], dims: Sequence[Dim], hint: str 
         fail(ValueError, f"{name} must have shape {show(dims)}{hint}, got {show(shape)}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        fail(TypeError, f"{name} must be a bool, got {type(value).__name__}")
+
+
 def check_int(name: str, value: object, least: int) -> None:
     if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         fail(TypeError, f"{name} must be an int, got {type(value).__name__}")

@@ -10,6 +10,7 @@ from c128_inductor._batch import Batch
 from c128_inductor._checks import (
     FLOATS,
     MAX_ROWS,
+    check_flag,
     check_float,
     check_int,
     check_shape,
@@ -18,7 +19,7 @@ from c128_inductor._checks import (
 from c128_inductor._compat import fail, holds, spell
 from c128_inductor._forms import form_of
 from c128_inductor.kernels import backends
-from c128_inductor.kernels.table import Sequences
+from c128_inductor.kernels.table import Sequences, table_of
 
 
 def jagged_attention(
@@ -117,8 +118,7 @@ def attend(
 
 
 def _check_options(causal: bool, window: int | None, scale: float | None) -> None:
-    if not isinstance(causal, bool):
-        fail(TypeError, f"causal must be a bool, got {type(causal).__name__}")
+    check_flag("causal", causal)
     if window is not None:
         check_int("window", window, 1)
         if not causal:
@@ -141,4 +141,4 @@ def _ending_with(table: Tensor, kv_table: Tensor) -> Tensor:
     """`table`, with each sequence's last query at the position of its last key."""
     queries, keys = Sequences(*table.unbind(1)), Sequences(*kv_table.unbind(1))
     position = keys.position + keys.length - queries.length
-    return torch.stack([*queries[:2], position, *queries[3:]], dim=1)
+    return table_of(queries._replace(position=position))

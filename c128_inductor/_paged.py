@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._checks import FLOATS, INDICES, MAX_ROWS, check_int, check_shape, check_tensor
+from c128_inductor._checks import (
+    FLOATS,
+    INDICES,
+    MAX_ROWS,
+    check_flag,
+    check_int,
+    check_shape,
+    check_tensor,
+)
 from c128_inductor._compat import fail, holds, is_traced, spell
 from c128_inductor._kernel_op import kernel_op
 from c128_inductor.kernels import backends
@@ -157,7 +165,7 @@ def plan_decode(
 
 
 def _check_state(kv_buffer: Tensor, kv_input: Tensor, ape: Tensor, overlap: bool) -> None:
-    _check_flag("overlap", overlap)
+    check_flag("overlap", overlap)
     check_tensor("kv_buffer", kv_buffer, FLOATS)
     check_tensor("kv_input", kv_input, FLOATS, kv_buffer.device)
     ape_dtypes = [dtype for dtype in FLOATS if dtype in (kv_input.dtype, torch.float32)]
@@ -182,11 +190,6 @@ def _check_needs_no_gradient(name: str, x: Tensor) -> None:
             f"{name} requires a gradient, and the paged compressor has none: call it under "
             "torch.no_grad(), or train with c128.compress",
         )
-
-
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        fail(TypeError, f"{name} must be a bool, got {type(value).__name__}")
 
 
 def _check_tokens(name: str, tokens: int) -> None:
@@ -219,7 +222,7 @@ def _output(
 
 
 def _ring_size(ratio: int, ring_size: int | None, overlap: bool) -> int:
-    _check_flag("overlap", overlap)
+    check_flag("overlap", overlap)
     check_int("ratio", ratio, 1)
     span = span_of(ratio, overlap)
     if span > MAX_TOKENS:  # buffer_len has 16 bits too

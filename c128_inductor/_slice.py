@@ -11,7 +11,7 @@ from c128_inductor._batch import DEFAULT_RATIO, Batch
 from c128_inductor._checks import check_int
 from c128_inductor._collectives import check_mesh, gather
 from c128_inductor._compat import fail
-from c128_inductor.kernels.table import Sequences, entry_bound
+from c128_inductor.kernels.table import Sequences, entry_bound, table_of
 
 
 class Slice(Batch):
@@ -59,7 +59,7 @@ class Slice(Batch):
             for row in (whole.query_row, whole.query_row + whole.length)
         )
         position = (first + start - whole.query_row).where(end > start, 0)
-        return _table(Sequences(start, end - start, position, start, whole.entry_row))
+        return table_of(Sequences(start, end - start, position, start, whole.entry_row))
 
     def _sequences(self, ratio: int) -> Sequences:
         return Sequences(*self._whole._table(ratio).long().unbind(1))
@@ -72,7 +72,7 @@ class Slice(Batch):
 
     def _keys(self, kv: Tensor, earlier: int, ratio: int | None) -> tuple[Tensor, Tensor]:
         sequences = Sequences(*self._table(ratio).unbind(1))
-        table = _table(sequences._replace(key_row=sequences.key_row + earlier))
+        table = table_of(sequences._replace(key_row=sequences.key_row + earlier))
         return self._behind_earlier_rows(kv, earlier), table
 
     def _behind_earlier_rows(self, x: Tensor, count: int) -> Tensor:
@@ -100,7 +100,7 @@ class Slice(Batch):
             position=position, key_row=own.key_row + span - 1, entry_row=counts.cumsum(0) - counts
         )
         room = entry_bound(self._max_rows, ratio)
-        entries = pool(*rows.chunk(2, dim=1), _table(local), room + 1)
+        entries = pool(*rows.chunk(2, dim=1), table_of(local), room + 1)
         places = torch.arange(room, device=kv.device)
         entries = gather(entries[places + (position // ratio).sum()], self._mesh)
 
@@ -122,7 +122,3 @@ def slice_of(x: Tensor, offsets: object, mesh: DeviceMesh, ratio: int | None) ->
             f"a Slice, got {type(offsets).__name__}",
         )
     return Slice(offsets, x.shape[0], mesh, ratios=[ratio or DEFAULT_RATIO])
-
-
-def _table(sequences: Sequences) -> Tensor:
-    return torch.stack([column.int() for column in sequences], dim=1)

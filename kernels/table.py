@@ -34,6 +34,10 @@ class Sequences(NamedTuple):
     entry_row: Tensor
 
 
+def table_of(sequences: Sequences) -> Tensor:
+    return torch.stack([column.int() for column in sequences], dim=1)
+
+
 def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
     """For each of `rows`, the last sequence whose `column` is at or before it, in int64.
 

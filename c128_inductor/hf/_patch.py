@@ -11,6 +11,7 @@ from torch import nn
 from transformers import DeepseekV4Model, DynamicCache
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
+from c128_inductor._batch import DEFAULT_RATIO
 from c128_inductor._compat import fail
 from c128_inductor.hf._attention import PatchedAttention, Plan
 from c128_inductor.hf._generation import skipped, stored_in
@@ -91,7 +92,7 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[Plan, Any]:
     can_store = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     if use_cache and can_store and tokens.starts().sum(1).max() <= 1:
         return _cached_plan(body, cache := DynamicCache(), arguments), cache
-    ratios = {attention.config._ratio or 128 for attention in _attentions(body)}
+    ratios = {attention.config._ratio or DEFAULT_RATIO for attention in _attentions(body)}
     return Plan(tokens.batch(sorted(ratios))), skipped() if use_cache else None
 
 
@@ -126,7 +127,7 @@ def _attentions(body: nn.Module) -> list[Any]:
 
 
 def _is_patched(body: nn.Module) -> bool:
-    return any(isinstance(attention, PatchedAttention) for attention in _attentions(body))
+    return any(isinstance(module, PatchedAttention) for module in body.modules())
 
 
 def _layer_for(attention: Any) -> CompressedAttention:

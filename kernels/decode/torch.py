@@ -14,7 +14,7 @@ from torch import Tensor
 
 from c128_inductor.kernels import pages as storage
 from c128_inductor.kernels.attention import torch as attention
-from c128_inductor.kernels.table import Sequences, owners
+from c128_inductor.kernels.table import Sequences, owners, table_of
 
 
 def declines(q: Tensor, *inputs: object) -> str | None:
@@ -44,7 +44,7 @@ def unpaged(
     if entry_pool is not None and pages is not None:
         entries = storage.read(entry_pool, storage.rows_of(pages), channels, q.dtype)
     tokens = Sequences(rows, live.long(), position, (rows + 1) * window - 1, sequence.entry_row)
-    return kv, entries, torch.stack(tokens, dim=1).int()
+    return kv, entries, table_of(tokens)
 
 
 def forward(
