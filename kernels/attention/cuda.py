@@ -1,11 +1,16 @@
-"""Compressed attention on Hopper, `hopper.cu`. A library is built for each dtype and head size."""
+"""Compressed attention on Hopper, `hopper.cu`.
+
+A library is built for each dtype and head size, with `indices` and without.
+"""
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels import nvcc
@@ -19,7 +24,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 CHANNELS = (128, 256, 512)
 
 # These mirror the kernels: the rows of a tile, the channels that may be rotary, and a Tile's size.
-_TILE_ROWS = 64
+TILE_ROWS = 64
 _CHUNK = 64
 _TILE_INTS = 16
 
@@ -41,8 +46,10 @@ def declines(
     q_norm_eps: float | None,
     indices: Tensor | None,
 ) -> str | None:
-    if indices is not None:
-        return "it takes no indices"
+    return declines_heads(q, cos, scale)
+
+
+def declines_heads(q: Tensor, cos: Tensor | None, scale: float) -> str | None:
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
     if q.shape[2] not in CHANNELS:
@@ -59,7 +66,7 @@ def declines(
 def forward(*inputs: Any, out: Tensor, lse: Tensor) -> None:
     if out.numel():
         call = _Call.of(*inputs)
-        _library(out).forward(*call, out, lse)
+        call.library().forward(*call, out, lse)
 
 
 def backward(
@@ -80,7 +87,7 @@ def backward(
         call = _Call.of(*inputs)
         results = dense(grad_out), _floats(grad_lse), dense(out), _floats(lse)
         scratch = _scratch(call, entry_rows)
-        _library(out).backward(*call, *results, *scratch, grad_q, grad_keys, sink_terms)
+        call.library().backward(*call, *results, *scratch, grad_q, grad_keys, sink_terms)
     grad_kv.copy_(grad_keys[:key_rows])
     if grad_entries is not None:
         grad_entries.copy_(grad_keys[key_rows:])
@@ -88,8 +95,27 @@ def backward(
         grad_sink.copy_(sink_terms.sum(0))
 
 
-def defines(dtype: torch.dtype, channels: int) -> dict[str, nvcc.Define]:
-    return {"C128_ELEMENT": dtype, "C128_CHANNELS": channels}
+def defines(dtype: torch.dtype, channels: int, listed: bool = False) -> dict[str, nvcc.Define]:
+    return {"C128_ELEMENT": dtype, "C128_CHANNELS": channels, "C128_LISTED": listed}
+
+
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def options_of(
+    sink: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    ratio: int,
+    window: int,
+    scale: float,
+    q_norm_eps: float | None,
+    indices: Tensor | None,
+) -> tuple[Any, ...]:
+    """The inputs after the table, as the kernels read them."""
+    lists = None if indices is None else _lists(indices)
+    return _floats(sink), _floats(cos), _floats(sin), ratio, window, scale, q_norm_eps, lists
 
 
 class _Call(NamedTuple):
@@ -106,55 +132,65 @@ class _Call(NamedTuple):
     window: int
     scale: float
     q_norm_eps: float | None
+    indices: Tensor | None
     tiles: Tensor
 
     @classmethod
-    def of(cls, *inputs: Any) -> _Call:
-        q, kv, entries, table, sink, cos, sin, ratio, window, scale, q_norm_eps, _ = inputs
+    def of(cls, q: Tensor, kv: Tensor, entries: Tensor | None, table: Tensor, *rest: Any) -> _Call:
         tokens, heads, _ = q.shape
-        tiles = tokens * heads // _TILE_ROWS + (len(table) + 1 if heads % _TILE_ROWS else 0)
-        return cls(
-            dense(q),
-            aligned_rows(kv),
-            None if entries is None else aligned_rows(entries),
-            table,
-            _floats(sink),
-            _floats(cos),
-            _floats(sin),
-            ratio,
-            min(window, len(kv) + 1),
-            scale,
-            q_norm_eps,
-            table.new_empty(tiles, _TILE_INTS),
-        )
+        tiles = tokens * heads // TILE_ROWS + (len(table) + 1 if heads % TILE_ROWS else 0)
+        keys = aligned_rows(kv), None if entries is None else aligned_rows(entries)
+        room = table.new_empty(tiles, _TILE_INTS)
+        call = cls._make((dense(q), *keys, table, *options_of(*rest), room))
+        return call._replace(window=min(call.window, len(kv) + 1))
+
+    def library(self) -> tvm_ffi.Module:
+        variant = defines(self.q.dtype, self.q.shape[2], self.indices is not None)
+        return nvcc.load(SOURCE, self.q.device, **variant)
+
+    def later_tokens(self, tiles: int) -> int:
+        """The most tokens in so many consecutive tiles, beside the first."""
+        heads = self.q.shape[1]
+        latest_first_head = heads - math.gcd(heads, TILE_ROWS)
+        return (latest_first_head + tiles * TILE_ROWS - 1) // heads
 
     def window_keys(self, tiles: int) -> int:
         """The most keys that the window ranges of so many consecutive tiles span."""
-        later_tokens = -(-(tiles * _TILE_ROWS - 1) // self.q.shape[1])
-        return min(max(self.window, _TILE_ROWS) + later_tokens, len(self.kv))
+        return min(max(self.window, TILE_ROWS) + self.later_tokens(tiles), len(self.kv))
 
 
-def _scratch(call: _Call, entry_rows: int) -> list[Tensor]:
-    """`factors`, `rotated`, `frames` and `framed`, for one pass of the backward."""
+def _scratch(call: _Call, entry_rows: int) -> list[Any]:
+    """For one pass of the backward: the arguments of `run_backward` from `factors` to `peaks`."""
     _, heads, channels = call.q.shape
+    entry_lines = framed_entries = entry_rows
+    exact_sums: list[Tensor | None] = [None, None]
+    if call.indices is not None:
+        entry_lines, framed_entries = (1 + call.later_tokens(1)) * call.indices.shape[1], 0
+        if torch.are_deterministic_algorithms_enabled():
+            sums = call.q.new_zeros(entry_rows, channels, dtype=torch.float64)
+            exact_sums = [sums, call.q.new_zeros(entry_rows, dtype=torch.float32)]
     # A run of 64 tokens: a longer one multiplies more zeros, and a shorter one writes more frames.
     run_tiles = max(heads, 16)
     of_a_run = [
-        ((run_tiles, 2, call.window_keys(1) + entry_rows, _TILE_ROWS), call.q.dtype),
-        ((run_tiles, 2, _TILE_ROWS, _CHUNK), call.q.dtype),
-        ((1, call.window_keys(run_tiles) + entry_rows, channels), torch.float32),
+        ((run_tiles, 2, call.window_keys(1) + entry_lines, TILE_ROWS), call.q.dtype),
+        ((run_tiles, 2, TILE_ROWS, _CHUNK), call.q.dtype),
+        ((1, call.window_keys(run_tiles) + framed_entries, channels), torch.float32),
         ((1, 4), torch.int32),
     ]
     run_bytes = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in of_a_run)
     runs = max(1, _SCRATCH_BYTES // run_bytes)
     # A run takes a block for each 128 channels. A pass is whole waves of those, if one wave fits.
-    wave = torch.cuda.get_device_properties(call.q.device).multi_processor_count * 128 // channels
+    wave = multiprocessors(call.q.device) * 128 // channels
     runs = min(runs // wave * wave or runs, -(-len(call.tiles) // run_tiles))
-    return [call.q.new_empty(runs * rows, *rest, dtype=dtype) for (rows, *rest), dtype in of_a_run]
+    room = [call.q.new_empty(runs * rows, *rest, dtype=dtype) for (rows, *rest), dtype in of_a_run]
+    return [*room, call.window_keys(1), *exact_sums]
 
 
-def _library(out: Tensor) -> tvm_ffi.Module:
-    return nvcc.load(SOURCE, out.device, **defines(out.dtype, out.shape[2]))
+def _lists(indices: Tensor) -> Tensor:
+    """Contiguous int32, of at least one column."""
+    if indices.dtype != torch.int32:
+        indices = indices.clamp(-1, 2**31 - 1).int()
+    return indices.contiguous() if indices.shape[1] else F.pad(indices, (0, 1), value=-1)
 
 
 def _floats(x: Tensor | None) -> Tensor | None:

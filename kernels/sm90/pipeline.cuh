@@ -77,6 +77,13 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives once for the whole warp, when the `copy_piece`s that it has started are done.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    __syncwarp();
+    arrive();
+  }
+
   __device__ void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred p;\n"
@@ -112,6 +119,15 @@ struct Ring {
     wait_empty(step);
     if (elect_one()) full(step).arrive_expecting(bytes);
     return full(step);
+  }
+
+  // For a step that one of several writers fills by TMA, in load(barrier). The others take part
+  // too, or they would lose count of the phases.
+  template <class Load>
+  __device__ void feed(uint32_t step, int writer, Load load, int bytes = kBytes) {
+    if (writer == 0) return load(expect(step, bytes));
+    wait_empty(step);
+    full(step).arrive();
   }
 
  private:

@@ -78,6 +78,9 @@ struct RowMap {
         : "memory");
   }
 
+  // Spares the first load or store the wait for this description.
+  __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_)); }
+
  private:
   static constexpr int kFar = 1 << 30;
 
@@ -124,6 +127,15 @@ __device__ inline void store_bytes(void* target, uint32_t source, int bytes) {
       "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
           "l"(target),
       "r"(source), "r"(bytes)
+      : "memory");
+}
+
+// Each thread that calls this starts an atomic addition of its own, which counts as a store.
+__device__ inline void add_floats(float* target, uint32_t source, int count) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(source), "r"(4 * count)
       : "memory");
 }
 

@@ -61,6 +61,21 @@ __device__ inline uint32_t swizzled(int line, int piece) {
   return line * kLineBytes + (piece ^ line % 8) * 16;
 }
 
+__device__ inline uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+__device__ inline void store_shared(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // Four 8 × 8 matrices. Each thread gives the address of one of their 32 rows.
 __device__ inline uint4 load_matrices(uint32_t address) {
   uint4 pairs;

@@ -70,6 +70,7 @@ __device__ inline Segment segment_at(const Arguments& a, int begin, int run_end)
   Keys keys = a.tiles.all[end - 1].keys;
   keys.window_count += keys.window_row - first.keys.window_row;
   keys.window_row = first.keys.window_row;
+  if constexpr (kListed) keys.entry_count = 0;  // those are for `grad_listed`
   // Equal shares keep the blocks of a run in step.
   const int blocks = keys.blocks<kKeys>(), shares = ceil_div(blocks, kMostBlocks);
   const int from = min(int(blockIdx.y), shares) * blocks / shares;
@@ -110,11 +111,8 @@ __device__ inline void load(const Arguments& a, Shared& shared, int loader) {
 #pragma unroll
       for (int term = 0; term < kTerms; ++term, ++step) {
         Barrier& done = shared.ring.expect(step, (has_block + has_chunk) * Map::kBytes);
-        if (has_chunk && chunk == kChunks - 1) {
-          load_bytes(shared.box(step, summer), done, a.scratch.rotated_chunk(kept, term),
-                     Map::kBytes);
-        } else if (has_chunk) {
-          a.right[term].load(shared.box(step, summer), done, tile.row, 0, tile.rows, chunk);
+        if (has_chunk) {
+          a.scratch.load_right(shared.box(step, summer), done, a.right[term], tile, kept, term, chunk);
         }
         if (has_block) {
           a.factors.load(shared.box(step, kSummers + loader), done,

@@ -5,6 +5,7 @@
 // and the norm's factor go into that gradient, so every product takes q without its norm.
 #pragma once
 
+#include "attention/hopper/gather.cuh"
 #include "attention/hopper/roles.cuh"
 #include "attention/hopper/scratch.cuh"
 
@@ -19,14 +20,17 @@ struct Diagonal {
 
 struct GradQ {
   static constexpr int kKeys = 32;  // the scorer has registers for q and two products of this width
+  static constexpr int kLoaders = kListed ? 2 : 1;
   static constexpr int kFactorBytes = kKeys * kLineBytes;
   using Map = RowMap<kKeys, kChunks>;
   using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half a tile's channels fill a slot too
   using TileMap = RowMap<kTileRows, kChunks>;
+  static constexpr int kSlots = (kRingBytes - TileMap::kBytes) / Map::kBytes;
 
   struct Arguments {
     HalfMap q, out;
     Map keys[2];  // kv, then the entries
+    Matrix entries;
     TileMap grad_out;
     RowMap<kKeys, 1> factors;
     Problem problem;
@@ -39,18 +43,19 @@ struct GradQ {
   };
 
   struct Shared {
-    Stages<(kRingBytes - TileMap::kBytes) / Map::kBytes, Map::kBytes> slots;
+    Stages<kSlots, Map::kBytes> slots;
     Stages<1, TileMap::kBytes> grad_out;
     Stages<2, kTerms * kFactorBytes> factors;
     Query::Parking parking;
-    Deck deck;
+    Deck<> deck;
+    Presence present[kSlots];
     decltype(slots)::Ring slot_ring;
     decltype(grad_out)::Ring grad_out_ring;
     decltype(factors)::Ring factor_ring;
 
     __device__ void init() {
-      deck.init(kMixerWarps + kScorerWarps + 2);
-      slot_ring.init(1, kMixerWarps);
+      deck.init(kMixerWarps + kScorerWarps + kLoaders + 1);
+      slot_ring.init(kLoaders, kMixerWarps);
       grad_out_ring.init(1, kScorerWarps);
       factor_ring.init(kScorerWarps, kMixerWarps + 1);
     }
@@ -68,41 +73,54 @@ struct GradQ {
   Shared& shared;
   uint32_t slot_step = 0, factor_step = 0;
 
-  __device__ void prefetch(const Tile& tile) const {
-    p.rope.prefetch(tile, p.geometry);
-    const int row = tile.row + min(2 * lane(), tile.rows - 1);
-    touch(a.lse + row);
-    if (a.grad_lse) touch(a.grad_lse + row);
+  __device__ void deal() const {
+    shared.deck.deal(p.tiles, [&](const Tile& tile) {
+      p.rope.prefetch(tile, p.geometry);
+      const int row = tile.row + min(2 * lane(), tile.rows - 1);
+      touch(a.lse + row);
+      if (a.grad_lse) touch(a.grad_lse + row);
+    });
   }
 
-  __device__ void load(const Tile& tile, uint32_t tile_step) {
-    a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
-                                tile.row, 0, tile.rows);
-    load_rows<Use::kShared>(a.q, tile);
-    load_rows<Use::kLast>(a.out, tile);
+  __device__ void load(const Tile& tile, uint32_t tile_step, int loader) {
+    ListedEntries<kKeys, kLoaders> listed(tile, p.geometry, loader);
+    if (loader == 0) {
+      a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
+                                  tile.row, 0, tile.rows);
+    }
+    load_rows<Use::kShared>(a.q, tile, loader);
+    load_rows<Use::kLast>(a.out, tile, loader);
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
-    for (int i = 0; i < blocks; ++i) {
+    for (int i = 0; i < blocks; ++i, ++slot_step) {
       const KeyBlock block = tile.keys.block<kKeys>(i);
-      a.keys[block.of_entries].load(shared.slots[slot_step], shared.slot_ring.expect(slot_step),
-                                    tile.keys.row(block), 0, block.count);
-      ++slot_step;
+      const uint32_t slot = shared.slots[slot_step];
+      if (tile.is_gathered(block)) {
+        const int row = listed.next_row(block);
+        shared.slot_ring.wait_empty(slot_step);
+        listed.copy<kKeys>(a.entries, row, {slot, present(), shared.slot_ring.full(slot_step)});
+      } else {
+        shared.slot_ring.feed(slot_step, loader, [&](Barrier& done) {
+          a.keys[block.of_entries].load(slot, done, tile.keys.row(block), 0, block.count);
+        });
+      }
       // One a block, as the tile ends. Earlier, L2 would drop them again before their use.
 #pragma unroll
       for (int which = 0; which < 3; ++which) {
-        if (i == max(0, blocks - 4 + which)) {
+        if (loader == 0 && i == max(0, blocks - 4 + which)) {
           prefetch_rows(a.prefetched[which], shared.deck.peek(tile_step + 1));
         }
       }
     }
-    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile);
+    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile, loader);
   }
 
   template <Use kUse>
-  __device__ void load_rows(const HalfMap& map, const Tile& tile) {
+  __device__ void load_rows(const HalfMap& map, const Tile& tile, int loader) {
     for (int half = 0; half < 2; ++half, ++slot_step) {
-      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0,
-                     tile.rows, half * kChunks / 2);
+      shared.slot_ring.feed(slot_step, loader, [&](Barrier& done) {
+        map.load<kUse>(shared.slots[slot_step], done, tile.row, 0, tile.rows, half * kChunks / 2);
+      });
     }
   }
 
@@ -121,6 +139,7 @@ struct GradQ {
       float dots[kKeys / 2] = {}, grads[kKeys / 2] = {}, weights[kKeys / 2];
       const AlongSum key_block(shared.slots[slot_step], kKeys * kLineBytes);
       shared.slot_ring.wait_full(slot_step);
+      if constexpr (kListed) fence_async();
       wgmma_begin();
 #pragma unroll
       for (int k = 0; k < kSteps; ++k) q.dot(dots, key_block, k);
@@ -134,7 +153,8 @@ struct GradQ {
       // As in the forward, the mixers' products should queue behind these.
       shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
       const KeyBlock block = keys.block<kKeys>(i);
-      const bool all_see = tile.all_see<kKeys>(block);
+      const bool all_see = tile.all_see<kKeys>(block),
+                 all_present = !tile.is_gathered(block) || present().is_full<kKeys>();
       wgmma_wait<1>(dots);
 #pragma unroll
       for (int e = 0; e < kKeys / 2; ++e) {
@@ -142,6 +162,7 @@ struct GradQ {
             fast_exp2(dots[e] * (rows.scale[row_half(e)] * kLog2e) - rows.lse[row_half(e)]);
       }
       if (!all_see) hide<kKeys>(weights, 0, tile, block, p.geometry);
+      if (!all_present) present().hide_absent<kKeys>(weights, 0);
       shared.factor_ring.wait_empty(factor_step);
       writer.store_all(factor(factor_step, kOfValue), weights);
       wait_for_stores();
@@ -289,6 +310,8 @@ struct GradQ {
       shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
     }
   }
+
+  __device__ Presence& present() const { return shared.present[slot_step % kSlots]; }
 
   __device__ uint32_t factor(uint32_t step, int term) const {
     return shared.factors[step] + term * kFactorBytes;

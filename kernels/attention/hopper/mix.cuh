@@ -58,7 +58,7 @@ class Mix {
   }
 
   // Starts the result's store by TMA, through room for the whole tile.
-  __device__ void start_write(const WarpMap& matrix, const Tile& tile, uint32_t room) const {
+  __device__ void start_write(const WarpMap& matrix, int row, int rows, uint32_t room) const {
     const uint32_t box = room + warp_ * WarpMap::kBytes,
                    first = box + swizzled(lane() % 16, lane() / 16);
 #pragma unroll
@@ -68,7 +68,7 @@ class Mix {
     }
     fence_async();
     const int first_row = 16 * (warp_ % 4);
-    matrix.store(box, tile.row + first_row, tile.rows - first_row, half() * kChunks / 2);
+    matrix.store(box, row + first_row, rows - first_row, half() * kChunks / 2);
   }
 
   // Stores the result by the threads, through kStagingBytes. It is 6% slower in the forward, as
@@ -109,15 +109,6 @@ class Mix {
 
  private:
   __device__ uint32_t pair(int i) const { return pack(sum_[2 * i], sum_[2 * i + 1]); }
-
-  __device__ static uint4 load_shared(uint32_t address) {
-    uint4 v;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(address)
-                 : "memory");
-    return v;
-  }
 
   // No cache should keep it.
   __device__ static void store_result(void* address, uint4 v) {

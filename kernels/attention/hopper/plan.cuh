@@ -4,6 +4,8 @@
 // needed. The price is up to one empty tile a sequence, unless 64 divides the head count.
 #pragma once
 
+#include <climits>
+
 #include "attention/hopper/tile.cuh"
 
 namespace c128::attention::plan {
@@ -86,6 +88,21 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
           .tiles_left = ceil_div(sequence_rows, kTileRows) - number};
 }
 
+// By a whole warp: makes the tile's lists its range of entries, up to the last that is seen.
+__device__ inline void use_lists(const Arguments& a, Tile& tile) {
+  const Geometry& geometry = a.geometry;
+  const int first = tile.token(0, geometry), tokens = tile.token(kTileRows, geometry) + 1 - first;
+  const bool fits = a.entry_rows >= 0 && tile.rows > 0 && tile.row >= 0 && first + tokens <= a.tokens;
+  tile.keys.entry_count = fits ? tokens * geometry.list_size.value : 0;
+  int end = 0;
+#pragma unroll 4
+  for (int place = threadIdx.x % 32; place < tile.keys.entry_count; place += 32) {
+    if (tile.listed_row(place, tile.listed(place, geometry), geometry) >= 0) end = place + 1;
+  }
+  tile.keys.entry_count = __reduce_max_sync(kWholeWarp, end);
+  tile.shared_entries = {0, tokens == 1 ? INT_MAX : 0};
+}
+
 // A warp to a tile.
 __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
@@ -96,6 +113,7 @@ __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   const int number = thread / 32, lane = thread % 32, index = a.sequence_of_tile(number);
   Tile tile = cut(a, a.sequence(index), number - a.first_tile(index));
   tile.number = number;
+  if constexpr (kListed) use_lists(a, tile);
   if (lane == 0) a.tiles[number] = tile;
 
   const int end_token = min(a.next_query_row(index), a.tokens);

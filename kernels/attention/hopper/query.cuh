@@ -13,7 +13,7 @@ __device__ inline float2 turn(float2 x, float2 angle) {
 }
 
 // Brings a sector into L1. A miss later would queue behind the bulk loads for microseconds.
-__device__ inline void touch(const float* address) {
+__device__ inline void touch(const void* address) {
   // A prefetch instruction stops at L2, and a load whose value is unused is dropped.
   asm volatile(
       "{ .reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [%0]; setp.eq.b32 p, x, -1; @p "

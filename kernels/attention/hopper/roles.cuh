@@ -1,7 +1,8 @@
 // The block that the forward and the gradient of q share: one on each SM, until the tiles end.
 //
 //   dealer    a warp that fetches the block's tiles ahead of the others
-//   loader    a warp that streams a tile's rows, then its key blocks, through one ring
+//   loader    a warp that streams a tile's rows, then its key blocks, through one ring; the spare
+//             warps join it where keys must be gathered
 //   scorer    a warpgroup that holds q in registers, and turns a key block into weights
 //   mixers    two warpgroups, each adding weights · keys into half of the result's channels
 //
@@ -20,10 +21,12 @@ constexpr int kScorerWarps = 4;
 constexpr int kRingBytes = 192 * 1024;  // what is left beside the weights and the parked q
 
 // The block's tiles. Neighbours cost about the same, so dealing them in turn balances the blocks.
+template <class Work = Tile>
 class Deck {
  public:
   __device__ void init(int readers) { ring_.init(1, readers); }
 
+  // Deals tiles that are planned.
   template <class Prepare>
   __device__ void deal(const Tiles& tiles, Prepare prepare) {
     uint32_t step = 0;
@@ -33,10 +36,20 @@ class Deck {
       prepare(tiles.all[index]);
       ++step;
     }
+    close(step);
+  }
+
+  // Deals the tile that fill(tile) writes.
+  template <class Fill>
+  __device__ void put(uint32_t step, Fill fill) {
     ring_.wait_empty(step);
-    at(step).rows = 0;
+    fill(at(step));
     __syncwarp();
     ring_.full(step).arrive();
+  }
+
+  __device__ void close(uint32_t step) {
+    put(step, [](Tile& tile) { tile.rows = 0; });
   }
 
   // Calls visit(tile, step).
@@ -49,7 +62,7 @@ class Deck {
   }
 
   // After the last tile comes one without rows.
-  __device__ const Tile& peek(uint32_t step) {
+  __device__ const Work& peek(uint32_t step) {
     ring_.wait_full(step);
     return at(step);
   }
@@ -57,10 +70,10 @@ class Deck {
  private:
   static constexpr int kDepth = 4;
 
-  __device__ Tile& at(uint32_t step) { return tiles_[step % kDepth]; }
+  __device__ Work& at(uint32_t step) { return tiles_[step % kDepth]; }
 
-  Tile tiles_[kDepth];
-  Ring<kDepth, sizeof(Tile)> ring_;
+  Work tiles_[kDepth];
+  Ring<kDepth, sizeof(Work)> ring_;
 };
 
 __device__ inline void prefetch_rows(const Element* matrix, const Tile& tile) {
@@ -75,6 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ typename Pass::Arguments a) {
   auto& shared = shared_memory<typename Pass::Shared>();
   if (threadIdx.x == 0) shared.init();
+  if constexpr (requires { &Pass::begin; }) Pass::begin(a);
   fence_async();
   __syncthreads();
 
@@ -83,19 +97,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_in_block();
   if (warp < kMixerWarps) {
     grow_registers<160>();
-    shared.deck.for_each([&](const Tile& tile, uint32_t step) { pass.mix(tile, step, Mix(warp)); });
+    shared.deck.for_each([&](const auto& tile, uint32_t step) { pass.mix(tile, step, Mix(warp)); });
   } else if (warp < kMixerWarps + kScorerWarps) {
     grow_registers<168>();
     const WeightWriter writer;
-    shared.deck.for_each([&](const Tile& tile, uint32_t step) { pass.score(tile, step, writer); });
+    shared.deck.for_each([&](const auto& tile, uint32_t step) { pass.score(tile, step, writer); });
     wait_for_stores();
   } else {
     shrink_registers<24>();
-    if (warp == kMixerWarps + kScorerWarps) {
-      shared.deck.for_each([&](const Tile& tile, uint32_t step) { pass.load(tile, step); });
-    } else if (warp == kMixerWarps + kScorerWarps + 1) {
-      shared.deck.deal(a.problem.tiles, [&](const Tile& tile) { pass.prefetch(tile); });
-    } else if (warp == kMixerWarps + kScorerWarps + 2) {
+    const int role = warp - kMixerWarps - kScorerWarps, loader = Pass::kLoaders > 1 ? role : 0;
+    if (role < Pass::kLoaders) {
+      shared.deck.for_each([&](const auto& tile, uint32_t step) { pass.load(tile, step, loader); });
+    } else if (role == Pass::kLoaders) {
+      pass.deal();
+    } else if (role == Pass::kLoaders + 1) {
       if constexpr (requires { &Pass::keep; }) {
         shared.deck.for_each([&](const Tile& tile, uint32_t) { pass.keep(tile); });
       }

@@ -26,6 +26,16 @@ struct Scratch {
   __device__ Element* rotated_chunk(int tile, int term) const {
     return rotated + int64_t(tile * kTerms + term) * kTileRows * sm90::kChunk;
   }
+
+  // One chunk of a term's right factor, which is in `map` unless it was rotated.
+  __device__ void load_right(uint32_t target, sm90::Barrier& done, const sm90::RowMap<64, 1>& map,
+                             const Tile& tile, int kept, int term, int chunk) const {
+    if (chunk == kChannels / sm90::kChunk - 1) {
+      sm90::load_bytes(target, done, rotated_chunk(kept, term), map.kBytes);
+    } else {
+      map.load(target, done, tile.row, 0, tile.rows, chunk);
+    }
+  }
 };
 
 }  // namespace c128::attention

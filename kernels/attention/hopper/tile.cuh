@@ -3,6 +3,9 @@
 // All heads share the keys, so q is a matrix with a row per (token, head). A tile is 64 of those
 // rows, counted from the start of their sequence: any head count fills the tensor cores, and a
 // sequence's bits do not depend on where it lies in the batch.
+//
+// With lists, a tile's range of entries is its tokens' lists, end to end, and a row sees its own
+// token's places in it.
 #pragma once
 
 #include "common.cuh"
@@ -11,6 +14,7 @@ namespace c128::attention {
 
 using Element = C128_ELEMENT;
 constexpr int kChannels = C128_CHANNELS;
+constexpr bool kListed = C128_LISTED;  // whether a token sees only the entries in its list
 constexpr int kTileRows = 64;
 
 // Division of 0 <= n < 2^31 by a number that the host knows.
@@ -31,6 +35,8 @@ struct Divisor {
 struct Geometry {
   Divisor heads, ratio;
   int window;
+  const int32_t* lists;  // [N, list_size]
+  Divisor list_size;
 };
 
 // Consecutive keys of the window or of the entries. `first` counts from the start of that range.
@@ -56,6 +62,18 @@ struct alignas(16) Keys {
     const bool of_entries = past_window >= 0;
     const int first = (of_entries ? past_window : index) * kKeys;
     return {of_entries, first, min(kKeys, count(of_entries) - first)};
+  }
+
+  // Blocks `from` to `to` − 1.
+  template <int kKeys>
+  __device__ Keys slice(int from, int to) const {
+    const int window_blocks = ceil_div(unsigned(window_count), kKeys);
+    const auto in_window = [&](int block) { return min(block * kKeys, window_count); };
+    const auto in_entries = [&](int block) {
+      return min(max(0, block - window_blocks) * kKeys, entry_count);
+    };
+    return {window_row + in_window(from), in_window(to) - in_window(from),
+            entry_row + in_entries(from), in_entries(to) - in_entries(from)};
   }
 
   __device__ int count(bool of_entries) const { return of_entries ? entry_count : window_count; }
@@ -98,10 +116,33 @@ struct alignas(16) Tile {
 
   __device__ Columns visible(int tile_row, const KeyBlock& block, const Geometry& geometry) const {
     const int t = token(tile_row, geometry);
-    if (block.of_entries) return {0, (t + position_shift + 1) / geometry.ratio - block.first};
+    if (is_gathered(block)) {
+      const int begin = (t - token(0, geometry)) * geometry.list_size.value - block.first;
+      return {begin, begin + geometry.list_size.value};
+    }
+    if (block.of_entries) return {0, entries_of(t, geometry) - block.first};
     const int end = t + key_shift + 1 - block.first;
     return {end - geometry.window, end};
   }
+
+  __device__ int entries_of(int token, const Geometry& geometry) const {
+    return (token + position_shift + 1) / geometry.ratio;
+  }
+
+  // What the lists hold at a place of the range.
+  __device__ int listed(int place, const Geometry& geometry) const {
+    const int64_t first = int64_t(token(0, geometry)) * geometry.list_size.value;
+    return place < keys.entry_count ? geometry.lists[first + place] : -1;
+  }
+
+  // The row of that entry, or -1 if its token cannot see it.
+  __device__ int listed_row(int place, int entry, const Geometry& geometry) const {
+    const int owner = token(0, geometry) + place / geometry.list_size;
+    return unsigned(entry) < entries_of(owner, geometry) ? keys.entry_row + entry : -1;
+  }
+
+  __device__ static bool is_gathered(const KeyBlock& block) { return kListed && block.of_entries; }
+  __device__ static bool takes_sink() { return true; }
 };
 
 struct Tiles {

@@ -1,0 +1,74 @@
+// Decode attention: the forward's scorer and mixers, on pieces whose keys lie in pages.
+#pragma once
+
+#include "attention/hopper/attend.cuh"
+#include "decode/hopper/pieces.cuh"
+#include "decode/hopper/pool.cuh"
+
+namespace c128::attention::decode {
+
+struct DecodeArguments {
+  SlotMap q;
+  Mix::WarpMap out[2];  // the op's, then the parts'
+  float* lse[2];
+  Problem problem;
+  Step step;
+  Pool pools[2];  // the window's, then the entries'
+  const int32_t* pages;
+  Divisor ring;
+
+  __device__ Results results_of(const Piece& piece) const {
+    const bool is_part = piece.part >= 0;
+    return {out[is_part], lse[is_part], is_part ? piece.part * kTileRows : piece.row};
+  }
+};
+
+struct Decode : Attend<DecodeArguments, Piece, kLoaders> {
+  // The whole block brings the table into L1 at once, for the dealer.
+  __device__ static void begin(const Arguments& a) {
+    if (threadIdx.x == 32) a.q.prefetch(), a.out[0].prefetch(), a.out[1].prefetch();
+    await_earlier_kernels();
+    admit_next_kernel();
+    if (threadIdx.x < a.step.table.size) touch(&a.step.table.rows[threadIdx.x].position);
+  }
+
+  __device__ void deal() const {
+    a.step.deal(shared.deck, p.geometry,
+                [&](const Piece& piece) { p.rope.prefetch(piece, p.geometry); });
+  }
+
+  __device__ void load(const Piece& piece, uint32_t tile_step, int loader) {
+    const PoolReader reader(loader);
+    load_query(piece, tile_step, loader);
+    const int blocks = piece.keys.blocks<kKeys>();
+    int next_row = row_of(piece, piece.keys.block<kKeys>(0), reader.key());
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, ++slot) {
+      const KeyBlock block = piece.keys.block<kKeys>(i);
+      shared.slot_ring.wait_empty(slot);
+      with_width(block, [&]<int kWidth>() {
+        reader.read<kWidth>(a.pools[block.of_entries], next_row, destination(), [&] {
+          const KeyBlock next = piece.keys.block<kKeys>(i + 1);
+          next_row = row_of(piece, next, reader.key());
+          a.pools[next.of_entries].prefetch(next_row);
+        });
+      });
+    }
+  }
+
+  // A key's row in its pool, or -1.
+  __device__ int row_of(const Piece& piece, const KeyBlock& block, int key) const {
+    if (key >= block.count) return -1;
+    int number = piece.keys.row(block) + key;
+    if (!block.of_entries) return piece.ring_row + number - number / a.ring * a.ring.value;
+    if (const Geometry& geometry = p.geometry; geometry.lists) {
+      const int token = piece.token(0, geometry);
+      number = geometry.lists[int64_t(token) * geometry.list_size.value + number];
+      if (unsigned(number) >= piece.entries_of(token, geometry)) return -1;
+    }
+    const unsigned row = piece.first_entry_row + number;
+    return a.pages[row / kPageRows] * kPageRows + row % kPageRows;
+  }
+};
+
+}  // namespace c128::attention::decode
