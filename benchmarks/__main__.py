@@ -108,7 +108,7 @@ def _build_in_background(with_peers: bool) -> None:
         nvcc.build, attention_kernel.SOURCE, **attention_kernel.defines(torch.bfloat16, CHANNELS)
     )
     for dtype in torch.bfloat16, torch.float32:
-        defines = compress_kernel.defines(RATIO, dtype, dtype, dtype)
+        defines = compress_kernel.defines(RATIO, False, CHANNELS, dtype, dtype, dtype)
         pool.submit(nvcc.build, compress_kernel.SOURCE, **defines)
     if with_peers:
         pool.submit(peers.sglang_library)

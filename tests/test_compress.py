@@ -15,16 +15,39 @@ def inputs_for(rows, device, dtype, **sizes):
     return pick(inputs, "kv", "score", "ape")
 
 
-def check(lengths, inputs):
-    ours = partial(c128.compress, offsets=offsets_of(lengths, inputs["kv"].device))
-    assert_matches(ours, partial(reference.compress, lengths), inputs)
+def check(lengths, inputs, overlap=False):
+    offsets = offsets_of(lengths, inputs["kv"].device)
+    ours = partial(c128.compress, offsets=offsets, overlap=overlap)
+    assert_matches(ours, partial(reference.compress, lengths, overlap=overlap), inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("channels", "ratio"), [(512, 128), (192, 4), (64, 37)])
+@pytest.mark.parametrize(("channels", "ratio"), [(512, 128), (192, 4), (128, 4), (64, 37)])
 def test_entries_and_gradients_match_the_formula(target, dtype, channels, ratio):
     lengths = [37, 0, 128, 129, 255, 640]
     check(lengths, inputs_for(1200, target.device, dtype, channels=channels, ratio=ratio))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("channels", "ratio"), [(512, 4), (128, 3), (64, 37), (64, 128)])
+def test_overlapping_groups_match_the_formula(target, dtype, channels, ratio):
+    inputs = inputs_for(1200, target.device, dtype, channels=2 * channels, ratio=ratio)
+    check([37, 0, 3, 4, 128, 129, 255, 640], inputs, overlap=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("ratio", "overlap"), [(128, False), (4, False), (4, True)])
+def test_the_paged_compressor_gives_the_same_bits(fast_gpu, dtype, ratio, overlap):
+    rows, width = 512, 128 * (1 + overlap)
+    kv, score, ape = inputs_for(rows, fast_gpu, dtype, channels=width, ratio=ratio).values()
+    lengths, slots = torch.tensor([[rows], [0]], device=fast_gpu)
+    plans = c128.plan_prefill(
+        lengths, lengths, slots, num_tokens=rows, ratio=ratio, overlap=overlap
+    )
+    pages, tokens = kv.new_zeros(2, ratio, 2 * width), torch.cat([kv, score], 1)
+    paged = c128.compress_prefill(pages, tokens, ape, *plans, overlap=overlap)
+    entries = c128.compress(kv[None], score[None], ape, overlap=overlap)[0]
+    assert_same_bits(entries, paged[: rows // ratio])
 
 
 def test_there_may_be_more_entries_than_a_grid_has_rows(target):
@@ -106,3 +129,23 @@ def test_a_table_may_start_a_sequence_inside_a_group(target):
         return torch.cat([torch.zeros_like(entries[:1]), entries[1:]])
 
     assert_matches(ours, plain, inputs_for(400, target.device, target.dtype))
+
+
+@pytest.mark.parametrize("overlap", [True])
+def test_a_slice_has_gradients_for_its_earlier_rows(target, overlap):
+    """As on a rank: tokens 10..29, behind seven earlier rows and among empty sequences."""
+    rows = [[0, 0, 0, 7, 0]] * 3 + [[0, 20, 10, 7, 0], [20, 0, 0, 27, 7]]
+    table = torch.tensor(rows, device=target.device).int()
+
+    def ours(kv, score, ape):
+        options = (9, str(kv.dtype).removeprefix("torch."), overlap, target.backend)
+        return torch.ops.c128.compress_forward(kv[3:], score[3:], ape, table, *options)
+
+    def plain(**tensors):
+        entries = reference.compress([30], **tensors, overlap=overlap)
+        return torch.cat([torch.zeros_like(entries[:2]), entries[2:]])
+
+    width = 128 * (1 + overlap)
+    assert_matches(
+        ours, plain, inputs_for(30, target.device, target.dtype, channels=width, ratio=4)
+    )

@@ -49,7 +49,21 @@ def test_the_planner_builds(arch):
     ),
 )
 def test_the_compressor_builds(arch, ratio, dtype, ape_dtype, out_dtype):
-    defines = compress.defines(ratio, dtype, ape_dtype, out_dtype)
+    defines = compress.defines(ratio, False, 512, dtype, ape_dtype, out_dtype)
+    assert_builds(compress, arch, ["forward", "backward"], **defines)
+
+
+@pytest.mark.parametrize(
+    ("arch", "ratio", "channels", "dtype"),
+    first_fast(
+        (nvcc.HOPPER, 4, 512, BF16),
+        (nvcc.HOPPER, 4, 192, FP32),
+        (nvcc.HOPPER, 128, 512, FP16),
+        (AMPERE, 3, 128, FP32),
+    ),
+)
+def test_the_compressor_builds_with_overlap(arch, ratio, channels, dtype):
+    defines = compress.defines(ratio, True, channels, dtype, FP32, dtype)
     assert_builds(compress, arch, ["forward", "backward"], **defines)
 
 

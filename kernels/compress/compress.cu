@@ -1,4 +1,5 @@
-// The compressor, forward and backward. Built for RATIO, and the types INPUT, APE and OUTPUT.
+// The compressor, forward and backward. Built for RATIO, OVERLAP, the tiling (SOLO or not), and the
+// types INPUT, APE and OUTPUT.
 //
 // Block (slice, share) keeps its slice of ape in registers, and pools that slice for the entries
 // share, share + shares, ... In the fp32 forward a share is one entry.
@@ -12,19 +13,52 @@ using Input = INPUT;
 using Ape = APE;
 using Output = OUTPUT;
 constexpr int kRatio = RATIO;
+constexpr bool kOverlap = OVERLAP, kSolo = SOLO;
+constexpr int kHalves = kOverlap ? 2 : 1;  // runs of D channels in a row
 
-using Tile = Tiling<Input, kRatio>;
+using Tile = Tiling<Input, kHalves * kRatio, kSolo, kOverlap>;
 
-// Threads on an SM. The backward holds a second group and the sums of grad_ape in its registers.
+// Threads on an SM. The backward holds a second span and the sums of grad_ape in its registers.
 constexpr int kForwardThreads = Tile::kThreadsPerSm;
-constexpr int kBackwardThreads = 256;
+constexpr int kBackwardThreads = kSolo ? kForwardThreads / 2 : 256;
 
 constexpr bool kFetchesAhead = Tile::kFetchesAhead;
 
-constexpr int kNoGroup = -1;
-
 template <class T>
 using Matrix = SlicedMatrix<Tile, T>;
+
+// Where an entry's span lies, in the one word that a shuffle moves.
+struct Place {
+  static constexpr int kPadding = -1;
+
+  // The first row of the entry's own group. It is mirrored about kPadding if there is no earlier
+  // group to overlap.
+  int word = kPadding;
+
+  static __device__ int64_t mirrored(int64_t row) { return 2 * kPadding - row; }
+
+  __device__ bool exists() const { return word != kPadding; }
+  __device__ bool lacks_earlier() const { return kOverlap && word < 0; }
+  __device__ int row() const { return lacks_earlier() ? mirrored(word) : word; }
+
+  // Whether row i of this thread's strip is in the span.
+  __device__ bool has(int i) const { return !lacks_earlier() || Tile::is_late(i); }
+};
+
+// With overlap a span is the left half of one group's rows, then the right half of the next one's.
+// Where there is no earlier group its own stands in, so that every row may be read.
+template <class T>
+__device__ __forceinline__ SpanRows<T> span_at(Matrix<T> matrix, int64_t row,
+                                               bool has_earlier = false) {
+  if (!kOverlap) return {matrix.slice(row), matrix.stride, 0};
+  const int64_t channels = gridDim.x * Tile::kChannels, back = has_earlier ? kRatio : 0;
+  return {matrix.slice(row - back), matrix.stride, (back - kRatio) * matrix.stride + channels};
+}
+
+template <class T>
+__device__ __forceinline__ SpanRows<T> span_at(Matrix<T> matrix, Place place) {
+  return span_at(matrix, place.row(), !place.lacks_earlier());
+}
 
 struct Inputs {
   Matrix<const Input> kv, score;
@@ -32,17 +66,38 @@ struct Inputs {
   Table table;
   int64_t entry_rows;
 
-  // The row of kv where an entry's group starts, or kNoGroup if the entry is padding.
-  __device__ __forceinline__ int group_of(int64_t entry) const {
-    if (entry >= entry_rows) return kNoGroup;
+  __device__ __forceinline__ Place place_of(int64_t entry) const {
+    if (entry >= entry_rows) return {};
     const Sequence sequence =
         table[table.last_index([=](const Sequence& s) { return s.entry_row <= entry; })];
     const int64_t start = (entry - sequence.entry_row) * kRatio - sequence.position;
     const int64_t row = sequence.key_row + start;
     const bool closes_here = start > -kRatio && start + kRatio <= sequence.length;
-    return closes_here && row >= 0 && row + kRatio <= kv.rows ? row : kNoGroup;
+    const bool has_earlier = kOverlap && entry > sequence.entry_row;
+    const int earlier_rows = has_earlier ? kRatio : 0;
+    const bool exists = closes_here && row >= earlier_rows && row + kRatio <= kv.rows;
+    const int64_t word = kOverlap && !has_earlier ? Place::mirrored(row) : row;
+    return {static_cast<int>(exists ? word : Place::kPadding)};
   }
 
+  // Whether an entry pools this half of a row, which is a sequence's token or lies before the next
+  // one's. Empty sequences share their key_row with that next one.
+  __device__ bool is_pooled(int64_t row, int half) const {
+    const auto owner = [&](int64_t key_row) {
+      return table.last_index([=](const Sequence& s) { return s.key_row <= key_row; });
+    };
+    const auto pools = [&](Sequence s) {
+      const int64_t position = s.position + (row - s.key_row);
+      const int64_t entry = position / kRatio + (kHalves - 1 - half);
+      return position >= 0 && entry >= s.position / kRatio &&
+             entry < (int64_t{s.position} + s.length) / kRatio;
+    };
+    const int index = owner(row);
+    if (pools(table[index])) return true;
+    return index + 1 < table.size && pools(table[owner(table[index + 1].key_row)]);
+  }
+
+  // The same without overlap, in one search.
   __device__ bool is_pooled(int64_t row) const {
     const auto first_row = [](const Sequence& s) -> int64_t {
       return s.key_row - s.position % kRatio;
@@ -58,7 +113,7 @@ struct Inputs {
   __device__ __forceinline__ void prefetch(int64_t first_row) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x % 32 != 0) return;
-    const unsigned row_bytes = gridDim.x * Tile::kChannels * sizeof(Input);
+    const unsigned row_bytes = kHalves * gridDim.x * Tile::kChannels * sizeof(Input);
     const int warps = gridDim.x * (Tile::kThreads / 32);
 #pragma unroll 1
     for (int j = blockIdx.x * (Tile::kThreads / 32) + threadIdx.x / 32; j < kRatio; j += warps) {
@@ -78,74 +133,87 @@ struct Inputs {
   }
 };
 
-// The first rows of this block's groups, in turn. A warp looks up 32 at once, a lane each, which
-// keeps the table's chain of dependent loads out of the main loop.
-class GroupRows {
+// The places of this block's spans, in turn. A warp looks up 32 at once, a lane each, which keeps
+// the table's chain of dependent loads out of the main loop.
+class Places {
  public:
-  __device__ __forceinline__ int next(const Inputs& in) {
+  __device__ __forceinline__ Place next(const Inputs& in) {
     const int lane = step_ % 32;
-    if (lane == 0) rows_ = in.group_of(blockIdx.y + int64_t{step_ + threadIdx.x % 32} * gridDim.y);
+    if (lane == 0) own_ = in.place_of(blockIdx.y + int64_t{step_ + threadIdx.x % 32} * gridDim.y);
     ++step_;
-    return __shfl_sync(kWholeWarp, rows_, lane);
+    return {__shfl_sync(kWholeWarp, own_.word, lane)};
   }
 
  private:
-  int step_ = 0, rows_ = kNoGroup;
+  int step_ = 0;
+  Place own_;
 };
 
 using ApeStrip = Strip<Tile, const Ape>;
 
-// A thread's strips of one group.
-struct Group {
-  int row;
+// A thread's strips of one span.
+struct Span {
+  Place place;
   Strip<Tile, const Input> kv, score;
 
-  __device__ bool exists() const { return row != kNoGroup; }
+  __device__ bool exists() const { return place.exists(); }
 
-  __device__ __forceinline__ void load(const Inputs& in, int first_row) {
-    row = first_row;
+  __device__ __forceinline__ void load(const Inputs& in, Place where) {
+    place = where;
     if (!exists()) return;
-    score.stream(in.score.slice(row), in.score.stride);
-    kv.stream(in.kv.slice(row), in.kv.stride);
+    score.stream(span_at(in.score, place));
+    kv.stream(span_at(in.kv, place));
   }
 
-  __device__ __forceinline__ Floats values(int i) { return kv[i].floats(); }
+  __device__ __forceinline__ Floats values(int i) {
+    return (place.has(i) ? kv[i] : Packed<Input>{}).floats();
+  }
 
   __device__ __forceinline__ Floats logits(int i, ApeStrip& ape) {
-    Floats sum = score[i].floats();
+    const auto absent = Packed<Input>::of({-INFINITY, -INFINITY, -INFINITY, -INFINITY});
+    Floats sum = (place.has(i) ? score[i] : absent).floats();
     const Floats bias = ape[i].floats();
     for_channels([&](int c) { sum[c] += bias[c]; });
     return sum;
   }
 
-  __device__ __forceinline__ void add_to(Pool<Tile>& pool, ApeStrip& ape) {
-    pool.add_strip([&](int i) { return logits(i, ape); }, [&](int i) { return values(i); });
+  // Calls `emit(channel, pooled)` for a solo thread's own channels, or else for one of the slice's.
+  template <class Emit>
+  __device__ __forceinline__ void pool(Pool<Tile>& shared, ApeStrip& ape, Emit emit) {
+    const auto logits_of = [&](int i) { return logits(i, ape); };
+    const auto values_of = [&](int i) { return values(i); };
+    if constexpr (kSolo) {
+      pool_solo<Tile>(logits_of, values_of, emit);
+    } else {
+      shared.add_strip(logits_of, values_of);
+      shared.merge(emit);
+    }
   }
 };
 
-// The group that a block pools next, on its way to shared memory.
-class NextGroup {
+// The span that a block pools next, on its way to shared memory.
+class NextSpan {
  public:
   using Stage = StagedStrip<Tile, Input>;
   static constexpr int kSharedBytes = 2 * Stage::kBytes;
 
-  __device__ __forceinline__ void fetch(const Inputs& in, int first_row) {
-    row_ = first_row;
-    if (row_ == kNoGroup) return;
-    score_.fetch(in.score.slice(row_), in.score.stride);
-    kv_.fetch(in.kv.slice(row_), in.kv.stride);
+  __device__ __forceinline__ void fetch(const Inputs& in, Place place) {
+    place_ = place;
+    if (!place.exists()) return;
+    score_.fetch(span_at(in.score, place));
+    kv_.fetch(span_at(in.kv, place));
   }
 
-  __device__ __forceinline__ Group take() {
-    Group group{row_};
+  __device__ __forceinline__ Span take() {
+    Span span{place_};
     Stage::wait();
-    Tile::for_strip([&](int i) { group.kv[i] = kv_[i], group.score[i] = score_[i]; });
+    Tile::for_strip([&](int i) { span.kv[i] = kv_[i], span.score[i] = score_[i]; });
     __syncwarp();  // before a neighbour's next fetch
-    return group;
+    return span;
   }
 
  private:
-  int row_;
+  Place place_;
   Stage kv_{0}, score_{Stage::kBytes};
 };
 
@@ -160,33 +228,38 @@ __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThrea
   admit_next_kernel();
 
   ApeStrip ape;
-  const auto write = [&](int64_t entry, Group& group, Pool<Tile>& pool) {
+  const auto write = [&](int64_t entry, Span& span, Pool<Tile>& pool) {
     Output* out = entries.slice(entry);
-    if (group.exists()) {
-      group.add_to(pool, ape);
-      pool.merge([&](int channel, Pooled pooled) { out[channel] = Output(pooled.value); });
+    if constexpr (kSolo) {
+      Floats values{};
+      const auto keep = [&](int c, Pooled pooled) { values[c] = pooled.value; };
+      if (span.exists()) span.pool(pool, ape, keep);
+      auto* own = reinterpret_cast<Packed<Output>*>(out + Tile::channel());
+      __stwb(&own->words, Packed<Output>::of(values).words);
+    } else if (span.exists()) {
+      span.pool(pool, ape, [&](int c, Pooled pooled) { out[c] = Output(pooled.value); });
     } else if (threadIdx.x < Tile::kChannels) {
       out[threadIdx.x] = Output(0.f);
     }
   };
 
   if constexpr (kFetchesAhead) {
-    GroupRows rows;
-    NextGroup next;
-    next.fetch(in, rows.next(in));
-    ape.load(in.ape.slice(0), in.ape.stride);
+    Places places;
+    NextSpan next;
+    next.fetch(in, places.next(in));
+    ape.load(span_at(in.ape, 0));
     int turn = 0;  // two pools save a barrier
     for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
-      Group group = next.take();
-      next.fetch(in, rows.next(in));
-      write(entry, group, pools[turn ^= group.exists()]);
+      Span span = next.take();
+      next.fetch(in, places.next(in));
+      write(entry, span, pools[turn ^= span.exists()]);
     }
   } else if (const int64_t entry = int64_t{blockIdx.z} * gridDim.y + blockIdx.y;
              entry < entries.rows) {
-    Group group;
-    group.load(in, in.group_of(entry));
-    ape.load(in.ape.slice(0), in.ape.stride);
-    write(entry, group, pools[0]);
+    Span span;
+    span.load(in, in.place_of(entry));
+    ape.load(span_at(in.ape, 0));
+    write(entry, span, pools[0]);
   }
 
   if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
@@ -199,10 +272,10 @@ __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThrea
 struct Gradients {
   Matrix<Input> kv, score;
   Ape* ape;
-  Matrix<float> ape_shares;  // [shares * R, D]: each share's sum over its own groups
+  Matrix<float> ape_shares;  // each share's sum over its own spans, one ape under another
 };
 
-// Writes the gradients of the rows in groups. The softmax is computed again, which costs no memory
+// Writes the gradients of the rows in spans. The softmax is computed again, which costs no memory
 // traffic and is more exact than the rounded entries.
 __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThreads)
     backward_kernel(Inputs in, Matrix<const Output> grad_entries, Gradients grad) {
@@ -214,52 +287,55 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
   admit_next_kernel();
 
   ApeStrip ape;
-  ape.load(in.ape.slice(0), in.ape.stride);
+  ape.load(span_at(in.ape, 0));
   Strip<Tile, float> grad_ape;
-  grad_ape.aim(grad.ape_shares.slice(int64_t{blockIdx.y} * kRatio), grad.ape_shares.stride);
+  grad_ape.aim(span_at(grad.ape_shares, int64_t{blockIdx.y} * kRatio));
   Tile::for_strip([&](int i) { grad_ape[i] = {}; });
 
-  GroupRows rows;
-  Group next;
+  Places places;
+  Span next;
   Packed<Output> next_grad;
   const auto load_next = [&](int64_t entry) {
-    next.load(in, rows.next(in));
+    next.load(in, places.next(in));
     if (!next.exists()) return;
     next_grad = reinterpret_cast<const Packed<Output>&>(grad_entries.slice(entry)[Tile::channel()]);
-    in.prefetch(next.row + int64_t{gridDim.y} * kRatio);  // about where the group after it lies
+    // About where the group after it lies.
+    in.prefetch(next.place.row() + int64_t{gridDim.y} * kRatio);
   };
 
   load_next(blockIdx.y);
   for (int64_t entry = blockIdx.y; entry < grad_entries.rows; entry += gridDim.y) {
-    Group group = next;
+    Span span = next;
     const Packed<Output> grad_entry = next_grad;
     load_next(entry + gridDim.y);
-    if (!group.exists()) continue;
+    if (!span.exists()) continue;
 
-    group.add_to(pool, ape);
-    pool.merge([&](int channel, Pooled pooled) { merged[channel] = pooled; });
-    __syncthreads();
-
+    // A solo thread pools its own channels. Any other gets them from the threads that merge.
     Pooled pooled[kWidth];
+    span.pool(pool, ape, [&](int c, Pooled one) { (kSolo ? pooled : merged)[c] = one; });
+    if (!kSolo) __syncthreads();
+
     Floats scale = grad_entry.floats();
     for_channels([&](int c) {
-      pooled[c] = merged[Tile::channel() + c];
+      if (!kSolo) pooled[c] = merged[Tile::channel() + c];
       scale[c] *= pooled[c].scale;
     });
 
     Strip<Tile, Input> grad_kv, grad_score;
-    grad_kv.aim(grad.kv.slice(group.row), grad.kv.stride);
-    grad_score.aim(grad.score.slice(group.row), grad.score.stride);
+    grad_kv.aim(span_at(grad.kv, span.place));
+    grad_score.aim(span_at(grad.score, span.place));
     Tile::for_strip([&](int i) {
-      const Floats logits = group.logits(i, ape), values = group.values(i);
+      const Floats logits = span.logits(i, ape), values = span.values(i);
       Floats of_values, of_logits, sums = grad_ape[i].floats();
       for_channels([&](int c) {
         of_values[c] = softmax_term(logits[c], pooled[c].peak) * scale[c];
         of_logits[c] = of_values[c] * (values[c] - pooled[c].value);
         sums[c] += of_logits[c];
       });
-      grad_kv.write(i, Packed<Input>::of(of_values));
-      grad_score.write(i, Packed<Input>::of(of_logits));
+      if (span.place.has(i)) {
+        grad_kv.write(i, Packed<Input>::of(of_values));
+        grad_score.write(i, Packed<Input>::of(of_logits));
+      }
       grad_ape[i] = Packed<float>::of(sums);
     });
   }
@@ -267,6 +343,9 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
 }
 
 constexpr int kFinishThreads = 256;
+
+// Threads that add up one element of grad_ape. Small blocks leave it up to 2,000 shares.
+constexpr int kAdders = Tile::kThreads <= 64 ? 8 : 1;
 
 // Zeroes the gradients of tails and padding, and adds up grad_ape's shares in order.
 __global__ void __launch_bounds__(kFinishThreads)
@@ -277,22 +356,26 @@ __global__ void __launch_bounds__(kFinishThreads)
   const int64_t thread = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * kFinishThreads;
 
-  const int64_t ape_size = int64_t{kRatio} * channels;
+  const int64_t ape_size = int64_t{Tile::kRows} * channels;
   const int shares = grad.ape_shares.rows / kRatio;
-  for (int64_t i = thread; i < ape_size; i += threads) {
+  for (int64_t i = thread / kAdders; i < ape_size; i += threads / kAdders) {
     float sum = 0;
 #pragma unroll 16
-    for (int share = 0; share < shares; ++share) sum += grad.ape_shares.first[share * ape_size + i];
-    grad.ape[i] = Ape(sum);
+    for (int share = thread % kAdders; share < shares; share += kAdders) {
+      sum += grad.ape_shares.first[share * ape_size + i];
+    }
+    sum = across<kAdders>(sum, std::plus{});
+    if (thread % kAdders == 0) grad.ape[i] = Ape(sum);
   }
 
-  // Eight threads take a row, and write a whole cache line at a time.
+  // Eight threads take a row, or half of one with overlap, and write a whole cache line at a time.
   using Chunk = uint4;
-  for (int64_t row = thread / 8; row < in.kv.rows; row += threads / 8) {
-    if (in.is_pooled(row)) continue;
+  for (int64_t run = thread / 8; run < in.kv.rows * kHalves; run += threads / 8) {
+    const int64_t row = run / kHalves, half = run % kHalves;
+    if (kOverlap ? in.is_pooled(row, half) : in.is_pooled(row)) continue;
     for (int i = thread % 8; i < channels * sizeof(Input) / sizeof(Chunk); i += 8) {
-      reinterpret_cast<Chunk*>(grad.kv.row(row))[i] = {};
-      reinterpret_cast<Chunk*>(grad.score.row(row))[i] = {};
+      reinterpret_cast<Chunk*>(grad.kv.row(row) + half * channels)[i] = {};
+      reinterpret_cast<Chunk*>(grad.score.row(row) + half * channels)[i] = {};
     }
   }
 }
@@ -315,7 +398,7 @@ void forward(Tensor kv, Tensor score, Tensor ape, Tensor table, Tensor entries) 
   const Stream stream(ape);
   Grid grid = grid_for(stream, entries, kForwardThreads);
   if constexpr (kFetchesAhead) {
-    grid.shared_bytes = NextGroup::kSharedBytes;
+    grid.shared_bytes = NextSpan::kSharedBytes;
   } else {
     const int64_t rows = std::max<int64_t>(1, entries.size(0));
     grid.blocks.y = std::min<int64_t>(rows, 65535);
@@ -339,7 +422,7 @@ void backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor t
                 Matrix<const Output>(grad_entries), grad);
   const Grid finish{
       .blocks = 4 * stream.multiprocessors(), .threads = kFinishThreads, .starts_early = true};
-  stream.launch(finish_kernel, finish, in, grad, static_cast<int>(ape.size(1)));
+  stream.launch(finish_kernel, finish, in, grad, static_cast<int>(grad_entries.size(1)));
 }
 
 }  // namespace

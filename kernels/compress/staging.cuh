@@ -20,20 +20,21 @@ class StagedStrip {
     own_ = __shfl_sync(kWholeWarp, address, threadIdx.x % 32) + offset;
   }
 
-  __device__ __forceinline__ void fetch(const T* slice, int64_t row_stride) const {
+  __device__ __forceinline__ void fetch(SpanRows<const T> rows) const {
     const int turn = threadIdx.x % kSharers, first_row = Tile::row_lane() + turn * Tile::kRowLanes;
-    const T* source = slice + first_row * row_stride + Tile::channel() - turn * kWidth;
+    const T* source = rows.first + first_row * rows.stride + Tile::channel() - turn * kWidth;
     const unsigned target = own_ + turn * (kRowBytes - sizeof(Row));
 #pragma unroll
     for (int i = 0; i < Tile::kStripRows; i += kSharers) {
       const bool all_exist = (i + kSharers) * Tile::kRowLanes <= Tile::kRows;
       if (all_exist || first_row + i * Tile::kRowLanes < Tile::kRows) {
-        copy(target + i * kRowBytes, source + i * Tile::kRowLanes * row_stride);
+        const int64_t jump = Tile::is_late(i + turn) ? rows.jump : 0;
+        copy(target + i * kRowBytes, source + i * Tile::kRowLanes * rows.stride + jump);
       }
     }
   }
 
-  // For rows that lie apart: fetches row j of the group from `slice_of(j)`, if `is_wanted(j)`.
+  // For rows that lie apart: fetches row j of the span from `slice_of(j)`, if `is_wanted(j)`.
   template <class IsWanted, class SliceOf>
   __device__ __forceinline__ void gather(IsWanted is_wanted, SliceOf slice_of) const {
     const int turn = threadIdx.x % kSharers;
