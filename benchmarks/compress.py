@@ -1,6 +1,6 @@
 """The compressor, forward and backward."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,7 +9,16 @@ from torch import Tensor
 import c128_inductor as c128
 from benchmarks import peers
 from benchmarks.measure import Case, Measurement, checked, compiled, floor_us
-from benchmarks.workloads import CHANNELS, ON_GPU, RATIO, STANDARD, lengths_of, offsets_of, random
+from benchmarks.workloads import (
+    CHANNELS,
+    ON_GPU,
+    RATIO,
+    SPARSE_RATIO,
+    STANDARD,
+    lengths_of,
+    offsets_of,
+    random,
+)
 
 # One call pools a batch for this many layers, which share its plan. Their inputs far exceed L2.
 LAYERS = 20 if ON_GPU else 2
@@ -37,48 +46,62 @@ def cases() -> Iterator[Case]:
                 floor_us=floor_us(_forward_bytes(lengths, dtype)),
                 min_ratio=target,
             )
+    lengths = lengths_of("64k")
     for dtype, name in NAMES.items():
-        lengths = lengths_of("64k")
-        floor = floor_us(2 * _forward_bytes(lengths, dtype))
-        yield Case(
-            f"compress backward, {name}",
-            "64k",
-            partial(_backward, lengths, dtype),
-            "the copy rate",
-            partial(Measurement, floor),
-            floor_us=floor,
-            min_ratio=0.75,
-        )
+        moved = 2 * _forward_bytes(lengths, dtype)
+        yield _beside_floor(f"backward, {name}", partial(_backward, lengths, dtype), moved)
+    dtype = torch.bfloat16
+    moved = _forward_bytes(lengths, dtype, overlap=True)
+    yield _beside_floor("forward, overlap", partial(_forward, lengths, dtype, True), moved)
+    yield _beside_floor("backward, overlap", partial(_backward, lengths, dtype, True), 2 * moved)
 
 
-def _forward_bytes(lengths: list[int], dtype: torch.dtype) -> int:
-    entries = sum(length // RATIO for length in lengths)
-    return entries * (2 * RATIO + 1) * CHANNELS * dtype.itemsize
+def _beside_floor(work: str, ours: Callable[[], Measurement], moved_bytes: int) -> Case:
+    floor = floor_us(moved_bytes)
+    copy = partial(Measurement, floor)
+    return Case(
+        f"compress {work}", "64k", ours, "the copy rate", copy, floor_us=floor, min_ratio=0.75
+    )
 
 
-def _inputs(lengths: list[int], dtype: torch.dtype) -> tuple[list[Tensor], list[Layer]]:
+def _ape_shape(overlap: bool) -> tuple[int, int]:
+    """Of a sparse layer with overlap, and else of a heavily compressed one."""
+    return (SPARSE_RATIO, 2 * CHANNELS) if overlap else (RATIO, CHANNELS)
+
+
+def _forward_bytes(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> int:
+    ratio, width = _ape_shape(overlap)
+    entries = sum(length // ratio for length in lengths)
+    return entries * (2 * ratio * width + CHANNELS) * dtype.itemsize
+
+
+def _inputs(
+    lengths: list[int], dtype: torch.dtype, overlap: bool = False
+) -> tuple[list[Tensor], list[Layer]]:
     """Each layer's projection, and its inputs: the projection's halves and an ape."""
-    projections = [random(sum(lengths), 2 * CHANNELS, dtype=dtype) for _ in range(LAYERS)]
-    halves = (projection.split(CHANNELS, dim=1) for projection in projections)
+    ratio, width = _ape_shape(overlap)
+    projections = [random(sum(lengths), 2 * width, dtype=dtype) for _ in range(LAYERS)]
+    halves = (projection.split(width, dim=1) for projection in projections)
     return projections, [
-        (kv.detach(), score.detach(), random(RATIO, CHANNELS, dtype=dtype)) for kv, score in halves
+        (kv.detach(), score.detach(), random(ratio, width, dtype=dtype)) for kv, score in halves
     ]
 
 
-def _compress_layers(layers: list[Layer], offsets: Tensor) -> list[Tensor]:
-    batch = c128.Batch(offsets, layers[0][0].shape[0])
-    return [c128.compress(*layer, offsets=batch) for layer in layers]
+def _compress_layers(layers: list[Layer], offsets: Tensor, overlap: bool) -> list[Tensor]:
+    kv, _, ape = layers[0]
+    batch = c128.Batch(offsets, kv.shape[0], ratios=[ape.shape[0]])
+    return [c128.compress(*layer, offsets=batch, overlap=overlap) for layer in layers]
 
 
-def _reference(layer: Layer, offsets: Tensor) -> Tensor:
+def _reference(layer: Layer, offsets: Tensor, overlap: bool = False) -> Tensor:
     with c128.use_backend("torch"):
-        return c128.compress(*layer, offsets=offsets)
+        return c128.compress(*layer, offsets=offsets, overlap=overlap)
 
 
-def _forward(lengths: list[int], dtype: torch.dtype) -> Measurement:
-    (_, layers), offsets = _inputs(lengths, dtype), offsets_of(lengths)
-    run = partial(compiled(_compress_layers), layers, offsets)
-    return checked(run, [_reference(layers[0], offsets)], calls=LAYERS)
+def _forward(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> Measurement:
+    (_, layers), offsets = _inputs(lengths, dtype, overlap), offsets_of(lengths)
+    run = partial(compiled(_compress_layers), layers, offsets, overlap)
+    return checked(run, [_reference(layers[0], offsets, overlap)], calls=LAYERS)
 
 
 def _sglang(lengths: list[int], dtype: torch.dtype) -> Measurement:
@@ -92,11 +115,11 @@ def _sglang(lengths: list[int], dtype: torch.dtype) -> Measurement:
     return checked(run, [reference], calls=LAYERS)
 
 
-def _backward(lengths: list[int], dtype: torch.dtype) -> Measurement:
-    (_, layers), offsets = _inputs(lengths, dtype), offsets_of(lengths)
+def _backward(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> Measurement:
+    (_, layers), offsets = _inputs(lengths, dtype, overlap), offsets_of(lengths)
     leaves = [tensor.requires_grad_() for layer in layers for tensor in layer]
-    entries = compiled(_compress_layers)(layers, offsets)
+    entries = compiled(_compress_layers)(layers, offsets, overlap)
     grads = [torch.randn_like(result) for result in entries]
-    references = torch.autograd.grad(_reference(layers[0], offsets), layers[0], grads[0])
+    references = torch.autograd.grad(_reference(layers[0], offsets, overlap), layers[0], grads[0])
     run = partial(torch.autograd.grad, entries, leaves, grads, retain_graph=True)
     return checked(run, references, calls=LAYERS)

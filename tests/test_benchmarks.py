@@ -93,7 +93,7 @@ def test_the_peers_lists_name_the_keys_that_attention_sees():
     ("selection", "rows"),
     [
         (["compress", "attention", "--match", "backward(, bf16 64k| 8k)"], 2),
-        pytest.param([], 59, marks=pytest.mark.slow),
+        pytest.param([], 61, marks=pytest.mark.slow),
     ],
 )
 def test_the_command_runs_without_a_gpu(selection, rows, tmp_path):
