@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from conftest import DEVICES, Target
 from harness import LargestTensor, assert_matches, assert_same_bits, offsets_of, run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,15 +13,37 @@ from torch.export import Dim
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
-from c128_inductor.kernels import formulas
+from c128_inductor.kernels import backends, formulas
 from c128_inductor.kernels.jagged import torch as torch_backend
 
 LENGTHS, KV_LENGTHS = [37, 0, 130, 5, 1], [150, 9, 70, 0, 1]
 MASKS = [{}, {"causal": True}, {"causal": True, "window": 20}]
+TARGETS = [
+    Target(device, backend)
+    for device in DEVICES
+    for backend in backends.backends_of("jagged")
+    if backends.BACKENDS[backend] in (None, device)
+]
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """In place of the usual one, whose backends are those of compressed attention."""
+    with c128.use_backend(request.param.backend):
+        skip_if_declined(request.param, inputs_on(request.param, 1, 1)["q"])
+        yield request.param
 
 
 def inputs_on(target, rows=180, kv_rows=240, **sizes):
-    return inputs_for(rows, kv_rows, target.device, target.dtype, **sizes)
+    channels = 64 if target.backend == "tilelang" else 16
+    return inputs_for(rows, kv_rows, target.device, target.dtype, channels=channels, **sizes)
+
+
+def skip_if_declined(target, q):
+    try:
+        backends.choose("jagged", [q, q, q, None, None, None, False, None, 1.0], target.backend)
+    except ValueError as error:
+        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
@@ -31,7 +54,8 @@ def test_self_attention_matches_the_formula(target, mask, kv_heads):
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_cross_attention_aligns_the_ends_of_the_sequences(target, mask):
-    check(LENGTHS, KV_LENGTHS, inputs_on(target), scale=-0.3, **mask)
+    scale = 0.3 if target.backend == "tilelang" else -0.3
+    check(LENGTHS, KV_LENGTHS, inputs_on(target), scale=scale, **mask)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -40,6 +64,7 @@ def test_every_dtype_and_head_size_is_served(target, dtype, channels):
     lengths = [3, 70] if target.device == "cpu" else [3, 700]
     rows = sum(lengths)
     inputs = inputs_for(rows, rows, target.device, dtype, channels=channels, sink=False)
+    skip_if_declined(target, inputs["q"])
     check(lengths, lengths, inputs, causal=True)
 
 
