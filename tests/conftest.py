@@ -53,10 +53,6 @@ TARGETS = [
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     """Forces the backend, so that no test passes by falling to another."""
-    layer_type = request.node.callspec.params.get("layer_type", "")
-    is_sparse = "sparse" in layer_type or request.node.get_closest_marker("sparse")
-    if is_sparse and request.param.backend == "cuda":
-        pytest.skip("the CUDA kernels take neither overlap nor indices")
     with c128.use_backend(request.param.backend):
         q = torch.zeros(1, 1, 8, 128, device=request.param.device, dtype=request.param.dtype)
         try:

@@ -192,7 +192,7 @@ def test_the_rewrite_replays_as_a_cuda_graph(fast_gpu):
 
 
 def test_a_gpu_keeps_the_formula_that_no_kernel_serves(gpu):
-    assert c128.explain(pooling, **groups(gpu, torch.float32, (2, 3, 4, 5))).rewrites == []
+    assert c128.explain(pooling, **groups(gpu, torch.float64, (2, 3, 4, 5))).rewrites == []
 
 
 def test_an_installation_declares_the_backend():

@@ -1,5 +1,6 @@
 """Overlapping groups, and attention to listed entries."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -19,8 +20,6 @@ from hypothesis import strategies as st
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
-
-pytestmark = pytest.mark.sparse
 
 RATIO = 4
 OPTIONS = {"ratio": RATIO, "window": 16, "q_norm_eps": 1e-6}
@@ -53,6 +52,20 @@ def test_any_lengths_match_the_formula(target, lengths, padding):
     ours = partial(sparse, offsets_of(lengths, device), indices)
     inputs = inputs_for(rows, device, torch.bfloat16)
     assert_matches(ours, partial(plain, lengths, indices), inputs)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
+@pytest.mark.parametrize(("heads", "channels"), [(64, 512), (24, 128), (128, 128)])
+def test_long_lists_with_gaps_match_the_formula(target, heads, channels, mode):
+    device, lengths = target.device, [5, 0, 60] if target.device == "cpu" else [5, 0, 900, 130]
+    rows = sum(lengths) + 2
+    indices = random_indices(rows, 150, device, most=200).long()
+    indices[::3] = indices[::3].sort(descending=True).values
+    indices[1::5] = -1
+    ours = partial(sparse, offsets_of(lengths, device), indices)
+    inputs = inputs_for(rows, device, torch.bfloat16, heads=heads, channels=channels)
+    with mode():
+        assert_matches(ours, partial(plain, lengths, indices), inputs)
 
 
 def test_gradcheck_passes(device):

@@ -20,8 +20,6 @@ from torch.nested import nested_tensor_from_jagged
 import c128_inductor as c128
 from c128_inductor import _indexer
 
-pytestmark = pytest.mark.sparse
-
 ALL = {"return_indices": True, "return_indexer_loss": True}
 
 

@@ -12,8 +12,8 @@ import jagged_harness as jagged
 import pytest
 import reference
 import torch
+from decode_harness import Step
 from harness import (
-    assert_accurate,
     assert_matches,
     assert_same_bits,
     deterministic,
@@ -203,47 +203,6 @@ def test_the_tiles_of_a_card_give_right_results(architecture):
         jagged.check([290, 10], [290, 10], inputs, causal=True)
 
 
-class Step:
-    """A decode step of sequences given as (position, new tokens), with two rows of padding."""
-
-    RING = 64
-
-    def __init__(self, sequences, stored, heads=3, channels=24, pairs=3, listed=False):
-        position, count = torch.tensor(sequences).T
-        self.inputs = inputs_for(int(count.sum()) + 2, BF16, heads, channels, pairs)
-        self.indices = random_indices(len(self.inputs["q"]), 150, "cpu", 300) if listed else None
-        page_counts = -(-((position + count) // 4) // pages.PAGE_ROWS)
-        self.pages = torch.randperm(int(page_counts.sum())).int() + 1
-        ring_rows = self.RING * torch.arange(len(sequences), 0, -1)
-        entry_rows = (page_counts.cumsum(0) - page_counts) * pages.PAGE_ROWS
-        columns = count.cumsum(0) - count, count, position, ring_rows, entry_rows
-        self.table = torch.stack(columns, dim=1).int()
-
-        sizes = len(sequences) + 1, len(self.pages) + 1
-        self.pools = [pages.empty(size, channels, stored, "cpu") for size in sizes]
-        for pool in self.pools:
-            pool.fill_(255 if stored == pages.FP8 else torch.nan)
-        for _, new, start, ring_row, entry_row in self.table.tolist():
-            window = ring_row + torch.arange(max(start - 8, 0), start + new) % self.RING
-            entries = pages.rows_of(self.pages)[entry_row:][: (start + new) // 4]
-            for pool, rows in zip(self.pools, (window, entries), strict=True):
-                keys = torch.randn(len(rows), channels) * torch.logspace(-4, 0.5, channels)
-                pages.write(pool, rows, keys.bfloat16())
-
-    def decode(self, backend="triton", dtype=BF16, sequences=None):
-        table = self.table[:sequences]
-        rows = slice(None if sequences is None else int(table[:, 1].sum()))
-        q, cos, sin = (self.inputs[name][rows] for name in ("q", "cos", "sin"))
-        tensors = q.to(dtype), *self.pools, table, self.pages, self.RING, self.inputs["sink"]
-        options = cos, sin, 4, 9, 0.2, 1e-6, self.indices, backend
-        return dict(zip(("out", "lse"), torch.ops.c128.decode(*tensors, *options), strict=True))
-
-    def check(self):
-        """In fp32, since the `torch` backend rounds less than plain PyTorch does in bf16."""
-        exact = self.decode("torch", torch.float64)
-        assert_accurate(self.decode(dtype=FP32), self.decode("torch", FP32), exact)
-
-
 @pytest.mark.parametrize(
     ("architecture", "stored", "sizes"),
     [
@@ -256,13 +215,13 @@ class Step:
 )
 def test_decode_equals_its_definition_and_reads_no_unused_memory(architecture, stored, sizes):
     with interpreted(CARDS[architecture]._replace(processors=10)):
-        Step([(700, 1), (0, 0), (62, 3), (0, 1)], stored, **sizes).check()
+        Step([(700, 1), (0, 0), (62, 3), (0, 1)], stored, **sizes).check("triton")
 
 
 def test_deterministic_decode_does_not_depend_on_the_rest_of_the_batch():
     step = Step([(1300, 1), (5, 3)], BF16)
     with interpreted(CARDS["sm_86"]._replace(processors=3)), deterministic():
-        alone, among = step.decode(sequences=1), step.decode()
+        alone, among = step.decode("triton", sequences=1), step.decode("triton")
     assert_same_bits(alone, {name: x[:1] for name, x in among.items()})
 
 
@@ -296,7 +255,9 @@ def train_jagged(lengths, dtype=BF16, channels=128):
 
 
 def decode_flash(lengths, stored=BF16):
-    Step([(300, length) for length in lengths], stored, 64, 512, 32).decode()
+    Step([(300, length) for length in lengths], stored, heads=64, channels=512, pairs=32).decode(
+        "triton"
+    )
 
 
 def compile_batches(work, architecture):

@@ -119,7 +119,7 @@ struct Inputs {
     for (int j = blockIdx.x * (Tile::kThreads / 32) + threadIdx.x / 32; j < kRatio; j += warps) {
       if (first_row + j >= kv.rows) break;
       for (const Input* row : {kv.row(first_row + j), score.row(first_row + j)}) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(row_bytes));
+        prefetch_bytes(row, row_bytes);
       }
     }
 #endif

@@ -88,20 +88,21 @@ struct NoJump {
 };
 
 // With kJumps, the second half of a span's rows lies out of step with the first.
-template <class Input, int kSpan, bool kSolo = false, bool kJumps = false>
+template <class Input, int kSpan, bool kSolo = false, bool kJumps = false, int kSliceBytes = 128>
 struct Tiling {
   static_assert(!kSolo || kSpan <= 8, "a solo thread holds its span in registers");
 
   using Jump = std::conditional_t<kJumps, int64_t, NoJump>;
 
   static constexpr int kRows = kSpan;
-  static constexpr int kChannels = kSolo ? 32 * kWidth : 128 / sizeof(Input);
-  static constexpr int kChannelLanes = kChannels / kWidth;
   // At least four rows a thread where the span allows, a thread for each channel, and at most 256.
   static constexpr int kRowLanes =
       kSolo ? 1
             : std::clamp<int>(std::bit_ceil(unsigned{ceil_div(kSpan, 4)}), kWidth,
-                              256 / kChannelLanes);
+                              256 / (128 / sizeof(Input) / kWidth));
+  // A narrower slice has the same row lanes, and so gives the same bits. It is at least a warp.
+  static constexpr int kChannels = std::max<int>(kSliceBytes / sizeof(Input), 32 * kWidth / kRowLanes);
+  static constexpr int kChannelLanes = kChannels / kWidth;
   static constexpr int kThreads = kRowLanes * kChannelLanes;
   static constexpr int kStripRows = ceil_div(kSpan, kRowLanes);
   // Longer strips would spill. They stay in memory, and are read through the cache at each use.

@@ -124,4 +124,9 @@ def read_rows(
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total + a @ b`, with `a` rounded as `b` is. By default Triton would round fp32 to tf32."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    if b.dtype == tl.float32 and total is not None:
+        # One chain of thousands of additions would double the error. Triton folds a plain + in.
+        result = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
+    else:
+        result = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+    return result

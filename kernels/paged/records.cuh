@@ -37,6 +37,8 @@ struct alignas(16) DecodeRecord {
     const bool closes = write_loc >= 0 && write_loc % kRatio == kRatio - 1;
     return {closes, seq_len, 0, kSpan, read_page_0, read_page_1};
   }
+
+  bool operator==(const DecodeRecord&) const = default;
 };
 
 struct alignas(8) WriteRecord {
@@ -54,9 +56,16 @@ struct Plan {
 
   // In one load: nvcc would fetch each field where it is first used, one wait after another.
   __device__ __forceinline__ Record operator[](int index) const {
-    using Words = std::conditional_t<sizeof(Record) == 16, uint4, uint2>;
     return __builtin_bit_cast(Record, __ldca(reinterpret_cast<const Words*>(records + index)));
   }
+
+  // Before await_earlier_kernels() this may be anything. It leaves no stale copy in L1.
+  __device__ __forceinline__ Record guess(int index) const {
+    return __builtin_bit_cast(Record, __ldcg(reinterpret_cast<const Words*>(records + index)));
+  }
+
+ private:
+  using Words = std::conditional_t<sizeof(Record) == 16, uint4, uint2>;
 };
 
 }  // namespace c128

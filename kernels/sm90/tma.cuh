@@ -106,12 +106,6 @@ struct RowMap {
 
 // The functions below move bytes as they are. Addresses and sizes are multiples of 16.
 
-__device__ inline void prefetch_bytes(const void* source, int bytes) {
-  if (elect_one()) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-  }
-}
-
 __device__ inline void load_bytes(uint32_t target, Barrier& done, const void* source, int bytes) {
   if (!elect_one()) return;
   asm volatile(

@@ -77,7 +77,7 @@ class Deck {
 };
 
 __device__ inline void prefetch_rows(const Element* matrix, const Tile& tile) {
-  if (tile.rows > 0) {
+  if (tile.rows > 0 && elect_one()) {
     prefetch_bytes(matrix + int64_t(tile.row) * kChannels, tile.rows * kChannels * sizeof(Element));
   }
 }
