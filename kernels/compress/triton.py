@@ -28,7 +28,6 @@ from c128_inductor.kernels.triton_table import (
     tile_count,
 )
 
-_FORWARD_WARPS, _BACKWARD_WARPS = 8, 4  # a thread of the backward takes twice the registers
 _RESIDENT_WARPS = 8  # of the backward, on each processor
 _ZEROING = {"ROWS": 32, "SLICE": 128, "num_warps": 4}
 
@@ -40,7 +39,7 @@ def declines(kv: Tensor, *inputs: object) -> str | None:
 def forward(
     kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool, *, entries: Tensor
 ) -> None:
-    tile = tile_of(ape, overlap, _FORWARD_WARPS)
+    tile = tile_of(ape, overlap)
     grid = [len(entries) * slices_of(tile)]
     batch = table, len(table), len(entries)
     launch(
@@ -60,7 +59,7 @@ def backward(
     grad_score: Tensor,
     grad_ape: Tensor,
 ) -> None:
-    tile, (rows, width) = tile_of(ape, overlap, _BACKWARD_WARPS), kv.shape
+    tile, (rows, width) = tile_of(ape, overlap, backward=True), kv.shape
     grid = tile_count(rows, len(table), _ZEROING["ROWS"]), triton.cdiv(width, _ZEROING["SLICE"])
     arguments = grad_kv, grad_score, table, len(table), rows, tile["RATIO"], tile["SPAN"], width
     launch(_zero_tails, grid, [_ZEROING], kv.device, *arguments)

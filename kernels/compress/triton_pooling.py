@@ -15,18 +15,18 @@ from torch import Tensor
 from c128_inductor.kernels.triton_host import Tile, padded
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_MOST_ROWS = 256
 
-# A thread's part of a block. Eight channels would more than double the exchanges among threads.
-_THREAD_ROWS, _THREAD_CHANNELS = 8, tl.constexpr(4)
+_THREAD_CHANNELS = tl.constexpr(4)  # eight would more than double the backward's exchanges
 
 
-def tile_of(ape: Tensor, overlap: bool, most_warps: int) -> Tile:
-    """A kernel's constants. A span of up to eight rows is summed within a thread."""
+def tile_of(ape: Tensor, overlap: bool, backward: bool = False) -> Tile:
+    """A kernel's constants. The forward sums each channel within one thread, which is twice as fast
+    as sharing the rows among warps. The backward holds a whole span, so that it reads it once."""
+    most_rows, thread_rows, most_warps = (256, 8, 4) if backward else (16, 16, 1)
     ratio, width = ape.shape
     span, channels = ratio * (1 + overlap), width // (1 + overlap)
-    rows = min(padded(span, 1), _MOST_ROWS)
-    warp_elements = 32 * min(rows, _THREAD_ROWS) * _THREAD_CHANNELS.value
+    rows = min(padded(span, 1), most_rows)
+    warp_elements = 32 * min(rows, thread_rows) * _THREAD_CHANNELS.value
     slice_ = min(padded(channels), most_warps * warp_elements // rows)
     sizes = {"RATIO": ratio, "SPAN": span, "CHANNELS": channels, "ROWS": rows, "SLICE": slice_}
     return {**sizes, "num_warps": triton.cdiv(rows * slice_, warp_elements), "num_stages": 1}

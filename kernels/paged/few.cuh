@@ -5,20 +5,11 @@
 
 #include "paged/rows.cuh"
 
-#ifndef NARROW
-#define NARROW 32
-#endif
-#ifndef EARLY
-#define EARLY 0
-#endif
-#ifndef MOST
-#define MOST 16
-#endif
 namespace c128::few {
 
-constexpr int kMostRecords = MOST;
+constexpr int kMostRecords = 16;  // at 64 this kernel takes twice as long as the other
 
-using Narrow = Tiling<Input, kSpan, /*kSolo=*/false, /*kJumps=*/false, /*kSliceBytes=*/NARROW>;
+using Narrow = Tiling<Input, kSpan, /*kSolo=*/false, /*kJumps=*/false, /*kSliceBytes=*/32>;
 
 __device__ __forceinline__ int span_row(int i) { return Narrow::row_lane() + i * Narrow::kRowLanes; }
 
@@ -92,9 +83,8 @@ __global__ void __launch_bounds__(Narrow::kThreads)
     strips.aim(state, Span(guess));
     prefetch_line(state.input.row(index) + channel);
     strips.prefetch(state);
-    if (EARLY) admit_next_kernel();
     await_earlier_kernels();
-    if (!EARLY) admit_next_kernel();
+    admit_next_kernel();
 
     const DecodeRecord record = plan[index];
     const Token token(state, index, channel);

@@ -145,23 +145,30 @@ __device__ __forceinline__ void start(Plan<Record> plan) {
   admit_next_kernel();
 }
 
-// Starts the block's first group on its way to L2, while the kernel before this one ends. The plan
-// may not be written yet, so its record is a guess. The blocks of a share take whole rows in turn.
-__device__ __forceinline__ void prefetch_group(const State& state, Plan<CompressRecord> plan) {
-  if ((!kFetchesAhead && blockIdx.y * gridDim.x > 512) || threadIdx.x % 32 != 0) return;
-  const Span span(plan.guess(blockIdx.y));
-  if (!span.exists || span.ragged_id >= state.input.rows) return;
-  constexpr int kWarps = Tile::kThreads / 32;
+// Starts rows on their way to L2 while the kernel before this one ends: the block's first group,
+// and some that `write_kernel` will read. The plans may not be written yet, so these are guesses.
+__device__ __forceinline__ void prefetch_rows(const State& state, Plan<CompressRecord> groups,
+                                              Plan<WriteRecord> writes) {
+  constexpr int kWarps = Tile::kThreads / 32, kEarlyBlocks = 512;
+  const int block = blockIdx.y * gridDim.x + blockIdx.x, warp = threadIdx.x / 32;
+  if (block >= kEarlyBlocks || threadIdx.x % 32 != 0) return;
+  const auto prefetch = [&](uint32_t row) {
+    const unsigned bytes = kRuns * state.channels * sizeof(Input);
+    if (row < state.input.rows) prefetch_bytes(state.input.row(row), bytes);
+  };
+  const Span span(groups.guess(blockIdx.y));
+  const int write = block * kWarps + warp;
+  const uint32_t written = PREFETCH && write < writes.size ? writes.guess(write).ragged_id : kSkipped;
 #pragma unroll 1
-  for (int back = blockIdx.x * kWarps + threadIdx.x / 32; back < min(kRatio, span.ragged_id + 1);
-       back += gridDim.x * kWarps) {
-    prefetch_bytes(state.input.row(span.ragged_id - back), kRuns * state.channels * sizeof(Input));
+  for (int back = blockIdx.x * kWarps + warp; span.exists && back < kRatio; back += gridDim.x * kWarps) {
+    prefetch(span.ragged_id - back);
   }
+  prefetch(written);
 }
 
 __global__ void __launch_bounds__(Tile::kThreads, kBlocksPerSm)
-    pool_kernel(const __grid_constant__ State state, Plan<CompressRecord> plan) {
-  if (PREFETCH) prefetch_group(state, plan);
+    pool_kernel(const __grid_constant__ State state, Plan<CompressRecord> plan, Plan<WriteRecord> writes) {
+  prefetch_rows(state, plan, writes);
   start(plan);
   pool_groups(state, plan);
   for_own_records(plan.size, [&](int index) {
@@ -169,21 +176,27 @@ __global__ void __launch_bounds__(Tile::kThreads, kBlocksPerSm)
   });
 }
 
+constexpr int kWriteWarps = 8;                      // a record each
+constexpr int kWriteChannels = 4 * 32 * kWidth;  // that a warp takes
+
 // A kernel of its own, since it overwrites rows that any block of `pool_kernel` may read. That
 // kernel has awaited all earlier ones by the time this starts, so only the stores need to wait.
-__global__ void __launch_bounds__(Tile::kThreads)
+__global__ void __launch_bounds__(32 * kWriteWarps)
     write_kernel(const __grid_constant__ State state, Plan<WriteRecord> plan) {
   if (!state.out.rows) await_earlier_kernels();  // there was no `pool_kernel`
   admit_next_kernel();
-  for_own_records(plan.size, [&](int index) {
-    const WriteRecord record = plan[index];
-    if (record.ragged_id == kSkipped) return;
-    C128_DEVICE_ASSERT(record.ragged_id < state.input.rows, "a plan reads a row outside kv_input");
-    const Token token(state, record.ragged_id, own_channel());
-    await_earlier_kernels();
-    token.store(state, record.write_loc);
-  });
-  await_earlier_kernels();  // for the next kernel, which awaits only this one
+  const int index = blockIdx.x * kWriteWarps + threadIdx.x / 32;
+  const WriteRecord record = index < plan.size ? plan[index] : WriteRecord{kSkipped};
+  const bool is_used = record.ragged_id != kSkipped;
+  C128_DEVICE_ASSERT(!is_used || record.ragged_id < state.input.rows, "a plan reads a row outside kv_input");
+  const auto token = [&](int step) {
+    const int channel = blockIdx.y * kWriteChannels + (32 * step + threadIdx.x % 32) * kWidth;
+    return Token(state, record.ragged_id, channel, is_used && channel < state.channels);
+  };
+  const Token tokens[] = {token(0), token(1), token(2), token(3)};
+  await_earlier_kernels();
+#pragma unroll
+  for (const Token& own : tokens) own.store(state, record.write_loc);
 }
 
 // If no group closes, a thread waits for memory once: for its record and its token together.
@@ -227,11 +240,12 @@ void prefill(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_c, Tenso
              Tensor out, bool zero_rest) {
   const Stream stream(ape);
   const State state = state_of(kv_buffer, kv_input, ape, out, zero_rest);
+  const Plan<WriteRecord> writes(plan_w);
   const int64_t shares = kFetchesAhead ? resident_shares(stream, state) : plan_c.size(0);
   stream.launch(pool_kernel, grid_of(state, shares, kStageBytes), state,
-                Plan<CompressRecord>(plan_c));
-  stream.launch(write_kernel, grid_of(state, ceil_div(plan_w.size(0), Tile::kRowLanes), 0), state,
-                Plan<WriteRecord>(plan_w));
+                Plan<CompressRecord>(plan_c), writes);
+  const dim3 blocks(ceil_div(writes.size, kWriteWarps), ceil_div(state.channels, kWriteChannels));
+  stream.launch(write_kernel, {blocks, 32 * kWriteWarps, 0, /*starts_early=*/true}, state, writes);
 }
 
 void decode(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, Tensor out,

@@ -77,7 +77,8 @@ struct State {
 // A thread's channels of one input row, in every run.
 class Token {
  public:
-  __device__ __forceinline__ Token(const State& state, int64_t row, int channel) : channel_(channel) {
+  __device__ __forceinline__ Token(const State& state, int64_t row, int channel, bool exists = true) : channel_(channel), exists_(exists) {
+    if (!exists) return;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       runs_[run] = stream(state.input.row(row) + channel + run * state.channels);
@@ -85,6 +86,7 @@ class Token {
   }
 
   __device__ __forceinline__ void store(const State& state, int write_loc) const {
+    if (!exists_) return;
     const bool is_inside = write_loc >= 0 && state.buffer.has(write_loc / kRatio);
     C128_DEVICE_ASSERT(is_inside, "a plan writes outside kv_buffer");
     Buffer* first = state.buffer.row(write_loc / kRatio, write_loc % kRatio) + channel_;
@@ -103,6 +105,7 @@ class Token {
  private:
   Packed<Input> runs_[kRuns];
   int channel_;
+  bool exists_;
 };
 
 // The rows that one entry pools. Row j is absent, or in the buffer, or in the input.

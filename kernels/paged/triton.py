@@ -14,7 +14,6 @@ from c128_inductor.kernels.compress.triton_pooling import own_slice, pool, slice
 from c128_inductor.kernels.layout import dense, regular_rows, updated
 from c128_inductor.kernels.triton_host import ASSERTING, launch
 
-_POOLING_WARPS = 4  # few, so that a decode of one sequence spreads over more processors
 _STORING = {"RECORDS": 4, "SLICE": 512, "num_warps": 4}
 
 
@@ -74,7 +73,7 @@ def _launch_pool(
     zero_rest: bool,
     decodes: bool,
 ) -> None:
-    tile = tile_of(ape, overlap, _POOLING_WARPS)
+    tile = tile_of(ape, overlap)
     grid = [len(plan) * slices_of(tile)]
     with updated(out) as entries:
         inputs = dense(ape), _words(plan), int(decodes)

@@ -44,10 +44,13 @@ struct Results {
   int row;
 };
 
-template <class PassArguments, class Work, int kLoaderWarps>
+// Unless `Refine` is void, the keys that the loaders bring are not ready for a product. The mixers,
+// which mostly wait, then call Refine::apply(lines, width) on each block, two blocks ahead.
+template <class PassArguments, class Work, int kLoaderWarps, class Refine = void>
 struct Attend {
   using Arguments = PassArguments;
   static constexpr int kLoaders = kLoaderWarps;
+  static constexpr bool kRefines = !std::is_void_v<Refine>;
   static constexpr int kKeys = 64;
   static constexpr int kSlots = std::min(6, kRingBytes / SlotMap::kBytes);
 
@@ -64,12 +67,14 @@ struct Attend {
     Presence present[kSlots];
     Notes notes[2][kTileRows / 2];
     typename decltype(slots)::Ring slot_ring;
+    Ring<2, 0> refined_ring;  // counts blocks as `weight_ring` does, and is never overrun
     typename decltype(weights)::Ring weight_ring;
 
     __device__ void init() {
       deck.init(kMixerWarps + kScorerWarps + kLoaders);
       slot_ring.init(kLoaders, kMixerWarps);
       weight_ring.init(kScorerWarps, kMixerWarps);
+      if constexpr (kRefines) refined_ring.init(kMixerWarps, 1);
     }
   };
 
@@ -106,8 +111,12 @@ struct Attend {
       const KeyBlock block = keys.block<kKeys>(i);
       with_width(block, [&]<int kWidth>() {
         float dots[kWidth / 2] = {};
-        shared.slot_ring.wait_full(slot);
-        if (tile.is_gathered(block)) fence_async();
+        if constexpr (kRefines) {
+          shared.refined_ring.wait_full(weight_step);
+        } else {
+          shared.slot_ring.wait_full(slot);
+          if (tile.is_gathered(block)) fence_async();
+        }
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < kSteps; ++k) {
@@ -143,6 +152,9 @@ struct Attend {
     slot.pass_query(tile_step == 0);
     const Keys keys = tile.keys;
     const int blocks = keys.blocks<kKeys>();
+    SlotOrder<kSlots> ahead = slot;
+#pragma unroll 1
+    for (int i = 0; kRefines && i < 2; ++i) refine(keys.block<kKeys>(i), ahead, weight_step + i);
     for (int i = 0;; ++i, ++slot) {
       const Notes& note = notes(weight_step);
       const KeyBlock block = keys.block<kKeys>(i);
@@ -151,6 +163,7 @@ struct Attend {
       if (i > 0 && __any_sync(kWholeWarp, shrink.x != 1 || shrink.y != 1)) out.scale(shrink);
       with_width(block, [&]<int kWidth>() {
         out.start_on_slot<kWidth>(shared.weights[weight_step], shared.slots[slot]);
+        refine(keys.block<kKeys>(i + 2), ahead, weight_step + 2);
         out.wait();
       });
       if (i == blocks - 1) break;
@@ -173,6 +186,18 @@ struct Attend {
     wait_for_stores();
     shared.slot_ring.empty(slot).arrive();
     ++slot;
+  }
+
+  __device__ void refine(const KeyBlock& block, SlotOrder<kSlots>& own, uint32_t step) {
+    if constexpr (kRefines) {
+      if (block.count <= 0) return;
+      shared.slot_ring.wait_empty(own);  // the mixers see no phase of q's, and must not be early
+      shared.slot_ring.wait_full(own);
+      Refine::apply(shared.slots[own], block.count > kKeys / 2 ? kKeys : kKeys / 2);
+      fence_async();
+      shared.refined_ring.full(step).arrive();
+      ++own;
+    }
   }
 
   __device__ Notes& notes(uint32_t step) const {

@@ -5,10 +5,12 @@
 
 namespace c128::attention {
 
-// Starts a copy of 16 bytes, or of zeros.
-__device__ inline void copy_piece(uint32_t target, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(exists ? 16 : 0)
+// Starts a copy of 4, 8 or 16 bytes, or of zeros. Only the last can bypass L1.
+template <int kBytes = 16>
+__device__ void copy_piece(uint32_t target, const void* source, bool exists) {
+  static constexpr char kCache[] = {'c', kBytes == 16 ? 'g' : 'a', 0};
+  asm volatile("cp.async.%4.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source),
+               "r"(exists ? kBytes : 0), "n"(kBytes), "C"(kCache)
                : "memory");
 }
 
@@ -69,8 +71,7 @@ class Gather {
         copy_piece(target + chunk * kWidth * kLineBytes, source + chunk * kChunk, own >= 0);
       }
     }
-    mark(row, to.present);
-    to.done.arrive_after_copies();
+    finish(row, to);
   }
 
  protected:
@@ -78,9 +79,10 @@ class Gather {
     return (holder / 8 * kLoaders + loader_) * 8 + holder % 8;
   }
 
-  __device__ void mark(int row, Presence& present) const {
+  __device__ void finish(int row, const Destination& to) const {
     const uint32_t bits = __ballot_sync(kWholeWarp, row >= 0) >> lane();
-    if (lane() % 8 == 0 && key() < kKeys) reinterpret_cast<uint8_t*>(&present)[key() / 8] = bits;
+    if (lane() % 8 == 0 && key() < kKeys) reinterpret_cast<uint8_t*>(&to.present)[key() / 8] = bits;
+    to.done.arrive_after_copies();
   }
 
  private:

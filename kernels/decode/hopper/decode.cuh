@@ -23,7 +23,7 @@ struct DecodeArguments {
   }
 };
 
-struct Decode : Attend<DecodeArguments, Piece, kLoaders> {
+struct Decode : Attend<DecodeArguments, Piece, kLoaders, std::conditional_t<kFp8, WidenBlock, void>> {
   // The whole block brings the table into L1 at once, for the dealer.
   __device__ static void begin(const Arguments& a) {
     if (threadIdx.x == 32) a.q.prefetch(), a.out[0].prefetch(), a.out[1].prefetch();
@@ -41,18 +41,14 @@ struct Decode : Attend<DecodeArguments, Piece, kLoaders> {
     const PoolReader reader(loader);
     load_query(piece, tile_step, loader);
     const int blocks = piece.keys.blocks<kKeys>();
-    int next_row = row_of(piece, piece.keys.block<kKeys>(0), reader.key());
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++slot) {
       const KeyBlock block = piece.keys.block<kKeys>(i);
+      const Pool& pool = a.pools[block.of_entries];
+      const int row = row_of(piece, block, reader.key());
+      if (i > 1 || tile_step > 0) pool.prefetch(row);  // as the slot is still in use
       shared.slot_ring.wait_empty(slot);
-      with_width(block, [&]<int kWidth>() {
-        reader.read<kWidth>(a.pools[block.of_entries], next_row, destination(), [&] {
-          const KeyBlock next = piece.keys.block<kKeys>(i + 1);
-          next_row = row_of(piece, next, reader.key());
-          a.pools[next.of_entries].prefetch(next_row);
-        });
-      });
+      with_width(block, [&]<int kWidth>() { reader.read<kWidth>(pool, row, destination()); });
     }
   }
 

@@ -8,7 +8,7 @@ namespace c128::attention::decode::merge {
 constexpr int kThreads = 256;
 constexpr int kRowThreads = kChannels / 8;
 constexpr int kRows = kThreads / kRowThreads;  // that a block takes at a time
-constexpr int kBatch = 6;                      // of parts whose loads are in flight together
+constexpr int kBatch = 9;                      // of parts whose loads are in flight together
 
 struct Arguments {
   const Split* splits;
