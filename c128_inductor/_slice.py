@@ -80,10 +80,10 @@ class Slice(Batch):
         if count == 0:
             return x
         tails = gather(F.pad(x, (0, 0, count, 0)).narrow(0, x.shape[0], count), self._mesh)
-        ends = self._cuts[1:]
         rows = self._cuts[self._rank] + torch.arange(-count, 0, device=x.device)
-        owner = torch.searchsorted(ends, rows, right=True).clamp(max=self._rank)
-        places = (owner * count + (rows - ends[owner] + count)).where(rows >= 0, 0)
+        # On a GPU, Inductor cannot search a slice of the cuts.
+        owner = (torch.searchsorted(self._cuts, rows, right=True) - 1).clamp(0, self._rank)
+        places = (owner * count + (rows - self._cuts[owner + 1] + count)).where(rows >= 0, 0)
         return torch.cat([tails[places].where((rows >= 0)[..., None], 0), x])
 
     def _pool(

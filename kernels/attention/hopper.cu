@@ -53,7 +53,8 @@ struct Call {
 
 void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
                  OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
-                 tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles, Tensor out, Tensor lse) {
+                 tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles,
+                 Tensor out, Tensor lse) {
   using Map = SlotMap;
   using HalfMap = ForwardArguments::HalfMap;
   const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
@@ -65,11 +66,10 @@ void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opti
       {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Forward::Shared)},
       Forward::Arguments{.q = map_of<Map>(q),
                          .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
-                         .half_keys = {map_of<HalfMap>(kv),
-                                       map_of<HalfMap>(call.entries_or_kv())},
+                         .half_keys = {map_of<HalfMap>(kv), map_of<HalfMap>(call.entries_or_kv())},
                          .out = map_of<Mix::WarpMap>(out),
                          .problem = call.problem(),
-.entries = call.entry_matrix(),
+                         .entries = call.entry_matrix(),
                          .q_rows = data<const Element>(q),
                          .lse = data<float>(lse)});
 }
@@ -89,9 +89,10 @@ void add_listed(const Stream& stream, int entry_rows, const grad_listed::Argumen
 // `frames` [runs, frame rows, D] and `framed` [runs, 4]. For `exact` and `peaks` see `grad_listed`.
 void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
                   OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
-                  tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles, Tensor grad_out,
-                  OptionalTensor grad_lse, Tensor out, Tensor lse, Tensor factors, Tensor rotated,
-                  Tensor frames, Tensor framed, int window_lines, OptionalTensor exact, OptionalTensor peaks, Tensor grad_q, Tensor grad_keys,
+                  tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles,
+                  Tensor grad_out, OptionalTensor grad_lse, Tensor out, Tensor lse, Tensor factors,
+                  Tensor rotated, Tensor frames, Tensor framed, int window_lines,
+                  OptionalTensor exact, OptionalTensor peaks, Tensor grad_q, Tensor grad_keys,
                   OptionalTensor sink_terms) {
   const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
   const Call call{q, kv, entries, table, options, tiles};
@@ -101,7 +102,8 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
   const int entry_rows = grad_keys.size(0) - kv.size(0), framed_entries = kListed ? 0 : entry_rows;
   const int pass_tiles = factors.size(0), run_tiles = pass_tiles / frames.size(0),
             frame_rows = frames.size(1);
-  const Scratch scratch{data<Element>(factors), window_lines, int(factors.size(2)), data<Element>(rotated)};
+  const Scratch scratch{data<Element>(factors), window_lines, int(factors.size(2)),
+                        data<Element>(rotated)};
   const grad_keys::Sums sums{.total = data<float>(grad_keys),
                              .key_rows = int(kv.size(0)),
                              .frames = data<float>(frames),
@@ -112,7 +114,7 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
                         .out = map_of<GradQ::HalfMap>(out),
                         .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
                         .entries = call.entry_matrix(),
-.grad_out = map_of<GradQ::TileMap>(grad_out),
+                        .grad_out = map_of<GradQ::TileMap>(grad_out),
                         .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
                         .problem = call.problem(),
                         .scratch = scratch,
@@ -143,20 +145,21 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
                   {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads,
                    sizeof(grad_keys::Shared)},
                   of_keys);
-    stream.launch(
-        grad_keys::reduce,
-        {dim3(ceil_div(sums.window_rows + framed_entries * grad_keys::kPieces, grad_keys::kReduceWarps),
-              runs),
-         32 * grad_keys::kReduceWarps},
-        sums);
+    stream.launch(grad_keys::reduce,
+                  {dim3(ceil_div(sums.window_rows + framed_entries * grad_keys::kPieces,
+                                 grad_keys::kReduceWarps),
+                        runs),
+                   32 * grad_keys::kReduceWarps},
+                  sums);
 #if C128_LISTED
-      add_listed(stream, entry_rows,
-                 {.right = {of_keys.right[0], of_keys.right[1]},
-                  .factors = of_keys.factors,
-                  .tiles = of_keys.tiles,
-                  .geometry = of_q.problem.geometry,
-                  .scratch = scratch,
-                  .sums = {sums.total + kv.size(0) * kChannels, data<double>(exact), data<float>(peaks)}});
+    add_listed(
+        stream, entry_rows,
+        {.right = {of_keys.right[0], of_keys.right[1]},
+         .factors = of_keys.factors,
+         .tiles = of_keys.tiles,
+         .geometry = of_q.problem.geometry,
+         .scratch = scratch,
+         .sums = {sums.total + kv.size(0) * kChannels, data<double>(exact), data<float>(peaks)}});
 #endif
   }
 }

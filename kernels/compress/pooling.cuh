@@ -101,7 +101,8 @@ struct Tiling {
             : std::clamp<int>(std::bit_ceil(unsigned{ceil_div(kSpan, 4)}), kWidth,
                               256 / (128 / sizeof(Input) / kWidth));
   // A narrower slice has the same row lanes, and so gives the same bits. It is at least a warp.
-  static constexpr int kChannels = std::max<int>(kSliceBytes / sizeof(Input), 32 * kWidth / kRowLanes);
+  static constexpr int kChannels =
+      std::max<int>(kSliceBytes / sizeof(Input), 32 * kWidth / kRowLanes);
   static constexpr int kChannelLanes = kChannels / kWidth;
   static constexpr int kThreads = kRowLanes * kChannelLanes;
   static constexpr int kStripRows = ceil_div(kSpan, kRowLanes);

@@ -18,9 +18,10 @@ Pool pool_of(const OptionalTensor& pool) {
 }
 
 // The scratch is `splits` [tiles, 2], `parts` [blocks, 64, D] and `part_lse` [blocks, 64].
-void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table, OptionalTensor pages,
-         int ring, OptionalTensor sink, OptionalTensor cos, OptionalTensor sin, int ratio, int window,
-         double scale, tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, bool may_split,
+void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table,
+         OptionalTensor pages, int ring, OptionalTensor sink, OptionalTensor cos,
+         OptionalTensor sin, int ratio, int window, double scale,
+         tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, bool may_split,
          Tensor splits, Tensor parts, Tensor part_lse, Tensor out, Tensor lse) {
   const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
   const Stream stream(q);
@@ -39,10 +40,12 @@ void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table, 
                                 .step = step,
                                 .pools = {pool_of(window_pool), pool_of(entry_pool)},
                                 .pages = data<const int32_t>(pages),
-                                .ring = Divisor(ring)});
+                                .ring = Divisor(ring),
+                                .q_rows = data<const Element>(q)});
 
-  const int shares = std::clamp(4 * blocks / step.tiles, 1, kTileRows / merge::kRows);
-  stream.launch(merge::kernel, {dim3(step.tiles, shares), merge::kThreads, 0, /*starts_early=*/true},
+  const int shares = std::clamp(3 * blocks / step.tiles, 1, kTileRows / merge::kRows);
+  stream.launch(merge::kernel,
+                {dim3(step.tiles, shares), merge::kThreads, 0, /*starts_early=*/true},
                 merge::Arguments{.splits = step.splits,
                                  .token_tiles = step.token_tiles,
                                  .heads = heads,

@@ -11,7 +11,9 @@ constexpr int kMostRecords = 16;  // at 64 this kernel takes twice as long as th
 
 using Narrow = Tiling<Input, kSpan, /*kSolo=*/false, /*kJumps=*/false, /*kSliceBytes=*/32>;
 
-__device__ __forceinline__ int span_row(int i) { return Narrow::row_lane() + i * Narrow::kRowLanes; }
+__device__ __forceinline__ int span_row(int i) {
+  return Narrow::row_lane() + i * Narrow::kRowLanes;
+}
 
 // A thread's strips of a span, but for the last row, which is not in the buffer yet.
 class Strips {

@@ -5,9 +5,6 @@
 #include "compress/staging.cuh"
 #include "paged/few.cuh"
 #include "paged/rows.cuh"
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
 
 namespace c128 {
 namespace {
@@ -83,7 +80,8 @@ __device__ __forceinline__ auto strip_of(const State& state, Span span, Part par
 }
 
 __device__ __forceinline__ auto bias_strip(const State& state) {
-  return strip_of([&state](int i) { return read(Span::in_ape(state, span_row(i)) + own_channel()); });
+  return strip_of(
+      [&state](int i) { return read(Span::in_ape(state, span_row(i)) + own_channel()); });
 }
 
 template <class Record>
@@ -145,30 +143,23 @@ __device__ __forceinline__ void start(Plan<Record> plan) {
   admit_next_kernel();
 }
 
-// Starts rows on their way to L2 while the kernel before this one ends: the block's first group,
-// and some that `write_kernel` will read. The plans may not be written yet, so these are guesses.
-__device__ __forceinline__ void prefetch_rows(const State& state, Plan<CompressRecord> groups,
-                                              Plan<WriteRecord> writes) {
+// Starts the block's first group on its way to L2, while the kernel before this one ends. The plan
+// may not be written yet, so its record is a guess. The blocks of a share take whole rows in turn.
+__device__ __forceinline__ void prefetch_group(const State& state, Plan<CompressRecord> plan) {
   constexpr int kWarps = Tile::kThreads / 32, kEarlyBlocks = 512;
-  const int block = blockIdx.y * gridDim.x + blockIdx.x, warp = threadIdx.x / 32;
-  if (block >= kEarlyBlocks || threadIdx.x % 32 != 0) return;
-  const auto prefetch = [&](uint32_t row) {
-    const unsigned bytes = kRuns * state.channels * sizeof(Input);
-    if (row < state.input.rows) prefetch_bytes(state.input.row(row), bytes);
-  };
-  const Span span(groups.guess(blockIdx.y));
-  const int write = block * kWarps + warp;
-  const uint32_t written = PREFETCH && write < writes.size ? writes.guess(write).ragged_id : kSkipped;
+  if (blockIdx.y * gridDim.x >= kEarlyBlocks || threadIdx.x % 32 != 0) return;
+  const Span span(plan.guess(blockIdx.y));
+  if (!span.exists || span.ragged_id >= state.input.rows) return;
 #pragma unroll 1
-  for (int back = blockIdx.x * kWarps + warp; span.exists && back < kRatio; back += gridDim.x * kWarps) {
-    prefetch(span.ragged_id - back);
+  for (int back = blockIdx.x * kWarps + threadIdx.x / 32; back < min(kRatio, span.ragged_id + 1);
+       back += gridDim.x * kWarps) {
+    prefetch_bytes(state.input.row(span.ragged_id - back), kRuns * state.channels * sizeof(Input));
   }
-  prefetch(written);
 }
 
 __global__ void __launch_bounds__(Tile::kThreads, kBlocksPerSm)
-    pool_kernel(const __grid_constant__ State state, Plan<CompressRecord> plan, Plan<WriteRecord> writes) {
-  prefetch_rows(state, plan, writes);
+    pool_kernel(const __grid_constant__ State state, Plan<CompressRecord> plan) {
+  prefetch_group(state, plan);
   start(plan);
   pool_groups(state, plan);
   for_own_records(plan.size, [&](int index) {
@@ -176,7 +167,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kBlocksPerSm)
   });
 }
 
-constexpr int kWriteWarps = 8;                      // a record each
+constexpr int kWriteWarps = 8;                   // a record each
 constexpr int kWriteChannels = 4 * 32 * kWidth;  // that a warp takes
 
 // A kernel of its own, since it overwrites rows that any block of `pool_kernel` may read. That
@@ -188,7 +179,8 @@ __global__ void __launch_bounds__(32 * kWriteWarps)
   const int index = blockIdx.x * kWriteWarps + threadIdx.x / 32;
   const WriteRecord record = index < plan.size ? plan[index] : WriteRecord{kSkipped};
   const bool is_used = record.ragged_id != kSkipped;
-  C128_DEVICE_ASSERT(!is_used || record.ragged_id < state.input.rows, "a plan reads a row outside kv_input");
+  C128_DEVICE_ASSERT(!is_used || record.ragged_id < state.input.rows,
+                     "a plan reads a row outside kv_input");
   const auto token = [&](int step) {
     const int channel = blockIdx.y * kWriteChannels + (32 * step + threadIdx.x % 32) * kWidth;
     return Token(state, record.ragged_id, channel, is_used && channel < state.channels);
@@ -240,10 +232,10 @@ void prefill(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_c, Tenso
              Tensor out, bool zero_rest) {
   const Stream stream(ape);
   const State state = state_of(kv_buffer, kv_input, ape, out, zero_rest);
-  const Plan<WriteRecord> writes(plan_w);
   const int64_t shares = kFetchesAhead ? resident_shares(stream, state) : plan_c.size(0);
   stream.launch(pool_kernel, grid_of(state, shares, kStageBytes), state,
-                Plan<CompressRecord>(plan_c), writes);
+                Plan<CompressRecord>(plan_c));
+  const Plan<WriteRecord> writes(plan_w);
   const dim3 blocks(ceil_div(writes.size, kWriteWarps), ceil_div(state.channels, kWriteChannels));
   stream.launch(write_kernel, {blocks, 32 * kWriteWarps, 0, /*starts_early=*/true}, state, writes);
 }
@@ -260,7 +252,8 @@ void decode(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, Tensor
                            state, plan);
     }
   }
-  stream.launch(decode_kernel, grid_of(state, resident_shares(stream, state), kStageBytes), state, plan);
+  stream.launch(decode_kernel, grid_of(state, resident_shares(stream, state), kStageBytes), state,
+                plan);
 }
 
 }  // namespace

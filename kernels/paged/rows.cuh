@@ -77,7 +77,8 @@ struct State {
 // A thread's channels of one input row, in every run.
 class Token {
  public:
-  __device__ __forceinline__ Token(const State& state, int64_t row, int channel, bool exists = true) : channel_(channel), exists_(exists) {
+  __device__ __forceinline__ Token(const State& state, int64_t row, int channel, bool exists = true)
+      : channel_(channel), exists_(exists) {
     if (!exists) return;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -121,7 +122,8 @@ struct Span : Group {
     constexpr int kOwnRows = kSpan - kRatio;  // where its own group starts
     const bool reads_0 = first_row() < min(buffer_len, kOwnRows);
     const bool reads_1 = buffer_len > kOwnRows;
-    return (!reads_0 || state.buffer.has(read_page_0)) && (!reads_1 || state.buffer.has(read_page_1));
+    return (!reads_0 || state.buffer.has(read_page_0)) &&
+           (!reads_1 || state.buffer.has(read_page_1));
   }
 
   __device__ __forceinline__ void check(const State& state) const {

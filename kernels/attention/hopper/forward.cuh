@@ -38,7 +38,8 @@ struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
       if (tile.is_gathered(block)) {
         const int row = listed.next_row(block);
         shared.slot_ring.wait_empty(slot);
-        with_width(block, [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
+        with_width(block,
+                   [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
       } else if (block.count > kKeys / 2) {
         load_range(a.keys[block.of_entries], keys.row(block), block.count, loader);
       } else {

@@ -60,23 +60,27 @@ class Gather {
   // `row` is this lane's, or -1.
   template <int kWidth>
   __device__ void copy(const Matrix& matrix, int row, const Destination& to) const {
-#pragma unroll 1
-    for (int first = 0; key_of(first) < kWidth; first += 4) {
-      const int holder = first + lane() / 8, piece = lane() % 8;
-      const int own = __shfl_sync(kWholeWarp, row, holder);
-      const Element* source = matrix.first + int64_t(max(own, 0)) * matrix.stride + 8 * piece;
-      const uint32_t target = to.lines + swizzled(key_of(holder), piece);
+    for_pieces<kWidth>(row, to.lines, [&](uint32_t target, int own, int piece, bool exists) {
+      const Element* source = matrix.first + int64_t(own) * matrix.stride + 8 * piece;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        copy_piece(target + chunk * kWidth * kLineBytes, source + chunk * kChunk, own >= 0);
+        copy_piece(target + chunk * kWidth * kLineBytes, source + chunk * kChunk, exists);
       }
-    }
+    });
     finish(row, to);
   }
 
  protected:
-  __device__ int key_of(unsigned holder) const {
-    return (holder / 8 * kLoaders + loader_) * 8 + holder % 8;
+  // Calls visit(target, row, piece, exists) for this thread's pieces of the first chunk's lines.
+  // Eight threads must fill a line from 128 adjacent bytes: other patterns go a thread at a time.
+  template <int kWidth, class Visit>
+  __device__ void for_pieces(int row, uint32_t lines, Visit visit) const {
+#pragma unroll 1
+    for (int first = 0; key_of(first) < kWidth; first += 4) {
+      const unsigned thread = lane(), holder = first + thread / 8, piece = thread % 8;
+      const int own = __shfl_sync(kWholeWarp, row, holder);
+      visit(lines + swizzled(key_of(holder), piece), max(own, 0), piece, own >= 0);
+    }
   }
 
   __device__ void finish(int row, const Destination& to) const {
@@ -86,6 +90,10 @@ class Gather {
   }
 
  private:
+  __device__ int key_of(unsigned holder) const {
+    return (holder / 8 * kLoaders + loader_) * 8 + holder % 8;
+  }
+
   int loader_;
 };
 

@@ -112,7 +112,8 @@ __device__ inline void load(const Arguments& a, Shared& shared, int loader) {
       for (int term = 0; term < kTerms; ++term, ++step) {
         Barrier& done = shared.ring.expect(step, (has_block + has_chunk) * Map::kBytes);
         if (has_chunk) {
-          a.scratch.load_right(shared.box(step, summer), done, a.right[term], tile, kept, term, chunk);
+          a.scratch.load_right(shared.box(step, summer), done, a.right[term], tile, kept, term,
+                               chunk);
         }
         if (has_block) {
           a.factors.load(shared.box(step, kSummers + loader), done,

@@ -8,10 +8,6 @@
 #include "attention/hopper/fragment.cuh"
 #include "attention/hopper/scratch.cuh"
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
-
 namespace c128::attention::grad_listed {
 
 constexpr int kKeys = 64;
@@ -37,9 +33,7 @@ struct Arguments {
 struct Shared {
   Stages<1, kTerms * 2 * Map::kBytes> right;
   Stages<2, kTerms * Map::kBytes> factors;
-#if VARIANT == 0
   alignas(16) float rows[kKeys][kWidth + 8];  // the padding spreads a warp's stores over the banks
-#endif
   decltype(right)::Ring right_ring;
   decltype(factors)::Ring factor_ring;
 };
@@ -69,7 +63,6 @@ struct Part {
 
 struct Add {
   __device__ static void apply(const Sums& sums, Shared& shared, const Part& part) {
-#if VARIANT == 0
     wait_for_stores();
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
@@ -81,30 +74,6 @@ struct Add {
       add_floats(sums.total + part.start_of(part.row),
                  shared_address(shared.rows[16 * warp_in_group() + lane()]), kWidth);
     }
-#elif VARIANT == 1
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int own = __shfl_sync(kWholeWarp, part.row, 8 * h + lane() / 4);
-      float* target = sums.total + part.start_of(own) + first_column();
-#pragma unroll
-      for (int i = 2 * h; i < kWidth / 2; i += 4) {
-        if (own >= 0) atomicAdd(reinterpret_cast<float2*>(target + column(i)), float2{part.values[i], part.values[i + 1]});
-      }
-    }
-#else
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int own = __shfl_sync(kWholeWarp, part.row, 8 * h + lane() / 4);
-      const bool odd = lane() % 2;
-      float* target = sums.total + part.start_of(own) + first_column() + (odd ? 6 : 0);
-#pragma unroll
-      for (int i = 2 * h; i < kWidth / 2; i += 8) {
-        const float* v = part.values + i;
-        const float x = __shfl_xor_sync(kWholeWarp, odd ? v[0] : v[4], 1), y = __shfl_xor_sync(kWholeWarp, odd ? v[1] : v[5], 1);
-        if (own >= 0) atomicAdd(reinterpret_cast<float4*>(target + column(i)), odd ? float4{x, y, v[4], v[5]} : float4{v[0], v[1], x, y});
-      }
-    }
-#endif
   }
 };
 

@@ -92,7 +92,8 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
 __device__ inline void use_lists(const Arguments& a, Tile& tile) {
   const Geometry& geometry = a.geometry;
   const int first = tile.token(0, geometry), tokens = tile.token(kTileRows, geometry) + 1 - first;
-  const bool fits = a.entry_rows >= 0 && tile.rows > 0 && tile.row >= 0 && first + tokens <= a.tokens;
+  const bool fits =
+      a.entry_rows >= 0 && tile.rows > 0 && tile.row >= 0 && first + tokens <= a.tokens;
   tile.keys.entry_count = fits ? tokens * geometry.list_size.value : 0;
   int end = 0;
 #pragma unroll 4

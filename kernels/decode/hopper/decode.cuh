@@ -16,6 +16,7 @@ struct DecodeArguments {
   Pool pools[2];  // the window's, then the entries'
   const int32_t* pages;
   Divisor ring;
+  const Element* q_rows;
 
   __device__ Results results_of(const Piece& piece) const {
     const bool is_part = piece.part >= 0;
@@ -23,10 +24,16 @@ struct DecodeArguments {
   }
 };
 
-struct Decode : Attend<DecodeArguments, Piece, kLoaders, std::conditional_t<kFp8, WidenBlock, void>> {
+struct Decode
+    : Attend<DecodeArguments, Piece, kLoaders, std::conditional_t<kFp8, WidenBlock, void>> {
   // The whole block brings the table into L1 at once, for the dealer.
   __device__ static void begin(const Arguments& a) {
     if (threadIdx.x == 32) a.q.prefetch(), a.out[0].prefetch(), a.out[1].prefetch();
+    if (threadIdx.x == 64 && blockIdx.x * a.step.token_tiles.value < a.step.tiles) {
+      const int token_size =
+          a.problem.geometry.heads.value * kChannels;  // whichever block takes it
+      prefetch_bytes(a.q_rows + int64_t(blockIdx.x) * token_size, token_size * sizeof(Element));
+    }
     await_earlier_kernels();
     admit_next_kernel();
     if (threadIdx.x < a.step.table.size) touch(&a.step.table.rows[threadIdx.x].position);
@@ -49,6 +56,8 @@ struct Decode : Attend<DecodeArguments, Piece, kLoaders, std::conditional_t<kFp8
       if (i > 1 || tile_step > 0) pool.prefetch(row);  // as the slot is still in use
       shared.slot_ring.wait_empty(slot);
       with_width(block, [&]<int kWidth>() { reader.read<kWidth>(pool, row, destination()); });
+      if (loader == 0 && i == max(0, blocks - 2))
+        prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
     }
   }
 

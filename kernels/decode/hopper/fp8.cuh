@@ -1,11 +1,18 @@
 // Widens FP8 keys where they lie in a slot.
+//
+// A key's line in each even chunk arrives with the bytes of that chunk and of the next. The last of
+// those lines has the scales in place of a next chunk, as the rotary chunk arrives where it
+// belongs.
 #pragma once
 
 #include <cuda_fp8.h>
 
-#include "attention/hopper/gather.cuh"
+#include "attention/hopper/fragment.cuh"
 
 namespace c128::attention::decode {
+
+constexpr int kScaled = kChunks - 1;  // chunks
+constexpr int kScalePiece = 4;
 
 // Four e4m3 numbers times 2^(exponent − 127), as two pairs.
 struct Widen {
@@ -27,7 +34,9 @@ struct WidenByShifts {
 
   __device__ explicit WidenByShifts(uint32_t exponent) : scales((exponent + 120) * 0x800080) {}
 
-  __device__ uint2 operator()(uint32_t four) const { return {pair<0x9180>(four), pair<0xb3a2>(four)}; }
+  __device__ uint2 operator()(uint32_t four) const {
+    return {pair<0x9180>(four), pair<0xb3a2>(four)};
+  }
 
   // kBytes picks two bytes, and extends their signs.
   template <int kBytes>
@@ -41,57 +50,47 @@ struct WidenByShifts {
   uint32_t scales;
 };
 
-// A thread's quarter of one FP8 key: 16 channels of each chunk. Their bytes land in the first of
-// the two pieces that they fill once widened, so no thread waits for another. The scales land in a
-// second piece.
+// A thread's 16 channels in each chunk of one key.
 class Quarter {
  public:
-  __device__ Quarter(uint32_t lines, int width, unsigned key) : first_(lines + swizzled(key, threadIdx.x % 4 * 2)), chunk_bytes_(width * kLineBytes) {}
+  __device__ Quarter(uint32_t lines, int width, unsigned key, unsigned quarter)
+      : line_(lines + swizzled(key, 0)), quarter_(quarter), chunk_bytes_(width * kLineBytes) {}
 
-  __device__ void fetch(const uint8_t* data, const uint8_t* scales, bool exists) const {
-    const int offset = threadIdx.x % 4 * 16;
-    if constexpr (kChunks >= 4) {
-      copy_piece<kChunks>(piece(0, 1), scales, exists);
-    } else {  // too few bytes for a copy
-      store_shared(piece(0, 1), {exists ? *reinterpret_cast<const uint16_t*>(scales) : 0u});
-    }
-#pragma unroll
-    for (int chunk = 0; chunk < kScaled; ++chunk) {
-      copy_piece(piece(chunk, 0), data + chunk * kChunk + offset, exists);
-    }
-    for (int i = 0; i < 2; ++i) {
-      copy_piece(piece(kScaled, i), data + kScaled * kChunk + 2 * offset + 16 * i, exists);
-    }
-  }
-
+  // By a whole warp, which must hold all four quarters of its keys.
   __device__ void widen() const {
-    const uint4 scales = load_shared(piece(0, 1));
+    const uint4 scales = load_shared(piece(kScaled - 1, kScalePiece));
     const uint2 exponents{scales.x, kChunks > 4 ? scales.y : 0};
     constexpr uint32_t kLimits = WidenByShifts::kLargestExponent * 0x01010101;
     const bool is_small = !(__vcmpgtu4(exponents.x, kLimits) | __vcmpgtu4(exponents.y, kLimits));
     if (kIsBf16 && __all_sync(kWholeWarp, is_small)) {
-      uint4 next = load_shared(piece(0, 0));
-#pragma unroll
-      for (int chunk = 0; chunk < kScaled; ++chunk) {
-        const uint4 bytes = next;
-        if (chunk + 1 < kScaled) next = load_shared(piece(chunk + 1, 0));
-        store<WidenByShifts>(chunk, bytes, exponents);
-      }
+      widen_by<WidenByShifts, kScaled>(exponents);
     } else {
-#pragma unroll 1
-      for (int chunk = 0; chunk < kScaled; ++chunk) {
-        store<Widen>(chunk, load_shared(piece(chunk, 0)), exponents);
-      }
+      widen_by<Widen, 1>(exponents);
     }
     if constexpr (!kIsBf16) convert_rotary();
   }
 
  private:
-  static constexpr int kScaled = kChunks - 1;
   static constexpr bool kIsBf16 = std::is_same_v<Element, __nv_bfloat16>;
 
-  __device__ uint32_t piece(int chunk, int which) const {
-    return (first_ ^ 16 * which) + chunk * chunk_bytes_;
+  __device__ uint32_t piece(int chunk, int number) const {
+    return (line_ ^ 16 * number) + chunk * chunk_bytes_;
+  }
+
+  // The next chunk's bytes are loaded before this chunk's stores, which may overwrite them.
+  template <class Method, int kUnrolled>
+  __device__ void widen_by(uint2 exponents) const {
+    const auto bytes_of = [&](int chunk) {
+      return load_shared(piece(chunk & ~1, chunk % 2 * 4 + quarter_));
+    };
+    uint4 next = bytes_of(0);
+#pragma unroll kUnrolled
+    for (int chunk = 0; chunk < kScaled; ++chunk) {
+      const uint4 bytes = next;
+      if (chunk + 1 < kScaled) next = bytes_of(chunk + 1);
+      __syncwarp();
+      store<Method>(chunk, bytes, exponents);
+    }
   }
 
   template <class Method>
@@ -101,8 +100,8 @@ class Quarter {
       const uint2 first = widen(low), second = widen(high);
       return uint4{first.x, first.y, second.x, second.y};
     };
-    store_shared(piece(chunk, 0), eight(bytes.x, bytes.y));
-    store_shared(piece(chunk, 1), eight(bytes.z, bytes.w));
+    store_shared(piece(chunk, 2 * quarter_), eight(bytes.x, bytes.y));
+    store_shared(piece(chunk, 2 * quarter_ + 1), eight(bytes.z, bytes.w));
   }
 
   __device__ void convert_rotary() const {
@@ -110,18 +109,20 @@ class Quarter {
       return pack(__uint_as_float(x << 16), __uint_as_float(x & 0xffff0000u));
     };
     for (int i = 0; i < 2; ++i) {
-      const uint4 x = load_shared(piece(kScaled, i));
-      store_shared(piece(kScaled, i), {pair(x.x), pair(x.y), pair(x.z), pair(x.w)});
+      const uint4 x = load_shared(piece(kScaled, 2 * quarter_ + i));
+      store_shared(piece(kScaled, 2 * quarter_ + i), {pair(x.x), pair(x.y), pair(x.z), pair(x.w)});
     }
   }
 
-  uint32_t first_, chunk_bytes_;
+  uint32_t line_, quarter_, chunk_bytes_;
 };
 
 // By the mixers: a warp for each 8 keys.
 struct WidenBlock {
   __device__ static void apply(uint32_t lines, int width) {
-    if (8 * warp_in_block() < width) Quarter(lines, width, thread_in_block() / 4).widen();
+    const int first_key = 8 * warp_in_block();
+    const unsigned thread = lane();
+    if (first_key < width) Quarter(lines, width, first_key + thread % 8, thread / 8).widen();
   }
 };
 

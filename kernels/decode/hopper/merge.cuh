@@ -8,7 +8,6 @@ namespace c128::attention::decode::merge {
 constexpr int kThreads = 256;
 constexpr int kRowThreads = kChannels / 8;
 constexpr int kRows = kThreads / kRowThreads;  // that a block takes at a time
-constexpr int kBatch = 9;                      // of parts whose loads are in flight together
 
 struct Arguments {
   const Split* splits;
@@ -22,26 +21,26 @@ struct Arguments {
 
 // A sink may be infinite.
 __device__ inline float weight(float lse, float top) {
-  return lse == top ? 1 : fast_exp2((lse - top) * kLog2e);
+  return fast_exp2((lse == top ? 0 : lse - top) * kLog2e);
 }
 
-// Eight channels of a row.
-__device__ inline void merge_row(const Arguments& a, Split split, int tile_row, int64_t row) {
+// Eight channels of a row. The loads of kBatch parts are in flight together.
+template <int kBatch>
+__device__ void merge_row(const Arguments& a, Split split, int tile_row, int64_t row) {
   const int piece = threadIdx.x % kRowThreads;
   float top = -INFINITY, total = 0;
   float2 sum[4] = {};
   for (int first = 0; first < split.parts; first += kBatch) {
-    uint4 parts[kBatch] = {};
+    uint4 parts[kBatch];
     float lse[kBatch];
-    const float last_top = top;
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      const int source = (split.first_part + first + j) * kTileRows + tile_row;
-      lse[j] = -INFINITY;
-      if (first + j < split.parts) {
-        lse[j] = a.part_lse[source], parts[j] = a.parts[source * kRowThreads + piece];
-      }
+      const int source =
+          (split.first_part + min(first + j, split.parts - 1)) * kTileRows + tile_row;
+      lse[j] = a.part_lse[source], parts[j] = a.parts[source * kRowThreads + piece];
     }
+    __syncwarp(__activemask());  // or ptxas moves each load down to its use
+    const float last_top = top;
 #pragma unroll
     for (const float x : lse) top = fmaxf(top, x);
     const float shrink = weight(last_top, top);
@@ -50,7 +49,7 @@ __device__ inline void merge_row(const Arguments& a, Split split, int tile_row, 
     for (float2& x : sum) x.x *= shrink, x.y *= shrink;
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      const float by = weight(lse[j], top);
+      const float by = weight(first + j < split.parts ? lse[j] : -INFINITY, top);
       total += by;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -66,7 +65,7 @@ __device__ inline void merge_row(const Arguments& a, Split split, int tile_row, 
 }
 
 // The grid is (tiles, shares of a tile's rows).
-__global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, 3) kernel(const Arguments a) {
   await_earlier_kernels();
   admit_next_kernel();
   const int tile = blockIdx.x, token = tile / a.token_tiles;
@@ -75,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   if (split.parts == 1) return;
   for (int row = blockIdx.y * kRows + threadIdx.x / kRowThreads;
        row < min(kTileRows, a.heads - head); row += gridDim.y * kRows) {
-    merge_row(a, split, row, int64_t(token) * a.heads + head + row);
+    const int64_t target = int64_t(token) * a.heads + head + row;
+    split.parts > 2 ? merge_row<9>(a, split, row, target) : merge_row<2>(a, split, row, target);
   }
 }
 

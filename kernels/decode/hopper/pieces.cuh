@@ -26,8 +26,8 @@ struct alignas(8) Split {
 };
 
 struct Step {
-  static constexpr int kMostParts = 32;  // more would take longer to merge than they save
-  static constexpr int kMostWhole = 3;   // blocks of keys; a split of these saves nothing
+  static constexpr unsigned kMostParts = 32;  // more would take longer to merge than they save
+  static constexpr unsigned kMostWhole = 3;   // blocks of keys; a split of these saves nothing
 
   Table table;
   Divisor token_tiles;
@@ -39,28 +39,33 @@ struct Step {
   // By one warp. The split tiles have at most gridDim.x parts in all.
   template <class Dealt>
   __device__ void deal(Deck<Piece>& deck, const Geometry& geometry, Dealt dealt) const {
-    const int share = may_split ? max(1, ceil_div(all_blocks(geometry), gridDim.x)) : INT_MAX;
+    const unsigned share = may_split ? max(1u, ceil_div(all_blocks(geometry), gridDim.x)) : INT_MAX;
     uint32_t step = 0;
     int next = blockIdx.x, parts_before = 0;  // `next` counts pieces from this turn's first
 #pragma unroll 1
     for (int turn = 0; turn < tiles; turn += 32) {
       const int tile = turn + lane(), token = tile / token_tiles;
       const int index = tile < tiles ? sequence_of(token) : -1;
-      const int blocks = index < 0 ? 0 : blocks_at(position_of(token, index), geometry);
-      const int parts = blocks <= kMostWhole ? blocks > 0 : max(1, min(blocks / share, kMostParts));
-      const int first_part = parts_before + sum_before(parts > 1 ? parts : 0);
-      if (blockIdx.x == 0 && tile < tiles) splits[tile] = {first_part, parts};
-      parts_before += __reduce_add_sync(kWholeWarp, parts > 1 ? parts : 0);
+      const unsigned blocks = index < 0 ? 0 : blocks_at(position_of(token, index), geometry);
+      const unsigned parts =
+          blocks <= kMostWhole ? blocks > 0 : max(1u, min(blocks / share, kMostParts));
+      const unsigned counts = parts | (parts > 1 ? parts << 16 : 0);  // of pieces, and of parts
+      const unsigned before = sum_before(counts), all = __reduce_add_sync(kWholeWarp, counts);
+      const int first_part = parts_before + (before >> 16), pieces = all & 0xffff;
+      if (blockIdx.x == 0 && tile < tiles) splits[tile] = {first_part, int(parts)};
+      parts_before += all >> 16;
 
-      const int first_piece = sum_before(parts), pieces = __reduce_add_sync(kWholeWarp, parts);
       for (; next < pieces; next += gridDim.x, ++step) {
         deck.put(step, [&](Piece& piece) {
-          const int number = next - first_piece;
-          if (number < 0 || number >= parts) return;
+          const unsigned number = next - (before & 0xffff);
+          if (number >= parts) return;
+          const auto start = [&](unsigned n) {
+            return n * (blocks / parts) + min(n, blocks % parts);
+          };
           describe(piece, tile, index, geometry);
-          piece.keys = piece.keys.slice<kTileRows>(number * blocks / parts, (number + 1) * blocks / parts);
+          piece.keys = piece.keys.slice<kTileRows>(start(number), start(number + 1));
           piece.tiles_before = number;
-          piece.part = parts > 1 ? first_part + number : -1;
+          piece.part = parts > 1 ? first_part + int(number) : -1;
         });
         dealt(deck.peek(step));
       }
@@ -119,12 +124,12 @@ struct Step {
   }
 
   // Over the lanes before this one.
-  __device__ static int sum_before(int own) {
-    int sum = own;
+  __device__ static unsigned sum_before(unsigned own) {
+    unsigned sum = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, sum, distance);
-      if (lane() >= distance) sum += earlier;
+      const unsigned earlier = __shfl_up_sync(kWholeWarp, sum, distance);
+      if (threadIdx.x % 32 >= distance) sum += earlier;
     }
     return sum - own;
   }

@@ -13,7 +13,8 @@ constexpr int kLoaders = 3;
 struct Pool {
   static constexpr int kRowBytes = kFp8 ? kChannels + kChunk : kChannels * sizeof(Element);
   static constexpr int kScaleBytes = kFp8 ? kChunks : 0;
-  static constexpr int kPageBytes = ceil_div(kPageRows * (kRowBytes + kScaleBytes), kRowBytes) * kRowBytes;
+  static constexpr int kPageBytes =
+      ceil_div(kPageRows * (kRowBytes + kScaleBytes), kRowBytes) * kRowBytes;
 
   __device__ const uint8_t* page(unsigned row) const {
     return bytes + uint64_t(row / kPageRows) * kPageBytes;
@@ -41,18 +42,38 @@ class PoolReader : public Gather<kTileRows, kLoaders> {
  public:
   using Gather::Gather;
 
-  // `row` is this lane's, or -1. FP8 keys are left for `Quarter::widen`.
+  // `row` is this lane's, or -1. FP8 keys are left as `fp8.cuh` expects them.
   template <int kWidth>
   __device__ void read(const Pool& pool, int row, const Destination& to) const {
     if constexpr (!kFp8) {
       copy<kWidth>({reinterpret_cast<const Element*>(pool.bytes), kChannels}, row, to);
     } else {
-#pragma unroll 1
-      for (int first = 0; key_of(first) < kWidth; first += 8) {
-        const int holder = first + threadIdx.x % 32 / 4, own = __shfl_sync(kWholeWarp, row, holder);
-        Quarter(to.lines, kWidth, key_of(holder)).fetch(pool.data(max(own, 0)), pool.scales(max(own, 0)), own >= 0);
+      constexpr int kChunkBytes = kWidth * kLineBytes;
+      for_pieces<kWidth>(row, to.lines, [&](uint32_t target, int own, int piece, bool exists) {
+        const uint8_t* source = pool.data(own) + 16 * piece;
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; chunk += 2) {
+          if (chunk + 1 < kScaled || piece < kScalePiece) {
+            copy_piece(target + chunk * kChunkBytes, source + chunk * kChunk, exists);
+          }
+        }
+        copy_piece(target + kScaled * kChunkBytes, source + kScaled * kChunk, exists);
+      });
+      if (key() < kWidth) {
+        copy_scales(to.lines + (kScaled - 1) * kChunkBytes + swizzled(key(), kScalePiece), pool,
+                    row);
       }
       finish(row, to);
+    }
+  }
+
+ private:
+  __device__ static void copy_scales(uint32_t target, const Pool& pool, int row) {
+    const uint8_t* scales = pool.scales(max(row, 0));
+    if constexpr (kChunks >= 4) {
+      copy_piece<kChunks>(target, scales, row >= 0);
+    } else {  // too few bytes for a copy
+      store_shared(target, {row >= 0 ? *reinterpret_cast<const uint16_t*>(scales) : 0u});
     }
   }
 };
