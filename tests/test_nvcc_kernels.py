@@ -6,6 +6,7 @@ import torch
 from c128_inductor.kernels import nvcc
 from c128_inductor.kernels.attention import cuda as attention
 from c128_inductor.kernels.compress import cuda as compress
+from c128_inductor.kernels.decode import cuda as decode
 from c128_inductor.kernels.paged import cuda as paged
 from c128_inductor.kernels.plan import cuda as plan
 
@@ -82,10 +83,21 @@ def test_the_paged_compressor_builds(arch, ratio, overlap, buffer_dtype, dtype, 
     assert_builds(paged, arch, ["prefill", "decode"], **defines)
 
 
+HEADS = [(dtype, size) for dtype in attention.DTYPES for size in attention.CHANNELS[::-1]]
+
+
 @pytest.mark.parametrize(
-    ("dtype", "channels"),
-    first_fast(*((dtype, size) for dtype in attention.DTYPES for size in attention.CHANNELS[::-1])),
+    ("dtype", "channels", "listed"),
+    first_fast(*((*head, listed) for head in HEADS for listed in (True, False))),
 )
-def test_attention_builds(dtype, channels):
-    defines = attention.defines(dtype, channels)
+def test_attention_builds(dtype, channels, listed):
+    defines = attention.defines(dtype, channels, listed)
     assert_builds(attention, nvcc.HOPPER, ["forward", "backward"], **defines)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "pool_dtype"),
+    first_fast(*((*head, stored) for head in HEADS for stored in (torch.uint8, head[0]))),
+)
+def test_decode_attention_builds(dtype, channels, pool_dtype):
+    assert_builds(decode, nvcc.HOPPER, ["forward"], **decode.defines(dtype, channels, pool_dtype))

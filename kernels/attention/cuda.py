@@ -15,6 +15,7 @@ from torch import Tensor
 
 from c128_inductor.kernels import nvcc
 from c128_inductor.kernels.layout import aligned_rows, dense
+from c128_inductor.kernels.triton_host import card_of
 
 if TYPE_CHECKING:
     import tvm_ffi
@@ -99,10 +100,6 @@ def defines(dtype: torch.dtype, channels: int, listed: bool = False) -> dict[str
     return {"C128_ELEMENT": dtype, "C128_CHANNELS": channels, "C128_LISTED": listed}
 
 
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def options_of(
     sink: Tensor | None,
     cos: Tensor | None,
@@ -180,7 +177,7 @@ def _scratch(call: _Call, entry_rows: int) -> list[Any]:
     run_bytes = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in of_a_run)
     runs = max(1, _SCRATCH_BYTES // run_bytes)
     # A run takes a block for each 128 channels. A pass is whole waves of those, if one wave fits.
-    wave = multiprocessors(call.q.device) * 128 // channels
+    wave = card_of(call.q.device).processors * 128 // channels
     runs = min(runs // wave * wave or runs, -(-len(call.tiles) // run_tiles))
     room = [call.q.new_empty(runs * rows, *rest, dtype=dtype) for (rows, *rest), dtype in of_a_run]
     return [*room, call.window_keys(1), *exact_sums]

@@ -10,6 +10,7 @@ from torch import Tensor
 from c128_inductor.kernels import nvcc
 from c128_inductor.kernels.attention import cuda as attention
 from c128_inductor.kernels.layout import dense
+from c128_inductor.kernels.triton_host import card_of
 
 SOURCE = Path(__file__).with_name("hopper.cu")
 
@@ -48,7 +49,7 @@ def forward(
     if not out.numel():
         return
     tokens, heads, channels = q.shape
-    rows, blocks = attention.TILE_ROWS, attention.multiprocessors(q.device)
+    rows, blocks = attention.TILE_ROWS, card_of(q.device).processors
     splits = table.new_empty(tokens * -(-heads // rows), 2)
     scratch = splits, q.new_empty(blocks, rows, channels), lse.new_empty(blocks, rows)
     inputs = (x if x is None else dense(x) for x in (q, window_pool, entry_pool, table, pages))

@@ -14,6 +14,7 @@ from torch import Tensor
 from c128_inductor.kernels import nvcc, tile
 from c128_inductor.kernels.jagged.tiling import STATISTICS, TILINGS, plan_shape
 from c128_inductor.kernels.layout import dense
+from c128_inductor.kernels.triton_host import card_of
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -128,7 +129,7 @@ def _launch(
     reach = min(window or _NO_WINDOW, _NO_WINDOW) if causal else 0
     with torch.cuda.device(first.device):
         kernel = build(direction, first.dtype, first.shape[2])
-        kernel(*tensors, int(has_optional), reach, float(scale), _processors(first.device))
+        kernel(*tensors, int(has_optional), reach, float(scale), card_of(first.device).processors)
 
 
 def _inputs(
@@ -160,8 +161,3 @@ def _aligned_heads(x: Tensor) -> Tensor:
     if channel_stride == 1 and apart and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -143,11 +143,9 @@ class _Queries:
         T.clear(total)
         for step in T.serial(work.steps):
             use = work.start + step
-            pipeline.begin_turn()
             start_dots(q, k, use, weights)
             start_dots(grad_out, v, use, grad_weights)
-            pipeline.end_turn()
-            pipeline.finish(weights, pending=int(pipeline.tiling.overlaps))
+            pipeline.finish(weights, pending=1)
             for r, c in T.Parallel(rows, size):
                 weights[r, c] = T.exp2(weights[r, c] * (self.scale * LOG2_E) - log2_sum[r])
             pipeline.mask(weights, tile, step, 0)
@@ -189,15 +187,13 @@ class _Keys:
         for turn in T.serial(work.steps):
             use = work.start + turn
             stage = statistics.stage(use)
-            pipeline.begin_turn()
             start_dots(k, q, use, weights)
             if of_keys:
                 start_dots(v, grad_out, use, grad_weights)
             else:
                 grad_out.wait(use)
-            pipeline.end_turn()
             statistics.wait(use)
-            pipeline.finish(weights, pending=int(of_keys and pipeline.tiling.overlaps))
+            pipeline.finish(weights, pending=int(of_keys))
             for r, c in T.Parallel(rows, size):
                 log2_sum = statistics.shared[stage, c, _LOG2_SUM]
                 weights[r, c] = T.exp2(weights[r, c] * (self.scale * LOG2_E) - log2_sum)

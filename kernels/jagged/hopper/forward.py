@@ -83,24 +83,13 @@ class _Attention:
         T.clear(self.mixed)
         T.clear(self.total)
         T.fill(self.peak, -T.infinity("float32"))
-        if not self.tiling.overlaps:
-            for step in T.serial(work.steps):
-                self._start_scores(work, step)
-                self._softmax(work, step, pending=0)
-                self._rescale()
-                T.copy(self.scores, self.weights)
-                self._start_mix(work, step)
-                self._finish_mix(work, step)
-            pipeline.release_held(work)
-        elif work.steps > 0:
+        if work.steps > 0:
             self._start_scores(work, 0)
             self._softmax(work, 0, pending=0)
             T.copy(self.scores, self.weights)
             for step in T.serial(1, work.steps):
-                pipeline.begin_turn()
                 self._start_scores(work, step)
                 self._start_mix(work, step - 1)
-                pipeline.end_turn()
                 self._softmax(work, step, pending=1)
                 # This wait returns at once. Without its branch, ptxas moves the next one above
                 # the softmax, which then runs beside no product.

@@ -13,7 +13,7 @@ from tilelang import tvm
 from tilelang.layout import make_swizzled_layout
 
 from c128_inductor.kernels.jagged.hopper.plan import COUNT, TAKEN, kept
-from c128_inductor.kernels.jagged.tiling import FIELDS, WARP, WARPGROUP, Tile, Tiling
+from c128_inductor.kernels.jagged.tiling import FIELDS, PRODUCER_REGISTERS, WARP, Tile, Tiling
 
 LOG2_E = 1.4426950408889634
 BY_ROWS = T.GemmWarpPolicy.FullRow  # warp w has rows 16w to 16w + 15 of every product
@@ -121,9 +121,8 @@ class Pipeline:
         self.heads, self.other_heads = held[0].shape[1], streamed[0].shape[1]
         self.held = [Ring(x, tiling.rows, 1, tiling) for x in held]
         self.streamed = [Ring(x, tiling.step, tiling.stages, tiling) for x in streamed]
-        self.message = named(
-            "message", T.alloc_shared([FIELDS], "int32")
-        )  # under held[0]'s barriers
+        # The next tile, which is guarded by the first held ring's barriers.
+        self.message = named("message", T.alloc_shared([FIELDS], "int32"))
         self.staging = None
         if tiling.staged:
             shape = [tiling.rows, held[0].shape[2]]
@@ -137,25 +136,12 @@ class Pipeline:
         if tiling.staged:
             T.annotate_layout({self.staging: make_swizzled_layout(self.staging)})
         if thread >= tiling.consumers:
-            T.dec_max_nreg(tiling.producer_registers)
+            T.dec_max_nreg(PRODUCER_REGISTERS)
             if thread < tiling.consumers + WARP:
                 self._produce()
         else:
             T.inc_max_nreg(tiling.consumer_registers)
-            if tiling.takes_turns and thread >= WARPGROUP:
-                self.end_turn()
             self._consume(consume)
-
-    @method
-    def begin_turn(self) -> None:
-        """Two warpgroups take turns to start products, so one's softmax hides behind the other."""
-        if self.tiling.takes_turns:
-            T.sync_threads(1 + T.get_thread_binding() // WARPGROUP, self.tiling.consumers)
-
-    @method
-    def end_turn(self) -> None:
-        if self.tiling.takes_turns:
-            T.named_barrier_arrive(2 - T.get_thread_binding() // WARPGROUP, self.tiling.consumers)
 
     @method
     def release_held(self, work: Work) -> None:
