@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from harness import offsets_of
+from harness import SMALL, offsets_of
 from ranks import Ranks
 from serving import HEAVY, SLIDING, SPARSE, Server, Stack
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import c128_inductor as c128
+from benchmarks.context import as_rank
 from c128_inductor import _collectives
 
 SIZES = {
@@ -304,3 +305,16 @@ def check_errors():
 
 def test_every_rank_gets_the_error(ranks):
     ranks.run(check_errors)
+
+
+def test_a_middle_ranks_share_compiles_for_a_gpu(gpu):
+    """The fake process group sends nothing: each rank's rows are copies of this one's."""
+    layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(**SMALL)).to(gpu, torch.float64)
+    x, offsets = torch.randn(150, 64, device=gpu, dtype=torch.float64), offsets_of([20, 2000], gpu)
+
+    def share(x):
+        return layer(x, c128.distributed.Slice(offsets, 150, mesh, max_rows=150))
+
+    with as_rank(3) as mesh, torch.no_grad(), c128.use_backend("torch"):
+        compiled = torch.compile(share, fullgraph=True)(x)
+        torch.testing.assert_close(compiled, share(x), rtol=1e-4, atol=1e-4)  # the angles are fp32

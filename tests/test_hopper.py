@@ -1,5 +1,6 @@
 """What only the Hopper attention kernels do: tiles, runs and passes."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,11 @@ from harness import (
     ROOT,
     assert_matches,
     assert_same_bits,
+    deterministic,
     offsets_of,
     pipeline,
     plain_pipeline,
+    random_indices,
     random_inputs,
     run,
 )
@@ -47,23 +50,23 @@ def test_a_tile_may_end_inside_a_token(fast_gpu, heads):
     check([130, 1, 400], fast_gpu, heads=heads)
 
 
+def test_listed_entries_may_take_many_passes(fast_gpu, monkeypatch):
+    monkeypatch.setattr(hopper, "_SCRATCH_BYTES", 1)
+    lengths, indices = [700, 3, 400], random_indices(1103, 4, fast_gpu, most=6)
+    ours = partial(pipeline, offsets=offsets_of(lengths, fast_gpu), indices=indices)
+    inputs = random_inputs(1103, fast_gpu, torch.bfloat16)
+    for mode in contextlib.nullcontext, deterministic:
+        with mode():
+            assert_matches(ours, partial(plain_pipeline, lengths, indices=indices), inputs)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_no_memory_outside_the_tensors_is_touched(fast_gpu):
-    script = """if True:
-        import torch, c128_inductor as c128
-        from functools import partial
-        from harness import offsets_of, pipeline, random_inputs, run
-        offsets = offsets_of([37, 0, 129, 300], "cuda")
-        for heads, channels in (12, 128), (64, 512):
-            inputs = random_inputs(470, "cuda", torch.bfloat16, heads=heads, channels=channels)
-            with c128.use_backend("cuda"):
-                results = run(partial(pipeline, offsets=offsets), inputs)
-            assert all(result.isfinite().all() for result in results.values())"""
     # Without the cache each tensor is an allocation of its own, whose ends the tool can see.
     command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     command += ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "-c"]
-    command += [f"import sys; sys.path.append('tests')\n{script}"]
+    command += ["import sys; sys.path.append('tests'); import small_calls"]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stdout + process.stderr
     assert "ERROR SUMMARY: 0 errors" in process.stdout

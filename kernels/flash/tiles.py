@@ -1,7 +1,8 @@
 """The tiles of the attention kernels, by head size and by the card's shared memory.
 
-They come from the compiler's reports, not from timings. The next larger tile mostly spills
-registers inside its loop, exceeds the shared memory, or has its warps repeat each other's products.
+Hopper's for `attend` at 512 channels is the fastest of seven on an H200. The rest come from the
+compiler's reports: the next larger tile mostly spills registers inside its loop, exceeds the shared
+memory, or has its warps repeat each other's products.
 """
 
 import functools
