@@ -16,6 +16,8 @@ from benchmarks.workloads import (
     HEAVY,
     ON_GPU,
     SPARSE,
+    SPARSE_RATIO,
+    TOP,
     lengths_of,
     offsets_of,
     random,
@@ -94,10 +96,8 @@ def _step(
     grad = torch.randn_like(x)
 
     def step(forward: Forward, module: nn.Module) -> list[Tensor]:
-        y, weights = (
-            forward(x),
-            [w for name, w in module.named_parameters() if "indexer" not in name],
-        )
+        y = forward(x)
+        weights = [w for name, w in module.named_parameters() if "indexer" not in name]
         return [y.detach(), torch.autograd.grad(y, [x, *weights], grad)[0]]
 
     step(forward, module)
@@ -106,7 +106,12 @@ def _step(
     us = median_us(partial(step, forward, module))
     peak_gib = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
 
-    results = step(forward, module)
+    # Rounding changes which of two close entries is selected, so a sparse layer is checked on the
+    # tokens that select all theirs. The rows of its ops check the rest.
+    checked = TOP * SPARSE_RATIO if layer_type == SPARSE else len(x)
+    grad[checked:] = 0
+    results = [result[:checked] for result in step(forward, module)]
     with c128.use_backend("torch"):
         references = step(partial(layer, offsets=offsets_of(lengths)), layer)
-    return Measurement(us, relative_error(results, references), _TOLERANCE, peak_gib)
+    error = relative_error(results, [reference[:checked] for reference in references])
+    return Measurement(us, error, _TOLERANCE, peak_gib)

@@ -1,10 +1,11 @@
 """A training step of a transformers model: four layers with Flash's attention and a small MLP.
 
-The patched model takes `ragged`, packed. The unpatched one takes a single sequence, longer and
-longer until it no longer fits.
+The patched model takes `ragged`, packed. The unpatched one takes a single sequence, the longest
+multiple of 1,024 tokens that fits.
 """
 
-import contextlib
+import bisect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def _model() -> Any:
         return DeepseekV4ForCausalLM(config).bfloat16().train()
 
 
-def _step(model: Any, lengths: list[int]) -> str:
+def _step(model: Any, lengths: list[int]) -> Callable[[], torch.Tensor]:
     ids = torch.randint(_VOCABULARY, (1, sum(lengths)), device=DEVICE)
     positions = c128.positions(offsets_of(lengths), sum(lengths))[None].long()
 
@@ -46,22 +47,42 @@ def _step(model: Any, lengths: list[int]) -> str:
         loss.backward()
         return loss.detach()
 
+    return step
+
+
+def _report(name: str, model: Any, lengths: list[int]) -> None:
+    step = _step(model, lengths)
+    torch.cuda.empty_cache()
     if not step().isfinite():
         raise FloatingPointError("the loss is not finite")
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     time = f"{median_us(step) / 1e3:.0f} ms"
-    return f"{time} in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if ON_GPU else time
+    memory = f" in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if ON_GPU else ""
+    print(f"{name}, {sum(lengths)} tokens in {len(lengths)} sequences: {time}{memory}", flush=True)
+
+
+def _longest(model: Any) -> int:
+    def overflows(length: int) -> bool:
+        torch.cuda.empty_cache()
+        try:
+            _step(model, [length])()
+        except torch.OutOfMemoryError:
+            return True
+        return False
+
+    lengths = range(1024, 2**15, 1024)
+    return lengths[bisect.bisect(lengths, False, key=overflows) - 1]
 
 
 def main() -> None:
     print(f"on {torch.cuda.get_device_name() if ON_GPU else 'the CPU, at tiny sizes'}")
-    model, lengths = _model(), lengths_of("ragged")
-    print(f"patched, {sum(lengths)} tokens: {_step(c128.hf.patch(model), lengths)}", flush=True)
+    model = _model()
+    _report("patched", c128.hf.patch(model), lengths_of("ragged"))
     c128.hf.unpatch(model)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        for length in range(1024, 2**15, 1024) if ON_GPU else [128]:
-            print(f"unpatched, {length} tokens: {_step(model, [length])}", flush=True)
+    lengths = [_longest(model) if ON_GPU else 128]
+    _report("unpatched", model, lengths)
+    _report("patched", c128.hf.patch(model), lengths)
 
 
 if __name__ == "__main__":
