@@ -1,6 +1,7 @@
 """Times the compressor's forward on the CPU at `8k`: compiled, eager and as the plain formula."""
 
 import argparse
+import math
 import timeit
 
 import torch
@@ -10,7 +11,7 @@ import c128_inductor as c128
 from benchmarks.measure import TOLERANCE, relative_error
 
 TOKENS, CHANNELS, RATIO = 8192, 512, 128
-_REPEATS = 100
+_TURNS, _REPEATS = 10, 10
 
 
 def plain(kv: Tensor, score: Tensor, ape: Tensor) -> Tensor:
@@ -33,12 +34,12 @@ def compare(dtype: torch.dtype, ape_dtype: torch.dtype) -> None:
             raise SystemExit(f"the {name} result is wrong: its relative error is {error:.1e}")
 
     print(f"\n{dtype} inputs, {ape_dtype} ape")
-    # The best time, since other load on a machine slows the eager runs most.
-    times = {
-        name: min(timeit.repeat(run, number=1, repeat=_REPEATS)) * 1e3 for name, run in runs.items()
-    }
-    for name, ms in times.items():
-        print(f"{name:<16}{ms:6.1f} ms {ms / times['compiled']:5.1f}×")
+    # The best time, in turns, since other load on a machine comes and goes.
+    times = dict.fromkeys(runs, math.inf)
+    for name, run in [*runs.items()] * _TURNS:
+        times[name] = min(times[name], *timeit.repeat(run, number=1, repeat=_REPEATS))
+    for name, seconds in times.items():
+        print(f"{name:<16}{seconds * 1e3:6.1f} ms {seconds / times['compiled']:5.1f}×")
 
 
 def main() -> None:

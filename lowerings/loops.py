@@ -1,18 +1,35 @@
 """On the CPU, replaces the compressor by its formula, which Inductor fuses with its neighbours."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._inductor import config, ir, lowering
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
+from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from c128_inductor._kernel_op import KernelOp
 from c128_inductor._ops import compress_backward, compress_forward
 from c128_inductor.kernels.compress.torch import fold, formula, gradient_formula, groups, unfold
+
+_FP32 = torch.float32
+
+# Rows that a turn of the pooling loop takes side by side, which hides the latency of `_exp`. With
+# one the loop is a fifth slower on AVX2, and eight gain nothing.
+_ROWS_AT_ONCE = 4
+
+# Of `_exp`. Its relative error is under 2e-7 · (1 - x) down to x = -16, and grows below that, where
+# the absolute error is under 1e-12.
+_DEGREE, _DOUBLINGS = 6, 6
+
+Index = list[Any]  # of sympy expressions
+Value = Any  # of Inductor's `ops`
 
 
 def serves(op: KernelOp, arguments: dict[str, Any]) -> bool:
@@ -23,6 +40,8 @@ def serves(op: KernelOp, arguments: dict[str, Any]) -> bool:
 def register() -> None:
     for op, replacement in _FORMULAS.items():
         _register(op, replacement)
+    pool = torch.ops.c128_loops.pool.default
+    lowering.register_lowering(pool, type_promotion_kind=None)(_lower_pool)
 
 
 def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
@@ -41,7 +60,8 @@ def _forward(
 ) -> Tensor:
     members, exists = groups(table, ape.shape[0], overlap, slice(0, rows))
     kv, score, ape = unfold(kv, score, ape, overlap)
-    entries = formula(_indexable(kv), _indexable(score), ape, members, exists)
+    pool = formula if kv.dtype == torch.float64 else _pool
+    entries = pool(_indexable(kv), _indexable(score), ape, members, exists)
     return entries.to(getattr(torch, out_dtype))
 
 
@@ -69,6 +89,94 @@ def _backward(
 def _indexable(x: Tensor) -> Tensor:
     """With a row for unused indices to point at, even in an empty batch."""
     return x if statically_known_true(x.shape[0] > 0) else F.pad(x, (0, 0, 0, 1))
+
+
+@torch.library.custom_op("c128_loops::pool", mutates_args=())
+def _pool(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
+    """`formula` in fp32, as one node. Traced, a formula as long as `_exp` would be stored."""
+    return formula(kv, score, ape, members, exists)
+
+
+@_pool.register_fake
+def _(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
+    return kv.new_empty(members.shape[0], kv.shape[1], dtype=_FP32)
+
+
+def _lower_pool(
+    kv: ir.TensorBox,
+    score: ir.TensorBox,
+    ape: ir.TensorBox,
+    members: ir.TensorBox,
+    exists: ir.TensorBox,
+) -> ir.TensorBox:
+    """Two loops over each span's rows: for the largest logit, and for the softmax's two sums."""
+    kv, score, ape = (lowering.to_dtype(x, _FP32) for x in (kv, score, ape))
+    ape.realize()  # these two are read again and again, and are small
+    members.realize()
+    entries, span = members.get_size()
+    span = V.graph.sizevars.guard_int(span)
+    step = math.gcd(span, _ROWS_AT_ONCE)
+    device, size = kv.get_device_or_error(), [entries, kv.get_size()[1]]
+
+    def reduce(kind: Any, combine: Any, of_rows: Callable[[Index, Index], list[Value]]) -> Any:
+        def turn(index: Index, turns: Index) -> Value:
+            rows = [turns[0] * step + i for i in range(step)]
+            return functools.reduce(combine, of_rows(index, rows))
+
+        with config.patch(unroll_reductions_threshold=1):  # more copies are slow to compile
+            result = ir.Reduction.create(device, _FP32, _FP32, turn, size, [span // step], kind)
+        result.realize()
+        return result.make_loader()
+
+    def read(x: ir.TensorBox, index: Index, row: Any) -> Value:
+        entry, channel = index
+        member = members.make_loader()([entry, row])
+        place = ops.indirect_indexing(member, x.get_size()[0], wrap_neg=False)
+        return x.make_loader()([place, channel])
+
+    def logits(index: Index, rows: Index) -> list[Value]:
+        return [read(score, index, row) + ape.make_loader()([row, index[1]]) for row in rows]
+
+    def terms(index: Index, rows: Index) -> list[Value]:
+        finite_peak = ops.maximum(peak(index), _constant(torch.finfo(_FP32).min))
+        return _exp([logit - finite_peak for logit in logits(index, rows)])
+
+    def products(index: Index, rows: Index) -> list[Value]:
+        pairs = zip(terms(index, rows), rows, strict=True)
+        return [term * read(kv, index, row) for term, row in pairs]
+
+    peak = reduce("max", ops.maximum, logits)
+    total, weighted = (reduce("sum", ops.add, of_rows) for of_rows in (terms, products))
+
+    def entry(index: Index) -> Value:
+        # The peak's own term is 1, so the total is less only where all logits are -inf.
+        pooled = weighted(index) / ops.maximum(total(index), _constant(1))
+        return ops.where(exists.make_loader()(index[:1]), pooled, _constant(0))
+
+    return ir.Pointwise.create(device=device, dtype=_FP32, inner_fn=entry, ranges=size)
+
+
+def _exp(xs: list[Value]) -> list[Value]:
+    """e^x for each x <= 0, in plain arithmetic. Inductor's own `exp` is a call into a library,
+    and torch 2.14 passes the usual trick with an exponent's bits through memory.
+
+    A Taylor series gives g = e^(-x / 2^k) - 1, and g² + 2g doubles its exponent. All of it is
+    positive, so nothing cancels, and an overflow gives the right result, zero.
+    """
+    *rest, top = (
+        _constant((-(0.5**_DOUBLINGS)) ** n / math.factorial(n)) for n in range(1, _DEGREE + 1)
+    )
+    gs = [top] * len(xs)
+    for coefficient in reversed(rest):
+        gs = [ops.fma(g, x, coefficient) for g, x in zip(gs, xs, strict=True)]
+    gs = [g * x for g, x in zip(gs, xs, strict=True)]
+    for _ in range(_DOUBLINGS):
+        gs = [ops.fma(g, g, g + g) for g in gs]
+    return [_constant(1) / (g + _constant(1)) for g in gs]
+
+
+def _constant(value: float) -> Value:
+    return ops.constant(float(value), _FP32)
 
 
 _FORMULAS: dict[KernelOp, Callable[..., Any]] = {

@@ -197,7 +197,7 @@ def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, o
     script = tmp_path / "script.py"
     script.write_text(
         "import torch, c128_inductor as c128\n"
-        "x = torch.ones(1, 4, 1)\n"
+        "x = torch.ones(1, 4, 1).double()\n"  # whose loops are traced from the kernel's formula
         "print(torch.compile(c128.compress)(x, x, x[0]).item())"
     )
     assert python(script).stdout == "1.0\n"

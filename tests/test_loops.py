@@ -8,7 +8,7 @@ import pytest
 import reference
 import torch
 from expecttest import assert_expected_inline
-from harness import assert_matches, assert_results_match, offsets_of, run
+from harness import assert_accurate, assert_matches, assert_results_match, offsets_of, run
 from torch._inductor.utils import run_and_get_code
 
 import c128_inductor as c128
@@ -81,3 +81,29 @@ def test_the_loops_serve_a_row_count_that_is_unknown_and_may_be_zero():
 
         del inputs["score"]
         assert_matches(unbacked, eager, inputs)
+
+
+def test_a_weight_is_as_exact_as_its_logit_however_small_it_is():
+    """Each channel pools a 1 and a 0, whose logits differ by `gap`."""
+    gap = torch.cat([torch.linspace(0, 16, 4000), torch.linspace(16, 87, 93)])
+    gap = torch.cat([gap, torch.tensor([89, 1e30, math.inf, math.nan])])
+    kv, score = (torch.stack([x, torch.zeros_like(x)])[None] for x in (torch.ones_like(gap), -gap))
+    ours = torch.compile(c128.compress, fullgraph=True)(kv, score, torch.zeros(2, len(gap)))[0, 0]
+    error = (ours / torch.sigmoid(-gap.double()) - 1).abs()
+    assert (error <= 2e-7 * (1 + gap))[gap <= 16].all()
+    assert (error * torch.exp(-gap) <= 1e-12)[(gap > 16) & (gap <= 87)].all()
+    torch.testing.assert_close(
+        ours[-4:], torch.tensor([0, 0, 0, math.nan]), rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    "ratio",
+    [6, 128, pytest.param(1, marks=pytest.mark.slow), pytest.param(37, marks=pytest.mark.slow)],
+)
+def test_the_loops_are_accurate_in_fp32_at_any_ratio(ratio):
+    offsets, inputs = offsets_of([130, 270], "cpu"), inputs_of(400, torch.float32, ratio)
+    ours = torch.compile(c128.compress, fullgraph=True)(**inputs, offsets=offsets)
+    plain = reference.compress([130, 270], **inputs)
+    exact = reference.compress([130, 270], **{name: x.double() for name, x in inputs.items()})
+    assert_accurate({"out": ours}, {"out": plain}, {"out": exact})
