@@ -131,7 +131,7 @@ def test_a_table_may_start_a_sequence_inside_a_group(target):
     assert_matches(ours, plain, inputs_for(400, target.device, target.dtype))
 
 
-@pytest.mark.parametrize("overlap", [True])
+@pytest.mark.parametrize("overlap", [False, True])
 def test_a_slice_has_gradients_for_its_earlier_rows(target, overlap):
     """As on a rank: tokens 10..29, behind seven earlier rows and among empty sequences."""
     rows = [[0, 0, 0, 7, 0]] * 3 + [[0, 20, 10, 7, 0], [20, 0, 0, 27, 7]]

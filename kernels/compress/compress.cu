@@ -97,17 +97,6 @@ struct Inputs {
     return index + 1 < table.size && pools(table[owner(table[index + 1].key_row)]);
   }
 
-  // The same without overlap, in one search.
-  __device__ bool is_pooled(int64_t row) const {
-    const auto first_row = [](const Sequence& s) -> int64_t {
-      return s.key_row - s.position % kRatio;
-    };
-    const Sequence sequence =
-        table[table.last_index([=](const Sequence& s) { return first_row(s) <= row; })];
-    const int64_t groups = (int64_t{sequence.length} + sequence.position % kRatio) / kRatio;
-    return row < first_row(sequence) + groups * kRatio;
-  }
-
   // Starts R rows on their way to L2. The blocks of a share take whole rows in turn. It saves 6% of
   // the bf16 backward. The forward gains only from it for its first group.
   __device__ __forceinline__ void prefetch(int64_t first_row) const {
@@ -372,7 +361,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   using Chunk = uint4;
   for (int64_t run = thread / 8; run < in.kv.rows * kHalves; run += threads / 8) {
     const int64_t row = run / kHalves, half = run % kHalves;
-    if (kOverlap ? in.is_pooled(row, half) : in.is_pooled(row)) continue;
+    if (in.is_pooled(row, half)) continue;
     for (int i = thread % 8; i < channels * sizeof(Input) / sizeof(Chunk); i += 8) {
       reinterpret_cast<Chunk*>(grad.kv.row(row) + half * channels)[i] = {};
       reinterpret_cast<Chunk*>(grad.score.row(row) + half * channels)[i] = {};
