@@ -5,6 +5,7 @@ in place of the others'. The bytes and the work are counted at the Flash size on
 times and the peak memory need a GPU.
 """
 
+import argparse
 import contextlib
 from collections.abc import Iterator
 from functools import partial
@@ -77,6 +78,9 @@ def time_rank(layer: c128.nn.CompressedAttention, rank: int) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", nargs="*", type=int, default=range(RANKS), help="those to time")
+    ranks = parser.parse_args().ranks
     for layer_type in HEAVY, SPARSE, SLIDING:
         config = c128.nn.AttentionConfig(layer_type=layer_type)
         gathered = gathered_bytes(config)
@@ -89,7 +93,7 @@ def main() -> None:
     if ON_GPU:
         print(f"{HEAVY} on {torch.cuda.get_device_name()}")
         layer = flash_layer()
-        for rank in range(RANKS):
+        for rank in ranks:
             time_rank(layer, rank)
 
 

@@ -48,7 +48,9 @@ def parameter_groups(model: nn.Module) -> list[dict[str, list[nn.Parameter]]]:
 def train(model: ByteModel, documents: list[bytes], size: Size, steps: int, layout: Layout) -> None:
     device = layout.device
     # A ragged size is dynamic from the start. Sharding's hooks stay outside `forward`.
-    model.forward = torch.compile(model.forward, fullgraph=True)
+    # On a GPU, Inductor would compile a norm's backward again when the token count passes a size.
+    options = {"triton.mix_order_reduction_non_strict_mode": True}
+    model.forward = torch.compile(model.forward, fullgraph=True, options=options)
     mixed_precision = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
     loss_of = mixed_precision(model)
     optimizer = torch.optim.AdamW(parameter_groups(model), size.learning_rate, fused=True)

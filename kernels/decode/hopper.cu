@@ -32,6 +32,8 @@ void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table,
                   .has_entries = entry_pool.has_value() && pages.has_value(),
                   .may_split = may_split,
                   .splits = reinterpret_cast<Split*>(data<int32_t>(splits))};
+  const Tensor paged =
+      step.has_entries && entry_pool.value().numel() ? entry_pool.value() : window_pool;
   stream.launch(kernel<Decode>, {blocks, kThreads, sizeof(Decode::Shared), /*starts_early=*/true},
                 DecodeArguments{.q = map_of<SlotMap>(q),
                                 .out = {map_of<Mix::WarpMap>(out), map_of<Mix::WarpMap>(parts)},
@@ -39,6 +41,7 @@ void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table,
                                 .problem = options.problem(q),
                                 .step = step,
                                 .pools = {pool_of(window_pool), pool_of(entry_pool)},
+                                .entry_pages = PageMap(pool_of(paged), paged.size(0)),
                                 .pages = data<const int32_t>(pages),
                                 .ring = Divisor(ring),
                                 .q_rows = data<const Element>(q)});

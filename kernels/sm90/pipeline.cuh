@@ -71,6 +71,13 @@ class Barrier {
         : "memory");
   }
 
+  // The phase also waits for so many bytes from the TMA. A whole warp calls this before it arrives.
+  __device__ void expect(int bytes) {
+    if (!elect_one()) return;
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

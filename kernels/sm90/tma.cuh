@@ -18,11 +18,12 @@ namespace c128::sm90 {
 constexpr int kChunk = 64;  // channels in one swizzled line
 constexpr int kLineBytes = 128;
 
-// Whether a load is the last use of its data, which L2 may then drop first. Keys must not carry a
-// hint of any kind: requests with one are not merged with their neighbours', which costs 50% more
+// Whether an access is the last use of its data, which L2 may then drop first. Keys must not carry
+// a hint of any kind: requests with one are not merged with their neighbours', which costs 50% more
 // L2 traffic.
 enum class Use { kShared, kLast };
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // as createpolicy makes it
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // as createpolicy makes them
+constexpr uint64_t kEvictNormally = 0x1000000000000000;
 
 // The TMA zero-fills only outside a tensor's bounds, but a ragged batch needs it at every
 // sequence's end: a zero weight times a neighbour's NaN is NaN. So a row's number is spread over
@@ -66,15 +67,17 @@ struct RowMap {
         : "memory");
   }
 
-  // Stores the box's first `count` rows, which L2 need not keep.
-  __device__ void store(uint32_t source, int row, int count, int chunk = 0) const {
+  // Stores the box's first `count` rows.
+  __device__ void store(uint32_t source, int row, int count, int chunk = 0,
+                        Use use = Use::kLast) const {
     const int4 at = place(row, 0, count, chunk);
     if (!elect_one()) return;
     asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
         " [%1, {0, %2, %3, %4, %5}], [%0], %6;\n"
         "cp.async.bulk.commit_group;" ::"r"(source),
-        "l"(&map_), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(kEvictFirst)
+        "l"(&map_), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "l"(use == Use::kLast ? kEvictFirst : kEvictNormally)
         : "memory");
   }
 

@@ -42,6 +42,7 @@ struct Results {
   const Mix::WarpMap& out;
   float* lse;
   int row;
+  Use use = Use::kLast;
 };
 
 // Unless `Refine` is void, the keys that the loaders bring are not ready for a product. The mixers,
@@ -176,7 +177,7 @@ struct Attend {
     out.scale({__fdividef(1, last.total.x), __fdividef(1, last.total.y)});
     out.rotate_back(tile, p);
     const Results results = a.results_of(tile);
-    out.start_write(results.out, results.row, tile.rows, shared.slots[slot]);
+    out.start_write(results.out, results.row, tile.rows, shared.slots[slot], results.use);
     shared.weight_ring.empty(weight_step++).arrive();
     const int h = lane() % 4, row = tile_row(h);
     if (out.half() == 0 && h < 2 && row < tile.rows) {

@@ -83,6 +83,8 @@ class Gather {
     }
   }
 
+  __device__ bool is_first() const { return loader_ == 0; }
+
   __device__ void finish(int row, const Destination& to) const {
     const uint32_t bits = __ballot_sync(kWholeWarp, row >= 0) >> lane();
     if (lane() % 8 == 0 && key() < kKeys) reinterpret_cast<uint8_t*>(&to.present)[key() / 8] = bits;

@@ -58,7 +58,8 @@ class Mix {
   }
 
   // Starts the result's store by TMA, through room for the whole tile.
-  __device__ void start_write(const WarpMap& matrix, int row, int rows, uint32_t room) const {
+  __device__ void start_write(const WarpMap& matrix, int row, int rows, uint32_t room,
+                              Use use) const {
     const uint32_t box = room + warp_ * WarpMap::kBytes,
                    first = box + swizzled(lane() % 16, lane() / 16);
 #pragma unroll
@@ -68,7 +69,7 @@ class Mix {
     }
     fence_async();
     const int first_row = 16 * (warp_ % 4);
-    matrix.store(box, row + first_row, rows - first_row, half() * kChunks / 2);
+    matrix.store(box, row + first_row, rows - first_row, half() * kChunks / 2, use);
   }
 
   // Stores the result by the threads, through kStagingBytes. It is 6% slower in the forward, as

@@ -14,13 +14,14 @@ struct DecodeArguments {
   Problem problem;
   Step step;
   Pool pools[2];  // the window's, then the entries'
+  PageMap entry_pages;
   const int32_t* pages;
   Divisor ring;
   const Element* q_rows;
 
   __device__ Results results_of(const Piece& piece) const {
-    const bool is_part = piece.part >= 0;
-    return {out[is_part], lse[is_part], is_part ? piece.part * kTileRows : piece.row};
+    if (piece.part < 0) return {out[0], lse[0], piece.row};
+    return {out[1], lse[1], piece.part * kTileRows, Use::kShared};
   }
 };
 
@@ -28,7 +29,8 @@ struct Decode
     : Attend<DecodeArguments, Piece, kLoaders, std::conditional_t<kFp8, WidenBlock, void>> {
   // The whole block brings the table into L1 at once, for the dealer.
   __device__ static void begin(const Arguments& a) {
-    if (threadIdx.x == 32) a.q.prefetch(), a.out[0].prefetch(), a.out[1].prefetch();
+    if (threadIdx.x == 32)
+      a.q.prefetch(), a.out[0].prefetch(), a.out[1].prefetch(), a.entry_pages.prefetch();
     if (threadIdx.x == 64 && blockIdx.x * a.step.token_tiles.value < a.step.tiles) {
       const int token_size =
           a.problem.geometry.heads.value * kChannels;  // whichever block takes it
@@ -55,10 +57,19 @@ struct Decode
       const int row = row_of(piece, block, reader.key());
       if (i > 1 || tile_step > 0) pool.prefetch(row);  // as the slot is still in use
       shared.slot_ring.wait_empty(slot);
-      with_width(block, [&]<int kWidth>() { reader.read<kWidth>(pool, row, destination()); });
+      if (PageMap::kServes && is_page(piece, block)) {
+        reader.read_page(pool, a.entry_pages, row, destination());
+      } else {
+        with_width(block, [&]<int kWidth>() { reader.read<kWidth>(pool, row, destination()); });
+      }
       if (loader == 0 && i == max(0, blocks - 2))
         prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
     }
+  }
+
+  __device__ bool is_page(const Piece& piece, const KeyBlock& block) const {
+    return block.of_entries && block.count == kPageRows && !p.geometry.lists &&
+           piece.first_entry_row % kPageRows == 0;
   }
 
   // A key's row in its pool, or -1.

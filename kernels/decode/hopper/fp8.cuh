@@ -1,8 +1,7 @@
 // Widens FP8 keys where they lie in a slot.
 //
-// A key's line in each even chunk arrives with the bytes of that chunk and of the next. The last of
-// those lines has the scales in place of a next chunk, as the rotary chunk arrives where it
-// belongs.
+// A key's line in each even chunk arrives with the bytes of that chunk and of the next. The rotary
+// chunk arrives where it belongs, and the scales in a piece that is still free.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -12,7 +11,7 @@
 namespace c128::attention::decode {
 
 constexpr int kScaled = kChunks - 1;  // chunks
-constexpr int kScalePiece = 4;
+constexpr int kScaleChunk = kScaled > 1, kScalePiece = 4;
 
 // Four e4m3 numbers times 2^(exponent − 127), as two pairs.
 struct Widen {
@@ -58,7 +57,7 @@ class Quarter {
 
   // By a whole warp, which must hold all four quarters of its keys.
   __device__ void widen() const {
-    const uint4 scales = load_shared(piece(kScaled - 1, kScalePiece));
+    const uint4 scales = load_shared(piece(kScaleChunk, kScalePiece));
     const uint2 exponents{scales.x, kChunks > 4 ? scales.y : 0};
     constexpr uint32_t kLimits = WidenByShifts::kLargestExponent * 0x01010101;
     const bool is_small = !(__vcmpgtu4(exponents.x, kLimits) | __vcmpgtu4(exponents.y, kLimits));

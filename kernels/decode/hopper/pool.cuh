@@ -38,6 +38,37 @@ struct Pool {
   const uint8_t* bytes;
 };
 
+// Whole pages, for the TMA. To it an FP8 pool is a matrix in which a page's scales are one more
+// row.
+class PageMap {
+ public:
+  static constexpr bool kServes =
+      !kFp8 || kScaleChunk % 2 == 1;  // or it would overwrite the scales
+
+  PageMap(const Pool& pool, int64_t pages)
+      : rows_(pool.bytes, pages * kRows, kFp8 ? kChannels / 2 : kChannels, Pool::kRowBytes / 2),
+        rotary_(pool.bytes + kScaled * kChunk, pages * kRows, kChunk, Pool::kRowBytes / 2) {}
+
+  __device__ void prefetch() const { rows_.prefetch(), rotary_.prefetch(); }
+
+  __device__ void load(int page, const Destination& to) const {
+    to.done.expect((kChunks / kStep + kFp8) * Map::kBytes);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += kStep) {
+      rows_.load(to.lines + chunk * Map::kBytes, to.done, page * kRows, 0, kPageRows,
+                 chunk / kStep);
+    }
+    if (kFp8) rotary_.load(to.lines + kScaled * Map::kBytes, to.done, page * kRows, 0, kPageRows);
+  }
+
+ private:
+  using Map = RowMap<kPageRows, 1>;
+  static constexpr int kRows = Pool::kPageBytes / Pool::kRowBytes;
+  static constexpr int kStep = kFp8 ? 2 : 1;  // the chunks that a line's bytes fill
+
+  Map rows_, rotary_;
+};
+
 class PoolReader : public Gather<kTileRows, kLoaders> {
  public:
   using Gather::Gather;
@@ -53,22 +84,31 @@ class PoolReader : public Gather<kTileRows, kLoaders> {
         const uint8_t* source = pool.data(own) + 16 * piece;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += 2) {
-          if (chunk + 1 < kScaled || piece < kScalePiece) {
+          if (chunk + 1 < kScaled || piece < 4) {
             copy_piece(target + chunk * kChunkBytes, source + chunk * kChunk, exists);
           }
         }
         copy_piece(target + kScaled * kChunkBytes, source + kScaled * kChunk, exists);
       });
-      if (key() < kWidth) {
-        copy_scales(to.lines + (kScaled - 1) * kChunkBytes + swizzled(key(), kScalePiece), pool,
-                    row);
-      }
+      copy_scales<kWidth>(pool, row, to.lines);
       finish(row, to);
     }
   }
 
+  // The same for a block that is a whole page.
+  __device__ void read_page(const Pool& pool, const PageMap& map, int row,
+                            const Destination& to) const {
+    if (is_first()) map.load(__shfl_sync(kWholeWarp, row, 0) / kPageRows, to);
+    if constexpr (kFp8) copy_scales<kPageRows>(pool, row, to.lines);
+    finish(row, to);
+  }
+
  private:
-  __device__ static void copy_scales(uint32_t target, const Pool& pool, int row) {
+  template <int kWidth>
+  __device__ void copy_scales(const Pool& pool, int row, uint32_t lines) const {
+    if (key() >= kWidth) return;
+    const uint32_t target =
+        lines + kScaleChunk * kWidth * kLineBytes + swizzled(key(), kScalePiece);
     const uint8_t* scales = pool.scales(max(row, 0));
     if constexpr (kChunks >= 4) {
       copy_piece<kChunks>(target, scales, row >= 0);
