@@ -9,6 +9,7 @@ from harness import (
     LargestTensor,
     assert_matches,
     assert_same_bits,
+    deterministic,
     offsets_of,
     random_indices,
     random_inputs,
@@ -19,12 +20,15 @@ from hypothesis import strategies as st
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
+from c128_inductor.kernels.pages import PAGE_ROWS
+from c128_inductor.kernels.topk import cuda as hopper
 from c128_inductor.kernels.topk import torch as torch_backend
 
 RATIO = 4
+HOPPER_SIZES = [(torch.bfloat16, 64, 128), (torch.float16, 64, 64), (torch.bfloat16, 19, 128)]
 
 
-def indexer_inputs(rows, device, dtype, heads=8, channels=32, draw=torch.randn):
+def indexer_inputs(rows, device, dtype, heads=8, channels=64, draw=torch.randn):
     shapes = {
         "index_q": (rows, heads, channels),
         "index_keys": (rows // RATIO + 2, channels),
@@ -170,6 +174,57 @@ def test_opcheck_passes(target, name):
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
+def assert_selects_as_defined(q, keys, weights, table, pages, k):
+    select = partial(torch.ops.c128.topk, q, keys, weights, table, pages, RATIO, k)
+    assert_same_bits(select("cuda"), select("torch"))
+
+
+@pytest.mark.parametrize(("dtype", "heads", "channels"), HOPPER_SIZES)
+@pytest.mark.parametrize("scratch", [hopper.SCRATCH_RANKS, 1 << 18])
+def test_hopper_selects_in_any_number_of_passes(
+    fast_gpu, monkeypatch, dtype, heads, channels, scratch
+):
+    monkeypatch.setattr(hopper, "SCRATCH_RANKS", scratch)
+    q, keys, weights = indexer_inputs(
+        5600, fast_gpu, dtype, heads, channels, small_integers
+    ).values()
+    keys[3], keys[70, 0], q[4000] = torch.nan, torch.inf, 0
+    table = torch.ops.c128.plan(offsets_of([1301, 0, 2, 4290], fast_gpu), None, len(q), RATIO)
+    for k in 1, 100, 512:
+        assert_selects_as_defined(q, keys, weights, table, None, k)
+
+
+@pytest.mark.parametrize("first_entry", [0, 37])
+def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
+    q, _, weights = indexer_inputs(5, fast_gpu, torch.bfloat16, 64, 128, small_integers).values()
+    pool = small_integers((400, PAGE_ROWS, 128)).to(q)
+    pages = torch.randperm(400, device=fast_gpu, dtype=torch.int32)
+    rows = [[0, 1, 80_000, 0, first_entry], [1, 3, 9_000, 0, 320 * PAGE_ROWS + first_entry]]
+    table = torch.tensor(rows, device=fast_gpu, dtype=torch.int32)
+    assert_selects_as_defined(q, pool, weights, table, pages, 512)
+
+
+@pytest.mark.parametrize(("dtype", "heads", "channels"), HOPPER_SIZES)
+def test_hopper_gives_the_loss_of_long_lists_and_repeats_its_bits(fast_gpu, dtype, heads, channels):
+    lengths, rows = [900, 0, 3, 300], 1210
+    indices = random_indices(rows, 200, fast_gpu, most=230)
+    sizes = {"heads": heads + 8, "channels": 4 * channels}
+    constants = attention_results(lengths, rows, indices, dtype, **sizes)
+    inputs = indexer_inputs(rows, fast_gpu, dtype, heads, channels)
+    inputs["weights"] /= (heads * channels) ** 0.5
+    ours = partial(loss, offsets_of(lengths, fast_gpu), **constants)
+    assert_matches(ours, partial(plain_loss, lengths, constants), inputs)
+    with deterministic():
+        assert_matches(ours, partial(plain_loss, lengths, constants), inputs)
+        assert_same_bits(run(ours, inputs), run(ours, inputs))
+
+
+@pytest.mark.parametrize(("heads", "channels"), [(65, 64), (8, 32)])
+def test_hopper_declines_other_sizes_with_a_reason(heads, channels):
+    q, keys, _ = indexer_inputs(4, "cpu", torch.bfloat16, heads, channels).values()
+    assert hopper.declines(q, keys).endswith(f"not {heads} of {channels}")
+
+
 def test_bad_arguments_are_named():
     inputs = indexer_inputs(20, "cpu", torch.float32)
     select = partial(c128.index_topk, **inputs, k=2, ratio=RATIO, offsets=offsets_of([20], "cpu"))
@@ -177,7 +232,7 @@ def test_bad_arguments_are_named():
         select(k=0)
     with pytest.raises(ValueError, match=r"weights must have shape \[20, 8\].*got \[20, 7\]"):
         select(weights=inputs["weights"][:, :7])
-    with pytest.raises(ValueError, match=r"index_keys must have shape \[E, 32\]"):
+    with pytest.raises(ValueError, match=r"index_keys must have shape \[E, 64\]"):
         select(index_keys=inputs["index_keys"][:, :8])
     with pytest.raises(ValueError, match="index_keys has 4 rows, too few for this batch"):
         select(index_keys=inputs["index_keys"][:4])

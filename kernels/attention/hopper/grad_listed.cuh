@@ -11,9 +11,10 @@
 namespace c128::attention::grad_listed {
 
 constexpr int kKeys = 64;
-constexpr int kWidth = 2 * kChunk;  // a block's channels
+constexpr int kWidth = std::min(kChannels, 2 * kChunk);  // a block's channels
 
 using Map = RowMap<64, 1>;
+using Rows = float[kKeys][kWidth + 8];  // the padding spreads a warp's stores over the banks
 
 struct Sums {
   float* total;   // [E, D]
@@ -33,7 +34,7 @@ struct Arguments {
 struct Shared {
   Stages<1, kTerms * 2 * Map::kBytes> right;
   Stages<2, kTerms * Map::kBytes> factors;
-  alignas(16) float rows[kKeys][kWidth + 8];  // the padding spreads a warp's stores over the banks
+  alignas(16) Rows rows;
   decltype(right)::Ring right_ring;
   decltype(factors)::Ring factor_ring;
 };
@@ -62,23 +63,23 @@ struct Part {
 };
 
 struct Add {
-  __device__ static void apply(const Sums& sums, Shared& shared, const Part& part) {
+  __device__ static void apply(const Sums& sums, Rows& rows, const Part& part) {
     wait_for_stores();
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 2) {
-      float* pair = &shared.rows[tile_row(row_half(i))][first_column() + column(i)];
+      float* pair = &rows[tile_row(row_half(i))][first_column() + column(i)];
       *reinterpret_cast<float2*>(pair) = {part.values[i], part.values[i + 1]};
     }
     fence_async();
     if (part.row >= 0) {
       add_floats(sums.total + part.start_of(part.row),
-                 shared_address(shared.rows[16 * warp_in_group() + lane()]), kWidth);
+                 shared_address(rows[16 * warp_in_group() + lane()]), kWidth);
     }
   }
 };
 
 struct FindPeaks {
-  __device__ static void apply(const Sums& sums, Shared&, const Part& part) {
+  __device__ static void apply(const Sums& sums, Rows&, const Part& part) {
     float peaks[2] = {};
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
@@ -95,7 +96,7 @@ struct FindPeaks {
 };
 
 struct AddExactly {
-  __device__ static void apply(const Sums& sums, Shared&, const Part& part) {
+  __device__ static void apply(const Sums& sums, Rows&, const Part& part) {
     part.for_each([&](int row, int channel, float value) {
       const float power = __int_as_float(__float_as_int(__ldg(sums.peaks + row)) & 0x7f800000);
       const double coarse = power * (1.5 * (1 << 22));  // whose last bit is the step
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(kWarpgroup) kernel(const __grid_constant__ Arg
     wgmma_wait(part.values);
     shared.factor_ring.empty(step).arrive();
     part.row = tile.listed_row(place, entry, a.geometry);
-    Action::apply(a.sums, shared, part);
+    Action::apply(a.sums, shared.rows, part);
   }
   wait_for_stores();
 }
