@@ -18,6 +18,7 @@ from benchmarks.workloads import ON_GPU, random
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-5}
 
 _REPEATS = 9
+_BUDGET_US = 1e6  # of the repeats, since the worst tiles of `flex_attention` take seconds
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ def median_us(run: Callable[[], object]) -> float:
         run()
         return (time.perf_counter() - start) * 1e6
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    events[0].record()
+    run()
+    events[1].record()
+    events[1].synchronize()
+    first_us = events[0].elapsed_time(events[1]) * 1e3
+    repeats = min(_REPEATS, int(_BUDGET_US / first_us))
+    if not repeats:
+        return first_us
+    del events[repeats + 1 :]
     for event in events:
         run()
         event.record()
