@@ -33,6 +33,14 @@ def _raise_through_dynamo(kind: type[Exception], message: str) -> None:
 _raise_through_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def skip_when_outermost(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo starts no graph at `function`. Unlike `disable`, a graph under way still traces it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
 def spell(*numbers: Any) -> str:
     """For a message: numbers that may be symbolic, by their present values, and names."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar

@@ -65,6 +65,23 @@ def test_a_compiled_forward_generates_with_no_graph_break():
     assert counter.frame_count <= 3
 
 
+@pytest.mark.parametrize("what", ["model", "forward", "body"])
+@torch.no_grad()
+def test_a_compiled_model_takes_a_cache_with_no_graph_break(what):
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([40])[0][None]
+    model = model.model if what == "body" else model
+    ours, cache = patched(model), transformers.DynamicCache()
+    expected = model(ids, use_cache=False)[0]
+    if what == "forward":
+        ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=True)
+    else:
+        ours = torch.compile(ours, backend="eager", fullgraph=True)
+    for start, stop in (0, 38), (38, 39), (39, 40):
+        with pytest.raises(ValueError, match="no output_attentions"):
+            ours(ids[:, start:stop], past_key_values=cache, output_attentions=True)
+        assert_close(ours(ids[:, start:stop], past_key_values=cache)[0], expected[:, start:stop])
+
+
 @torch.no_grad()
 def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     model, ids = tiny_model(layer_types=[HEAVY]), torch.stack(documents([4200, 4200]))

@@ -12,7 +12,7 @@ from transformers import DeepseekV4Model, DynamicCache
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
 from c128_inductor._batch import DEFAULT_RATIO
-from c128_inductor._compat import fail
+from c128_inductor._compat import fail, skip_when_outermost
 from c128_inductor.hf._attention import PatchedAttention, Plan
 from c128_inductor.hf._generation import skipped, stored_in
 from c128_inductor.hf._sequences import Tokens
@@ -48,6 +48,9 @@ def patch(model: Model) -> Model:
         _wrap(body, _forward_name(body), _forward, body)
         for owner in _generators(model, body):
             _wrap(owner, "prepare_inputs_for_generation", _prepare_inputs, body)
+        for module in body, *_generators(model, body):
+            hook = functools.partial(_plan_ahead, body)
+            module.c128_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
     return model
 
 
@@ -61,6 +64,9 @@ def unpatch(model: Model) -> Model:
         _unwrap(body, _forward_name(body), _forward)
         for owner in _generators(model, body):
             _unwrap(owner, "prepare_inputs_for_generation", _prepare_inputs)
+        for module in body, *_generators(model, body):
+            if hook := vars(module).pop("c128_hook", None):
+                hook.remove()
     return model
 
 
@@ -69,11 +75,7 @@ def _forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) ->
     if not _is_patched(body):  # another library's wrapper has kept this one
         return inner(*args, **kwargs)
     arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    if arguments.get("output_attentions", body.config.output_attentions):
-        fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
-    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
-        fail(ValueError, "a patched model is causal, got is_causal=False")
-
+    _check_options(body, arguments)
     given = [arguments.pop(name) for name in _CACHE_NAMES if name in arguments]
     cache = next((cache for cache in given if cache is not None), None)
     plan = arguments.get("c128_plan")
@@ -83,6 +85,13 @@ def _forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) ->
         plan = _cached_plan(body, cache, arguments)
     ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, _CACHE: cache}
     return inner(**arguments | ours | {"c128_plan": plan})
+
+
+def _check_options(body: Any, arguments: dict[str, Any]) -> None:
+    if arguments.get("output_attentions", body.config.output_attentions):
+        fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
+    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
+        fail(ValueError, "a patched model is causal, got is_causal=False")
 
 
 def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[Plan, Any]:
@@ -98,6 +107,7 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[Plan, Any]:
 
 @torch.compiler.disable  # pages are handed out on the host
 def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> Plan:
+    _check_options(body, arguments)  # before the cache counts the tokens
     stored = stored_in(cache, body, Tokens.given(arguments).device)
     return stored.plan(Tokens(arguments, stored.columns))
 
@@ -108,6 +118,16 @@ def _prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: 
     if _is_patched(body) and inputs.get(_CACHE) is not None:
         inputs["c128_plan"] = _cached_plan(body, inputs[_CACHE], inputs)
     return inputs
+
+
+@skip_when_outermost
+def _plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A hook, which runs before the graph of a compiled model or `forward` begins."""
+    arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+    cache = arguments.get(_CACHE, arguments.get("past_key_values"))
+    if cache is None or "c128_plan" in kwargs or not hasattr(body, "c128_hook"):
+        return None
+    return args, kwargs | {"c128_plan": _cached_plan(body, cache, arguments)}
 
 
 def _bodies(model: nn.Module) -> list[Any]:
