@@ -74,6 +74,7 @@ def test_the_compressor_builds_with_overlap(arch, ratio, channels, dtype):
         (nvcc.HOPPER, 128, False, BF16, BF16, BF16),
         (nvcc.HOPPER, 128, False, FP32, FP32, FP32),
         (nvcc.HOPPER, 4, True, FP32, BF16, FP16),
+        (nvcc.HOPPER, 4, False, BF16, BF16, BF16),
         (nvcc.HOPPER, 37, False, FP16, FP32, BF16),
         (AMPERE, 128, True, FP16, FP16, FP32),
     ),

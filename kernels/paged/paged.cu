@@ -10,7 +10,8 @@ namespace c128 {
 namespace {
 
 constexpr int kBlocksPerSm = Tile::kThreadsPerSm / Tile::kThreads;
-constexpr bool kFetchesAhead = Tile::kFetchesAhead;
+// nvcc 13.0 never finishes compiling a staged strip of one row.
+constexpr bool kFetchesAhead = Tile::kFetchesAhead && Tile::kStripRows > 1;
 
 using Stage = StagedStrip<Tile, Input>;
 constexpr int kStageBytes = kFetchesAhead ? 2 * Stage::kBytes : 0;
