@@ -61,9 +61,8 @@ def _(
     **_: Any,
 ) -> Tensor:
     groups = pooling.groups(table, ape.shape[0], overlap, slice(0, rows))
-    kv, score, ape = pooling.unfold(kv, score, ape, overlap)
     kv, score = (F.pad(x, (0, 0, 0, 1)) for x in (kv, score))  # a spare entry reads row 0
-    return pooling.formula(kv, score, ape, *groups).to(getattr(torch, out_dtype))
+    return pooling.formula(*pooling.spans(kv, score, ape, *groups)).to(getattr(torch, out_dtype))
 
 
 @kernel_op(

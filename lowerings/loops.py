@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from c128_inductor._kernel_op import KernelOp
 from c128_inductor._ops import compress_backward, compress_forward
-from c128_inductor.kernels.compress.torch import fold, formula, gradient_formula, groups, unfold
+from c128_inductor.kernels.compress import torch as pooling
 
 _FP32 = torch.float32
 
@@ -29,6 +29,7 @@ _ROWS_AT_ONCE = 4
 _DEGREE, _DOUBLINGS = 6, 6
 
 Index = list[Any]  # of sympy expressions
+Rows = list[tuple[int, Any]]  # each a half of the span, and a row in that
 Value = Any  # of Inductor's `ops`
 
 
@@ -58,48 +59,51 @@ def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
 def _forward(
     kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, overlap: bool
 ) -> Tensor:
-    members, exists = groups(table, ape.shape[0], overlap, slice(0, rows))
-    kv, score, ape = unfold(kv, score, ape, overlap)
-    pool = formula if kv.dtype == torch.float64 else _pool
-    entries = pool(_indexable(kv), _indexable(score), ape, members, exists)
-    return entries.to(getattr(torch, out_dtype))
+    groups = pooling.groups(table, ape.shape[0], overlap, slice(0, rows))
+    pool = _formula if kv.dtype == torch.float64 else _pool
+    return pool(_indexable(kv), _indexable(score), ape, *groups).to(getattr(torch, out_dtype))
 
 
 def _backward(
     grad_entries: Tensor, kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    members, exists = groups(table, ape.shape[0], overlap, slice(0, grad_entries.shape[0]))
-    kv, score, ape = unfold(kv, score, ape, overlap)
-    inputs = _indexable(kv), _indexable(score), ape
-    of_kv, of_score = gradient_formula(grad_entries, *inputs, members, exists)
+    ratio, entries = ape.shape[0], grad_entries.shape[0]
+    members, present = pooling.groups(table, ratio, overlap, slice(0, entries))
+    spans = pooling.spans(_indexable(kv), _indexable(score), ape, members, present)
+    of_kv, of_score = pooling.gradient_formula(grad_entries, *spans)
 
-    # Each row finds its place among the members, since scattering gradients would not fuse.
-    rows = kv.shape[0]
-    targets = members.where(exists[..., None], rows).flatten()
-    numbers = torch.arange(targets.shape[0], device=kv.device)
-    places = targets.new_full([rows + 1], -1).scatter(0, targets, numbers)[:rows]
+    # Each row, or each half of one, finds its place among the members, since scattering gradients
+    # would not fuse.
+    rows, span = kv.shape[0], members.shape[1]
+    entry, member = (torch.arange(size, device=kv.device) for size in (entries, span))
+    targets = members.where(present, rows), pooling.halves_of(members, ratio)
+    places = members.new_full([rows + 1, 1 + overlap], -1)
+    places = places.index_put(targets, entry[..., None] * span + member)[:rows]
     grad_kv, grad_score = (
-        _indexable(x.flatten(0, 1))[places].where(places[..., None] >= 0, 0)
+        _indexable(x)[places // span, places % span].where(places[..., None] >= 0, 0).flatten(1)
         for x in (of_kv, of_score)
     )
-    grad_ape = of_score.sum(0).to(ape.dtype)
-    return fold(grad_kv.to(kv.dtype), grad_score.to(score.dtype), grad_ape, overlap)
+    grad_ape = pooling.fold(of_score.sum(0), overlap)
+    return grad_kv.to(kv.dtype), grad_score.to(score.dtype), grad_ape.to(ape.dtype)
 
 
 def _indexable(x: Tensor) -> Tensor:
     """With a row for unused indices to point at, even in an empty batch."""
-    return x if statically_known_true(x.shape[0] > 0) else F.pad(x, (0, 0, 0, 1))
+    one_more_row = (0, 0) * (x.dim() - 1) + (0, 1)
+    return x if statically_known_true(x.shape[0] > 0) else F.pad(x, one_more_row)
 
 
-@torch.library.custom_op("c128_loops::pool", mutates_args=())
-def _pool(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
-    """`formula` in fp32, as one node. Traced, a formula as long as `_exp` would be stored."""
-    return formula(kv, score, ape, members, exists)
+def _formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, present: Tensor) -> Tensor:
+    return pooling.formula(*pooling.spans(kv, score, ape, members, present))
+
+
+# The formula in fp32, as one node. Traced, a formula as long as `_exp` would be stored.
+_pool = torch.library.custom_op("c128_loops::pool", _formula, mutates_args=())
 
 
 @_pool.register_fake
-def _(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
-    return kv.new_empty(members.shape[0], kv.shape[1], dtype=_FP32)
+def _(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, present: Tensor) -> Tensor:
+    return kv.new_empty(members.shape[0], ape.numel() // members.shape[1], dtype=_FP32)
 
 
 def _lower_pool(
@@ -107,43 +111,52 @@ def _lower_pool(
     score: ir.TensorBox,
     ape: ir.TensorBox,
     members: ir.TensorBox,
-    exists: ir.TensorBox,
+    present: ir.TensorBox,
 ) -> ir.TensorBox:
     """Two loops over each span's rows: for the largest logit, and for the softmax's two sums."""
     kv, score, ape = (lowering.to_dtype(x, _FP32) for x in (kv, score, ape))
-    ape.realize()  # these two are read again and again, and are small
-    members.realize()
+    for x in ape, members, present:  # these are read again and again, and are small
+        x.realize()
     entries, span = members.get_size()
-    span = V.graph.sizevars.guard_int(span)
-    step = math.gcd(span, _ROWS_AT_ONCE)
-    device, size = kv.get_device_or_error(), [entries, kv.get_size()[1]]
+    span, ratio = map(V.graph.sizevars.guard_int, (span, ape.get_size()[0]))
+    halves, step = span // ratio, math.gcd(ratio, _ROWS_AT_ONCE)
+    device, size = kv.get_device_or_error(), [entries, kv.get_size()[1] // halves]
 
-    def reduce(kind: Any, combine: Any, of_rows: Callable[[Index, Index], list[Value]]) -> Any:
+    def reduce(kind: Any, combine: Any, of_rows: Callable[[Index, Rows], list[Value]]) -> Any:
         def turn(index: Index, turns: Index) -> Value:
-            rows = [turns[0] * step + i for i in range(step)]
+            rows = [(half, turns[0] * step + i) for half in range(halves) for i in range(step)]
             return functools.reduce(combine, of_rows(index, rows))
 
         with config.patch(unroll_reductions_threshold=1):  # more copies are slow to compile
-            result = ir.Reduction.create(device, _FP32, _FP32, turn, size, [span // step], kind)
+            result = ir.Reduction.create(device, _FP32, _FP32, turn, size, [ratio // step], kind)
         result.realize()
         return result.make_loader()
 
-    def read(x: ir.TensorBox, index: Index, row: Any) -> Value:
+    def read(x: ir.TensorBox, index: Index, half: int, row: Any, absent: float) -> Value:
         entry, channel = index
-        member = members.make_loader()([entry, row])
-        place = ops.indirect_indexing(member, x.get_size()[0], wrap_neg=False)
-        return x.make_loader()([place, channel])
+        member = [entry, half * ratio + row]
+        place = ops.indirect_indexing(
+            members.make_loader()(member), x.get_size()[0], wrap_neg=False
+        )
+        value = x.make_loader()([place, half * size[1] + channel])
+        if half == halves - 1:  # an entry's own group, which is present if the entry is
+            return value
+        return ops.where(present.make_loader()(member), value, _constant(absent))
 
-    def logits(index: Index, rows: Index) -> list[Value]:
-        return [read(score, index, row) + ape.make_loader()([row, index[1]]) for row in rows]
+    def logits(index: Index, rows: Rows) -> list[Value]:
+        return [
+            read(score, index, half, row, -math.inf)
+            + ape.make_loader()([row, half * size[1] + index[1]])
+            for half, row in rows
+        ]
 
-    def terms(index: Index, rows: Index) -> list[Value]:
+    def terms(index: Index, rows: Rows) -> list[Value]:
         finite_peak = ops.maximum(peak(index), _constant(torch.finfo(_FP32).min))
         return _exp([logit - finite_peak for logit in logits(index, rows)])
 
-    def products(index: Index, rows: Index) -> list[Value]:
+    def products(index: Index, rows: Rows) -> list[Value]:
         pairs = zip(terms(index, rows), rows, strict=True)
-        return [term * read(kv, index, row) for term, row in pairs]
+        return [term * read(kv, index, *row, 0) for term, row in pairs]
 
     peak = reduce("max", ops.maximum, logits)
     total, weighted = (reduce("sum", ops.add, of_rows) for of_rows in (terms, products))
@@ -151,7 +164,7 @@ def _lower_pool(
     def entry(index: Index) -> Value:
         # The peak's own term is 1, so the total is less only where all logits are -inf.
         pooled = weighted(index) / ops.maximum(total(index), _constant(1))
-        return ops.where(exists.make_loader()(index[:1]), pooled, _constant(0))
+        return ops.where(present.make_loader()([index[0], span - 1]), pooled, _constant(0))
 
     return ir.Pointwise.create(device=device, dtype=_FP32, inner_fn=entry, ranges=size)
 

@@ -67,20 +67,22 @@ def test_the_loops_serve_a_dense_batch_with_few_entries_or_none(length):
     assert_matches(torch.compile(c128.compress, fullgraph=True), c128.compress, inputs)
 
 
-def test_the_loops_serve_a_row_count_that_is_unknown_and_may_be_zero():
-    compiled = torch.compile(c128.compress, fullgraph=True)
-    for lengths in [9, 5], [1, 0], [0, 0]:
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_loops_serve_a_row_count_that_is_unknown_and_may_be_zero(overlap):
+    def compress(kv, ape, offsets):
+        return c128.compress(kv, kv, ape, offsets=offsets, overlap=overlap)
+
+    compiled = torch.compile(compress, fullgraph=True)
+
+    def unbacked(kv, ape, offsets):
+        c128.mark_ragged(kv, offsets)
+        return compiled(kv, ape, offsets)
+
+    for turn, lengths in enumerate([[1], [9, 50], [0, 0]]):
         inputs, offsets = inputs_of(sum(lengths), torch.float32), offsets_of(lengths, "cpu")
-
-        def unbacked(kv, ape, offsets=offsets):
-            torch._dynamo.decorators.mark_unbacked(kv, 0)
-            return compiled(kv, kv, ape, offsets=offsets)
-
-        def eager(kv, ape, offsets=offsets):
-            return c128.compress(kv, kv, ape, offsets=offsets)
-
         del inputs["score"]
-        assert_matches(unbacked, eager, inputs)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_matches(*(partial(f, offsets=offsets) for f in (unbacked, compress)), inputs)
 
 
 def test_a_weight_is_as_exact_as_its_logit_however_small_it_is():

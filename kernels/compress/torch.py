@@ -11,14 +11,14 @@ With `overlap` the inputs are 2D wide. Entry `i` pools the first D channels of g
 there is one, and the last D of group `i`.
 
 The formulas are traced into Inductor's graphs, so they avoid `[:, None]`: torch 2.11 cannot lower
-that slice of an unbacked size.
+that slice of an unbacked size. Nor do they merge such a size with another, since Inductor then
+guards on it, and can generate wrong code.
 """
 
 import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels.formulas import add_rows, blocks, widen
@@ -31,55 +31,61 @@ def declines(kv: Tensor, *inputs: object) -> str | None:
     return None
 
 
-def unfold(kv: Tensor, score: Tensor, ape: Tensor, overlap: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Make overlap a plain pooling of 2R rows. Each half of a row becomes a row of its own, after
-    one that has no weight."""
-    if not overlap:
-        return kv, score, ape
-    kv, score = (
-        F.pad(x.unflatten(1, (2, -1)).flatten(0, 1), (0, 0, 1, 0), value=blank)
-        for x, blank in ((kv, 0), (score, -torch.inf))
-    )
-    return kv, score, torch.cat(ape.chunk(2, dim=1))
-
-
-def fold(kv: Tensor, score: Tensor, ape: Tensor, overlap: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Undo `unfold`, for the gradients."""
-    if not overlap:
-        return kv, score, ape
-    rows = kv.shape[0] // 2
-    kv, score = (x.narrow(0, 1, 2 * rows).reshape(rows, 2 * x.shape[1]) for x in (kv, score))
-    return kv, score, torch.cat(ape.chunk(2), dim=1)
-
-
 def groups(table: Tensor, ratio: int, overlap: bool, block: slice) -> tuple[Tensor, Tensor]:
-    """For a block of n entry rows: the unfolded rows that each pools, and if it exists [n]."""
+    """For a block of n entry rows: the S input rows that each pools, and if those are present.
+
+    Both are [n, S], and an absent row is 0. An entry exists if its last row is present.
+    """
     rows = torch.arange(block.start, block.stop, device=table.device)
     sequence = owners(table, "entry_row", rows)
     start = (rows - sequence.entry_row) * ratio - sequence.position
     exists = (start > -ratio) & (start + ratio <= sequence.length)
-    members = (sequence.key_row + start)[..., None] + torch.arange(ratio, device=table.device)
-    if overlap:
-        earlier = (2 * (members - ratio) + 1).where((rows > sequence.entry_row)[..., None], 0)
-        members = torch.cat([earlier, 2 * members + 2], dim=1)
-    return members.where(exists[..., None], 0), exists
+    steps = torch.arange(-ratio * overlap, ratio, device=table.device)
+    present = exists[..., None] & ((rows > sequence.entry_row)[..., None] | (steps >= 0))
+    return ((sequence.key_row + start)[..., None] + steps).where(present, 0), present
 
 
-def formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor) -> Tensor:
-    terms, total = _softmax(score, ape, members)
-    pooled = (terms * kv[members]).sum(1) / total
-    return pooled.where(exists[..., None], 0)
+def halves_of(members: Tensor, ratio: int) -> Tensor:
+    """[S]: the D channels that each member gives are the first (0) or the second (1) of its row."""
+    return torch.arange(members.shape[1], device=members.device) // ratio
+
+
+def unfold(ape: Tensor, overlap: bool) -> Tensor:
+    """[S, D]: a row for each member."""
+    return torch.cat(ape.chunk(2, dim=1)) if overlap else ape
+
+
+def fold(grad_ape: Tensor, overlap: bool) -> Tensor:
+    return torch.cat(grad_ape.chunk(2), dim=1) if overlap else grad_ape
+
+
+def spans(
+    kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, present: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The members' values and logits [n, S, D], and `present`: what the formulas take."""
+    if members.shape[1] == ape.shape[0]:
+        return kv[members], widen(score[members]) + ape, present
+    halves = halves_of(members, ape.shape[0])
+    values, scores = (
+        x.unflatten(1, (2, -1))[members, halves].where(present[..., None], absent)
+        for x, absent in ((kv, 0), (score, -torch.inf))
+    )
+    return values, widen(scores) + unfold(ape, True), present
+
+
+def formula(values: Tensor, logits: Tensor, present: Tensor) -> Tensor:
+    terms, total = _softmax(logits)
+    return ((terms * values).sum(1) / total).where(present.select(1, -1)[..., None], 0)
 
 
 def gradient_formula(
-    grad: Tensor, kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, exists: Tensor
+    grad: Tensor, values: Tensor, logits: Tensor, present: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `kv[members]` and `score[members]`."""
-    (terms, total), values = _softmax(score, ape, members), kv[members]
+    """The gradients of the values and the logits."""
+    terms, total = _softmax(logits)
     grad_values = terms * (grad / total).unsqueeze(1)
     grad_logits = grad_values * (values - ((terms * values).sum(1) / total).unsqueeze(1))
-    exists = exists[..., None, None]
-    return grad_values.where(exists, 0), grad_logits.where(exists, 0)
+    return grad_values.where(present[..., None], 0), grad_logits.where(present[..., None], 0)
 
 
 def forward(
@@ -87,9 +93,8 @@ def forward(
 ) -> None:
     require_entry_rows(table, len(ape), len(entries))
     entries.zero_()
-    inputs = unfold(kv, score, ape, overlap)
     for block in _blocks(entries, kv, ape):
-        entries[block] = formula(*inputs, *groups(table, len(ape), overlap, block))
+        entries[block] = formula(*spans(kv, score, ape, *groups(table, len(ape), overlap, block)))
 
 
 def backward(
@@ -104,26 +109,28 @@ def backward(
     grad_score: Tensor,
     grad_ape: Tensor,
 ) -> None:
-    inputs = unfold(kv, score, ape, overlap)
-    kv_sum, score_sum, ape_sum = (x.new_zeros(x.shape) for x in (*inputs[:2], widen(inputs[2])))
+    parts, channels = 1 + overlap, grad_entries.shape[1]
+    kv_sum, score_sum = (x.new_zeros(len(x) * parts, channels) for x in (kv, score))
+    ape_sum = torch.zeros_like(widen(unfold(ape, overlap)))
     for block in _blocks(grad_entries, kv, ape):
-        members, exists = groups(table, len(ape), overlap, block)
-        of_kv, of_score = gradient_formula(grad_entries[block], *inputs, members, exists)
-        # Adding, where copying would do, lets the groups that do not exist all point at row 0.
-        add_rows(kv_sum, members, of_kv)
-        add_rows(score_sum, members, of_score)
+        members, present = groups(table, len(ape), overlap, block)
+        inputs = spans(kv, score, ape, members, present)
+        of_kv, of_score = gradient_formula(grad_entries[block], *inputs)
+        # Adding, where copying would do, lets the absent members all point at row 0.
+        places = members * parts + halves_of(members, len(ape))
+        add_rows(kv_sum, places, of_kv)
+        add_rows(score_sum, places, of_score)
         ape_sum += of_score.sum(0)
-    totals = fold(kv_sum, score_sum, ape_sum, overlap)
-    for grad, total in zip((grad_kv, grad_score, grad_ape), totals, strict=True):
-        grad.copy_(total)
+    grad_kv.copy_(kv_sum.view(kv.shape))
+    grad_score.copy_(score_sum.view(kv.shape))
+    grad_ape.copy_(fold(ape_sum, overlap))
 
 
-def _softmax(score: Tensor, ape: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-    """Numerators [n, R, D] and denominators [n, D]. Where all logits are -inf they are 0 and 1.
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Numerators [n, S, D] and denominators [n, D]. Where all logits are -inf they are 0 and 1.
 
     Inductor would store the result of `exp` or `softmax` for a second use, but repeats `exp2`.
     """
-    logits = widen(score[members]) + ape
     peak = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
     terms = ((logits - peak) * _LOG2_E).exp2()
     total = terms.sum(1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from c128_inductor._compat import is_traced
 from c128_inductor.kernels.compress.torch import formula
-from c128_inductor.kernels.formulas import blocks
+from c128_inductor.kernels.formulas import blocks, widen
 from c128_inductor.kernels.paged import records
 from c128_inductor.kernels.paged.records import Groups, Writes
 from c128_inductor.kernels.table import require
@@ -108,11 +108,10 @@ def _entries(
         buffer, new = (x.unflatten(-1, (2, halves, -1)) for x in (kv_buffer, kv_input))
         old = buffer.select(2, part)[page * in_buffer, place, half].to(kv_input.dtype)
         new = new.select(1, part)[row * in_input, half].where(in_input.unsqueeze(2), absent)
-        return old.where(in_buffer.unsqueeze(2), new).flatten(0, 1)
+        return old.where(in_buffer.unsqueeze(2), new)
 
-    members = torch.arange(page.numel(), device=ape.device).view(page.shape)
-    bias = ape.unflatten(1, (halves, -1))[place, half]
-    return formula(gather(0, 0), gather(1, -torch.inf), bias, members, groups.exists)
+    logits = widen(gather(1, -torch.inf)) + ape.unflatten(1, (halves, -1))[place, half]
+    return formula(gather(0, 0), logits, in_buffer | in_input)
 
 
 def _pool(
