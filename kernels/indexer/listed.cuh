@@ -77,23 +77,11 @@ class ListedKeys {
   __device__ void multiply(float (&dots)[kDots], const Heads& heads, int block) {
 #pragma unroll
     for (int i = 0; i <= kAhead; ++i) entries_[i] = entries_[i + 1];
-#ifndef LATE
-    entries_[kAhead + 1] = read(block + kAhead + 1);
-#endif
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const int step = block * kSlices + slice;
-#ifdef LATE
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-#else
-      copy(step + kStages - 1, entries_[(slice + kStages - 1) / kSlices]);
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-#endif
-#ifdef NO_FENCE
-      __syncwarp();
-#else
       fence_async();
-#endif
       const AlongSum keys(room_[step], kTileChunkBytes);
       const AlongSum query(heads.chunk(slice * kSliceChunks), kTileChunkBytes);
       wgmma_begin(dots);
@@ -102,10 +90,8 @@ class ListedKeys {
         wgmma<Element, kHeads>(dots, keys, query, k, slice + k > 0);
       }
       wgmma_commit();
-#ifdef LATE
       if (slice == 0) entries_[kAhead + 1] = read(block + kAhead + 1);
       copy(step + kStages - 1, entries_[(slice + kStages - 1) / kSlices]);
-#endif
       wgmma_wait(dots);
     }
   }

@@ -2,14 +2,10 @@
 #include "attention/hopper/grad_listed.cuh"
 #include "indexer/listed.cuh"
 
-#ifndef STAGES
-#define STAGES 2
-#endif
-
 namespace c128::indexer {
 namespace {
 
-using Keys = ListedKeys<STAGES>;  // more stages would leave room for fewer blocks
+using Keys = ListedKeys<2>;  // more stages would leave room for fewer blocks
 
 struct Inputs {
   ChunkMap q;
@@ -70,8 +66,8 @@ struct Gradients {
 struct Shared {
   Heads heads;
   Keys::Room keys;
-  uint8_t by_grad[kTileChunkBytes],
-      by_weight[kTileChunkBytes];  // [key][head], 0 where relu is flat
+  // Both are [key][head], and 0 where relu is flat.
+  uint8_t by_grad[kTileChunkBytes], by_weight[kTileChunkBytes];
   grad_listed::Rows rows;
   float of_weights[kWarpgroup / 32][kHeads];
   Barrier loaded;

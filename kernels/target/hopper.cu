@@ -3,15 +3,10 @@
 
 #include "indexer/listed.cuh"
 
-#ifndef STAGES
-#define STAGES 3
-#endif
-
 namespace c128::indexer {
 namespace {
 
-using Entries =
-    ListedKeys<STAGES>;  // all the stages that leave room for two blocks at 512 channels
+using Entries = ListedKeys<3>;  // all the stages that leave room for two blocks at 512 channels
 
 struct Arguments {
   ChunkMap q;

@@ -2,17 +2,10 @@
 #include "topk/rank.cuh"
 #include "topk/select.cuh"
 
-#ifndef SKIP
-#define SKIP 0
-#endif
-#ifndef WAVES
-#define WAVES 8
-#endif
-
 namespace c128::indexer {
 namespace {
 
-constexpr int kBlocksPerSm = WAVES;  // at least, since tiles differ in their work
+constexpr int kBlocksPerSm = 8;  // at least, since tiles differ in their work
 
 // It works in passes of as many tokens as `ranks` has rows.
 void run(Tensor q, Tensor keys, Tensor weights, Tensor table, OptionalTensor pages, int ratio,
@@ -37,7 +30,6 @@ void run(Tensor q, Tensor keys, Tensor weights, Tensor table, OptionalTensor pag
           rank::Arguments{map_of<ChunkMap>(q), map_of<ChunkMap>(keys), pass,
                           data<const float>(weights), int(q.size(1)), data<const int32_t>(pages)});
     }
-    if (SKIP) continue;
     // Small blocks spend less on their scans, but few of them would leave the card idle.
     const bool are_few = tokens <= 4 * multiprocessors;
     stream.launch(are_few ? select::kernel<1024> : select::kernel<128>,

@@ -8,10 +8,6 @@
 
 #include "indexer/heads.cuh"
 
-#ifndef GROUPS
-#define GROUPS 2
-#endif
-
 namespace c128::indexer {
 
 // The tokens that the scratch has room for.
@@ -32,8 +28,8 @@ __device__ inline uint32_t rank_of(float score) {
 
 namespace rank {
 
-constexpr int kGroups = GROUPS, kThreads = kGroups * kWarpgroup, kTokens = 2 * kGroups;
-constexpr int kStages = 3 * kGroups / 2;  // all that fit beside a second block
+constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kTokens = 2 * kGroups;
+constexpr int kStages = 3;      // all that fit beside a second block
 constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the load of the tokens
 
 struct Arguments {
@@ -80,8 +76,7 @@ __device__ inline float fold(float a, float b, int bit) {
 }
 
 // Block (tile, split) serves a share of a tile's keys. Its first warp also issues the loads.
-__global__ void __launch_bounds__(kThreads, 4 / kGroups)
-    kernel(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Arguments a) {
   const Pass& pass = a.pass;
   const Tokens tokens(pass, gridDim.x - 1 - blockIdx.x);  // the last see the most, so they go first
   if (tokens.begin >= tokens.end) return;
