@@ -44,7 +44,7 @@ def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
     A row before the first sequence gets an empty sequence.
     """
     table = F.pad(table.long(), (0, 0, 1, 0))
-    starts = table[:, Sequences._fields.index(column)].contiguous()
+    starts = table.select(1, Sequences._fields.index(column)).contiguous()
     return Sequences(*table[torch.searchsorted(starts, rows, right=True) - 1].unbind(1))
 
 
