@@ -277,7 +277,8 @@ def test_a_million_tokens_of_a_flash_layer_take_under_12_mib():
 @pytest.mark.parametrize("layer_type", [HEAVY, SPARSE, SLIDING])
 def test_a_layer_under_autocast_decodes_as_it_trains(target, layer_type):
     model = Stack([layer_type], **SMALL | REAL_RATIOS | {"index_topk": 64}).to(target.device)
-    server, results = Server(model), []
+    pages = torch.bfloat16 if target.backend == "cuda" else None  # it declines wider ones than q
+    server, results = Server(model, dtype=pages), []
     with torch.autocast(target.device, torch.bfloat16):
         for count in 125, 1, 4:
             batch = server.cache.extend([0], [count])

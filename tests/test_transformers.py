@@ -87,12 +87,15 @@ def test_from_hf_equals_transformers(target, layer_type, rope):
 def test_a_layer_built_from_a_config_loads_transformers_weights_and_equals_it(
     target, layer_type, rope
 ):
+    # In bf16 both sides select some other entries than fp64 does, and chance sets their errors.
+    top = {} if target.dtype == torch.float32 else {"index_topk": 128}
+
     def load(attention):
-        layer = small_layer(target, layer_type=layer_type, rope_parameters=ROPES[rope])
+        layer = small_layer(target, layer_type=layer_type, rope_parameters=ROPES[rope], **top)
         layer.load_state_dict(attention.state_dict())
         return layer
 
-    attention = hf_attention(hf_config(layer_type, ROPES[rope]), target.device)
+    attention = hf_attention(hf_config(layer_type, ROPES[rope], SMALL | top), target.device)
     check(attention, [260, 5], target.dtype, load)
 
 
