@@ -15,7 +15,7 @@ import c128_inductor as c128
 def sample(logits: Tensor, temperature: float) -> Tensor:
     if temperature == 0:
         return logits.argmax(1)
-    return (logits / temperature).softmax(1).multinomial(1).squeeze(1)
+    return (logits.double().log_softmax(1) / temperature).softmax(1).multinomial(1).squeeze(1)
 
 
 @torch.no_grad()
