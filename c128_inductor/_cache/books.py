@@ -99,12 +99,14 @@ class Books:
 
         Pages that no rollback can reach are never written again, so those are shared.
         """
-        self._check_slots(slots, held=replace)
+        self._check_slots(slots, held=False)
         self._check_slots(list(set(sources)))
         if len(sources) != len(slots):
             raise ValueError(
                 f"sources must have {len(slots)} items, one a slot, got {len(sources)}"
             )
+        if replace and (empty := set(slots) - self.held.keys()):
+            raise ValueError(f"slot {min(empty)} holds no sequence: fork copies to an empty slot")
         if not replace and (taken := self.held.keys() & slots):
             raise ValueError(f"slot {min(taken)} holds a sequence: free it first")
         lengths = {slot: sequence.length for slot, sequence in self.held.items()}
