@@ -32,6 +32,7 @@ def tensor_parallel(layer: _Model, mesh: DeviceMesh) -> _Model:
     """
     layers = _layers(layer, mesh)
     for each in layers:
+        _check_apart(mesh, each._context_mesh)
         _check_splits(each, mesh.size())
     for each in layers:
         each._head_mesh = mesh
@@ -46,7 +47,10 @@ def context_parallel(layer: _Model, mesh: DeviceMesh) -> _Model:
     As under data parallelism, a rank's gradients of the parameters are those of its own rows: wrap
     the model in DDP or `fully_shard` over these ranks too.
     """
-    for each in _layers(layer, mesh):
+    layers = _layers(layer, mesh)
+    for each in layers:
+        _check_apart(mesh, each._head_mesh)
+    for each in layers:
         each._context_mesh = mesh
     return layer
 
@@ -57,6 +61,16 @@ def _layers(model: nn.Module, mesh: DeviceMesh) -> list[CompressedAttention]:
     if layers := [module for module in modules if isinstance(module, CompressedAttention)]:
         return layers
     raise TypeError(f"layer must be or hold a CompressedAttention, got {type(model).__name__}")
+
+
+def _check_apart(mesh: DeviceMesh, other: DeviceMesh | None) -> None:
+    """The ranks that split the heads must hold the same rows."""
+    shared = set() if other is None else set(mesh.mesh.tolist()) & set(other.mesh.tolist())
+    if len(shared) > 1:
+        raise ValueError(
+            "the heads and the context must be split along two dimensions of a mesh, but both "
+            f"meshes hold the ranks {sorted(shared)}"
+        )
 
 
 def _check_splits(layer: CompressedAttention, ranks: int) -> None:

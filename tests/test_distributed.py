@@ -234,6 +234,8 @@ def check_cache():
     server.model, server.like = single, torch.empty(0, dtype=torch.float64)
     for counts in {0: 127, 1: 300}, {0: 1, 1: 1}, {0: 30, 1: 3}:
         server.feed(counts)
+    with torch.inference_mode():
+        server.feed({0: 1})
 
 
 def test_the_cache_works_with_split_heads(ranks):
@@ -291,12 +293,16 @@ def check_errors():
         split(Stack(num_attention_heads=6, o_groups=3), mesh)
     with pytest.raises(ValueError, match="sharded already"):
         split(split(Model(), mesh), mesh)
+    cut = c128.distributed.context_parallel
+    for first, second in (split, cut), (cut, split):
+        with pytest.raises(ValueError, match=r"both meshes hold the ranks \[0, 1"):
+            second(first(Model(), mesh), mesh)
     with pytest.raises(ValueError, match="mesh must have one dimension"):
         split(Model(), mesh_of(a=1, b=count))
     with pytest.raises(TypeError, match="must be or hold a CompressedAttention, got Linear"):
         split(torch.nn.Linear(1, 1), mesh)
     with pytest.raises(TypeError, match="under context parallelism x must be packed"):
-        c128.distributed.context_parallel(Stack(), mesh)[0](torch.randn(1, 5, 8))
+        cut(Stack(), mesh)[0](torch.randn(1, 5, 8))
     with pytest.raises(ValueError, match="offsets must end within all the rows"):
         Slice(torch.tensor([0, 5 * count + 1]), 5, mesh)
     with pytest.raises(ValueError, match="max_rows must be at least every rank's rows"):

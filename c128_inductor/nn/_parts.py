@@ -40,7 +40,7 @@ class GroupedLinear(nn.Linear):
         super().__init__(in_features, groups * rank, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        matrices = self.weight.unflatten(0, (x.shape[1], -1))
+        matrices = self.weight.reshape(x.shape[1], -1, self.in_features)
         return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1)
 
 
