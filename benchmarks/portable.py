@@ -52,8 +52,10 @@ def _forced(measure: Callable[[], Measurement]) -> Measurement:
 def _attention(side: Callable[[Tensor], Callable[..., Tensor]], trains: bool) -> Measurement:
     inputs = _PROBLEM.inputs()
     plain = partial(c128.compressed_attention, offsets=inputs["offsets"], ratio=RATIO)
-    tensors = [inputs[name] for name in ("q", "kv", "entries")]
-    return stepped(side(inputs["offsets"]), plain, tensors, trains)
+    q, kv, entries = (inputs[name] for name in ("q", "kv", "entries"))
+    if side is not _ours:  # the peer's own layout: each head's tokens together
+        q = q.detach().transpose(0, 1).contiguous().transpose(0, 1)
+    return stepped(side(inputs["offsets"]), plain, [q, kv, entries], trains)
 
 
 def _ours(offsets: Tensor) -> Callable[..., Tensor]:
@@ -71,12 +73,14 @@ def _flex(tiles: dict[str, int], offsets: Tensor) -> Callable[..., Tensor]:
 
     mask = create_block_mask(sees, None, None, tokens, tokens + tokens // RATIO, DEVICE)
 
+    options = {"block_mask": mask, "enable_gqa": True, "kernel_options": tiles}
+    flex = compiled(lambda q, keys: flex_attention(q, keys, keys, **options))
+
     def attend(q: Tensor, kv: Tensor, entries: Tensor) -> Tensor:
         keys = torch.cat([kv, entries[: tokens // RATIO]])[None, None]
-        options = {"block_mask": mask, "enable_gqa": True, "kernel_options": tiles}
-        return flex_attention(q.transpose(0, 1)[None], keys, keys, **options)[0].transpose(0, 1)
+        return flex(q.transpose(0, 1)[None], keys)[0].transpose(0, 1)
 
-    return compiled(attend)
+    return attend
 
 
 def _best_flex(trains: bool) -> Measurement:
