@@ -274,16 +274,17 @@ def test_a_million_tokens_of_a_flash_layer_take_under_12_mib():
     assert many - one < 63 * 2**20  # rings and a spare page: no slot has room for the longest
 
 
+@pytest.mark.parametrize("pages", [None, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layer_type", [HEAVY, SPARSE, SLIDING])
-def test_a_layer_under_autocast_decodes_as_it_trains(target, layer_type):
-    model = Stack([layer_type], **SMALL | REAL_RATIOS | {"index_topk": 64}).to(target.device)
-    pages = torch.bfloat16 if target.backend == "cuda" else None  # it declines wider ones than q
+def test_a_layer_under_autocast_decodes_as_it_trains(device, layer_type, pages):
+    """No backend is forced: on Hopper, Triton serves the ops that read fp32 pages."""
+    model = Stack([layer_type], **SMALL | REAL_RATIOS | {"index_topk": 64}).to(device)
     server, results = Server(model, dtype=pages), []
-    with torch.autocast(target.device, torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         for count in 125, 1, 4:
             batch = server.cache.extend([0], [count])
             results.append(model(server.draw({0: count}), batch, cache=server.cache))
         plain = server.stateless({0: 130})
     with c128.use_backend("torch"):
-        exact = model.double()(server.tokens[0].double(), offsets_of([130], target.device))
+        exact = model.double()(server.tokens[0].double(), offsets_of([130], device))
     assert_accurate({"y": torch.cat(results)}, {"y": plain}, {"y": exact})
