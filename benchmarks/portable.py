@@ -15,9 +15,10 @@ from benchmarks.workloads import DEVICE, ON_GPU, RATIO, WINDOW
 
 _PROBLEM = attention.Problem("8k", bare=True)
 
-# The default tiles of `flex_attention` do not fit at 512 channels. The fastest of these is timed.
+# Each is tried, and the fastest counts. At 512 channels PyTorch's own choice has the best backward,
+# and small tiles the best forward.
 _FLEX_BACKWARD = {"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16}
-_FLEX_TILES = [
+_FLEX_TILES: list[dict[str, int]] = [{}] + [
     {"BLOCK_M": rows, "BLOCK_N": keys, "num_warps": warps, "num_stages": 1, **_FLEX_BACKWARD}
     for rows, keys, warps in [(64, 64, 8), (64, 32, 8), (32, 32, 4), (16, 32, 4)]
 ]
