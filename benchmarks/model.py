@@ -79,6 +79,9 @@ def main() -> None:
     print(f"on {torch.cuda.get_device_name() if ON_GPU else 'the CPU, at tiny sizes'}")
     model = _model()
     _report("patched", c128.hf.patch(model), lengths_of("ragged"))
+    model.gradient_checkpointing_enable()
+    _report("patched, with gradient checkpointing", model, lengths_of("ragged"))
+    model.gradient_checkpointing_disable()
     c128.hf.unpatch(model)
     lengths = [_longest(model) if ON_GPU else 128]
     _report("unpatched", model, lengths)
