@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from c128_inductor._compat import fail, holds, spell
 
@@ -65,6 +66,13 @@ def check_float(name: str, value: object, least: float = -math.inf) -> None:
         fail(ValueError, f"{name} must be finite, got {spell(value)}")
     if value < least:
         fail(ValueError, f"{name} must be at least {least}, got {spell(value)}")
+
+
+def check_no_tangent(**tensors: Tensor | None) -> None:
+    """PyTorch takes a custom op's forward-mode derivative to be zero, and says nothing."""
+    for name, x in tensors.items():
+        if x is not None and unpack_dual(x).tangent is not None:
+            fail(NotImplementedError, f"{name} has a tangent, and there is no forward-mode AD")
 
 
 def check_rotary_width(pairs: int, channels: int) -> None:

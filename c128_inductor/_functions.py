@@ -18,6 +18,7 @@ from c128_inductor._checks import (
     MAX_ROWS,
     check_float,
     check_int,
+    check_no_tangent,
     check_rotary_width,
     check_shape,
     check_tensor,
@@ -76,6 +77,7 @@ def compress(
     check_shape("ape", ape, ["R", kv.shape[1]])
     if overlap and not holds(kv.shape[1] % 2 == 0):
         fail(ValueError, f"kv must have an even width for overlap, got {spell(kv.shape[1])}")
+    check_no_tangent(kv=kv, score=score, ape=ape)
     if cache is not None:
         return cache._compress(form.batch, kv, score, ape, bool(overlap), out_dtype)
     options = str(out_dtype).removeprefix("torch."), bool(overlap), backends.forced_backend
@@ -154,6 +156,7 @@ def compressed_attention(
         check_tensor("sink", sink, FLOATS, q.device)
         check_shape("sink", sink, [heads])
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
+    check_no_tangent(q=q, kv=kv, entries=entries, sink=sink)
 
     call = {
         "sink": sink,

@@ -8,7 +8,7 @@ from c128_inductor import _indexer_ops  # noqa: F401 (registers the ops)
 from c128_inductor._batch import Batch
 from c128_inductor._cache.layer import LayerCache, check_cache
 from c128_inductor._cache.step import Step
-from c128_inductor._checks import FLOATS, INDICES, check_int, check_tensor
+from c128_inductor._checks import FLOATS, INDICES, check_int, check_no_tangent, check_tensor
 from c128_inductor._collectives import check_mesh, gather
 from c128_inductor._compat import fail
 from c128_inductor._forms import Form, form_of
@@ -93,6 +93,7 @@ def indexer_loss(
     entries = form.pack_entries("entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
+    check_no_tangent(index_q=inputs[0], index_keys=inputs[1], weights=inputs[2])
 
     table, backend = form.batch._table(ratio), backends.forced_backend
     scores = torch.ops.c128.scores_forward(*inputs, indices, table, ratio, backend)

@@ -13,6 +13,7 @@ from c128_inductor._checks import (
     check_flag,
     check_float,
     check_int,
+    check_no_tangent,
     check_shape,
     check_tensor,
 )
@@ -100,6 +101,7 @@ def attend(
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
         check_shape("sink", sink, [heads])
+    check_no_tangent(q=q, k=k, v=v, sink=sink)
 
     table, kv_table = _tables(form.batch, kv_form.batch)
     out, lse = torch.ops.c128.jagged_forward(

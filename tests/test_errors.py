@@ -109,6 +109,27 @@ def test_a_check_of_values_survives_inductor():
         torch.compile(c128.compressed_attention, fullgraph=True)(JAGGED_Q, other)
 
 
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("score", lambda x: compress(score=x)),
+        ("kv", lambda x: attend(kv=x)),
+        ("v", lambda x: c128.jagged_attention(Q, Q[:, :1], x[:, None], offsets=OFFSETS)),
+        (
+            "index_keys",
+            lambda x: c128.indexer_loss(
+                Q, x, ANGLES, ANGLES.int(), Q, KV, ANGLES, ratio=4, offsets=OFFSETS
+            ),
+        ),
+    ],
+)
+def test_a_forward_mode_derivative_is_refused_and_not_zero(name, function):
+    with pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
+        torch.func.jvp(function, (KV,), (KV,))
+    _, tangent = torch.func.jvp(lambda x: x * function(KV).sum(), (KV,), (KV,))
+    torch.testing.assert_close(tangent, KV * function(KV).sum())
+
+
 def test_a_scale_that_is_not_finite_is_refused():
     with pytest.raises(ValueError, match="scale must be finite, got nan"):
         attend(scale=torch.nan)
