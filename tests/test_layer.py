@@ -71,12 +71,16 @@ def test_the_default_initialisation_gives_a_modest_output_and_trains_every_param
     assert all(result.isfinite().all() and result.any() for result in results.values())
 
 
-def test_a_layer_built_on_the_meta_device_can_be_filled_afterwards():
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_built_on_the_meta_device_can_be_filled_afterwards(device, assign):
     config = c128.nn.AttentionConfig(**SMALL)
-    layer, x = c128.nn.CompressedAttention(config), torch.randn(1, 130, config.hidden_size)
+    with torch.device(device):
+        layer, x = c128.nn.CompressedAttention(config), torch.randn(1, 130, config.hidden_size)
     with torch.device("meta"):
         late = c128.nn.CompressedAttention(config)
-    late.to_empty(device="cpu").load_state_dict(layer.state_dict())
+    if not assign:
+        late.to_empty(device=device)
+    late.load_state_dict(layer.state_dict(), assign=assign)
     assert_same_bits(late(x), layer(x))
 
 

@@ -50,6 +50,7 @@ class CompressedAttention(nn.Module):
             compressor.indexer = Indexer(config, ratio)
         self.compressor: Any = compressor
         self.rotary_emb = RotaryEmbedding(config)
+        self.register_load_state_dict_post_hook(_move_rotary)
 
     @classmethod
     def from_hf(cls, attention: Any) -> Self:
@@ -184,6 +185,12 @@ class CompressedAttention(nn.Module):
         keys = self._entries(indexer, x, batch, part).to(q.dtype)
         weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
         return apply_rope(q, cos.unsqueeze(1), sin.unsqueeze(1)), keys, weights
+
+
+def _move_rotary(layer: CompressedAttention, _: Any) -> None:
+    """With `assign=True` the weights bring their own device, and the frequencies are not saved."""
+    if not layer.sinks.is_meta and layer.rotary_emb.inv_freq.device != layer.sinks.device:
+        layer.rotary_emb.to_empty(device=layer.sinks.device)
 
 
 def _check_layout(theirs: nn.Module, ours: nn.Module, path: str = "") -> None:
