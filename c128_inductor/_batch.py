@@ -8,7 +8,7 @@ from torch import Tensor
 
 from c128_inductor import _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows
+from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows, spell
 from c128_inductor.kernels import backends
 from c128_inductor.kernels.table import Sequences, entry_bound, owners
 
@@ -46,6 +46,8 @@ class Batch:
         check_int("rows", rows, 0)
         if not is_traced(rows) and rows > MAX_ROWS:
             fail(ValueError, f"rows must be at most {MAX_ROWS}, got {rows}")
+        if isinstance(ratios, int):
+            fail(TypeError, f"ratios must be a list of ints, got {spell(ratios)}")
         self.offsets, self.rows, self.lengths = offsets, rows, lengths
         self._tables = {ratio: self._plan(ratio) for ratio in ratios}
 

@@ -1,5 +1,6 @@
 """The sizes of a layer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -50,6 +51,10 @@ class AttentionConfig:
             elif spec.type is float:
                 check_float(spec.name, getattr(self, spec.name), 0)
         if self.layer_type != SLIDING:
+            if not isinstance(rates := self.compress_rates, Mapping) or self._ratio is None:
+                raise TypeError(
+                    f"compress_rates must be a dict that holds {self.layer_type!r}, got {rates!r}"
+                )
             check_int(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
         if self._width % self.o_groups:
             raise ValueError(

@@ -35,6 +35,7 @@ BAD_TYPES = [
     (attend, {"kv": JAGGED_KV}, "kv must be an ordinary tensor in this packed batch"),
     (jagged, {"kv": KV}, "kv must be a NestedTensor as q is"),
     (c128.positions, {"offsets": OFFSETS}, "rows must be given"),
+    (lambda ratios: c128.Batch(OFFSETS, 9, ratios=ratios), {"ratios": 4}, "a list of ints, got 4"),
 ]
 BAD_VALUES = [
     (compress, {"score": KV[:5]}, "score must have shape [9, 8] in this packed batch, got [5, 8]"),
@@ -128,6 +129,12 @@ def test_a_forward_mode_derivative_is_refused_and_not_zero(name, function):
         torch.func.jvp(function, (KV,), (KV,))
     _, tangent = torch.func.jvp(lambda x: x * function(KV).sum(), (KV,), (KV,))
     torch.testing.assert_close(tangent, KV * function(KV).sum())
+
+
+@pytest.mark.parametrize("rates", [64, {"heavy": 64}], ids=str)
+def test_a_config_needs_the_ratio_of_its_layer_type(rates):
+    with pytest.raises(TypeError, match="compress_rates must be a dict that holds 'heavily_"):
+        c128.nn.AttentionConfig(compress_rates=rates)
 
 
 def test_a_scale_that_is_not_finite_is_refused():

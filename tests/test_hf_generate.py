@@ -88,6 +88,8 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     ours = patched(model)
     expected, cache = ours(ids, use_cache=False).logits, ours(ids[:, :130])[CACHE]
     cache = copy.deepcopy(cache)
+    with pytest.raises(ValueError, match=r"cropped to 32 tokens under.*dropping 33"):
+        cache.crop(-33)
     cache.crop(-4)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([3, 0, 2]))

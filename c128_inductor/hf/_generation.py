@@ -60,7 +60,13 @@ class Stored(DynamicLayer):
         if count and self.ends_in_padding:
             raise ValueError("a cache whose rows end in padding cannot be cropped")
         lengths = self.cache.lengths
-        self.cache.rollback(list(lengths), [min(count, length) for length in lengths.values()])
+        try:
+            self.cache.rollback(list(lengths), [min(count, length) for length in lengths.values()])
+        except ValueError as error:
+            raise ValueError(
+                f"a patched model's cache can be cropped to {MAX_ROLLBACK} tokens under the most "
+                f"that it has held, and dropping {count} goes further"
+            ) from error
         self.columns -= min(count, self.columns)
 
     def batch_select_indices(self, indices: Tensor) -> None:

@@ -27,6 +27,10 @@ class Tokens:
         self.bounds: Any = arguments.get("cu_seq_lens_q")
         self.positions, self.numbers = arguments.get("position_ids"), arguments.get("seq_idx")
 
+        for name, marks in ("position_ids", self.positions), ("seq_idx", self.numbers):
+            if marks is not None and not holds(marks.shape[-1] >= self.columns):
+                got = spell(marks.shape[-1])
+                fail(ValueError, f"{name} must have {spell(self.columns)} columns, got {got}")
         if self.mask is not None:
             if not isinstance(self.mask, Tensor) or self.mask.dim() != 2:
                 fail(
