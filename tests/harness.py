@@ -175,10 +175,16 @@ def spy(module, name):
     return mock.patch.object(module, name, wraps=getattr(module, name))
 
 
-def python(*arguments, **environment):
-    """Run a new interpreter that imports this checkout."""
+def checkout_environment():
+    """For a new interpreter that imports this checkout."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     threads = str(torch.get_num_threads())  # which sets the order of a product's sums
-    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": threads} | environment
-    command = [sys.executable, *map(str, arguments)]
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": threads}
+
+
+def python(*arguments, **environment):
+    command, environment = (
+        [sys.executable, *map(str, arguments)],
+        checkout_environment() | environment,
+    )
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

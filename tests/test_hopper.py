@@ -12,6 +12,7 @@ from harness import (
     ROOT,
     assert_matches,
     assert_same_bits,
+    checkout_environment,
     deterministic,
     offsets_of,
     pipeline,
@@ -64,9 +65,9 @@ def test_listed_entries_may_take_many_passes(fast_gpu, monkeypatch):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_no_memory_outside_the_tensors_is_touched(fast_gpu):
     # Without the cache each tensor is an allocation of its own, whose ends the tool can see.
-    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
-    command += ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "-c"]
-    command += ["import sys; sys.path.append('tests'); import small_calls"]
-    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", "env"]
+    command += ["PYTORCH_NO_CUDA_MEMORY_CACHING=1", sys.executable, "tests/small_calls.py"]
+    options = {"cwd": ROOT, "env": checkout_environment(), "timeout": 1200}
+    process = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert process.returncode == 0, process.stdout + process.stderr
     assert "ERROR SUMMARY: 0 errors" in process.stdout
