@@ -183,8 +183,6 @@ def checkout_environment():
 
 
 def python(*arguments, **environment):
-    command, environment = (
-        [sys.executable, *map(str, arguments)],
-        checkout_environment() | environment,
-    )
+    environment = checkout_environment() | environment
+    command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
