@@ -227,6 +227,45 @@ def test_a_patched_transformers_model_trains_on_other_lengths_on_each_rank(ranks
     ranks.run(check_patched_model, wrapper)
 
 
+def check_compiled_patched_model(wrapper):
+    from hf_models import documents, packed, patched, tiny_model
+
+    ours, count = patched(tiny_model(layer_types=[HEAVY]).train()), dist.get_world_size()
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    forward, single = ours, copy.deepcopy(ours)
+    if wrapper == "ddp":
+        forward = torch.compile(DistributedDataParallel(ours), backend="aot_eager")
+    else:
+        policy, mesh = MixedPrecisionPolicy(torch.bfloat16, torch.float32), mesh_of(data=count)
+        single.bfloat16()
+        for layer in ours.model.layers:
+            layer.compile(backend="aot_eager")
+            fully_shard(layer, mesh=mesh, mp_policy=policy)
+        fully_shard(ours, mesh=mesh, mp_policy=policy)
+
+    def train(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(**batch).logits
+        logits.float().sin().mean(2).sum().backward()
+
+    batches = [packed(documents([200 * rank + 20, 5])) for rank in range(count)]
+    for batch in batches:
+        train(single, batch)
+    train(forward, batches[dist.get_rank()])
+    for x, y in zip(ours.parameters(), single.parameters(), strict=True):
+        error = (whole(x.grad) * count - y.grad).norm()
+        assert error <= torch.finfo(torch.bfloat16).eps * y.grad.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_patched_model_trains_compiled_and_in_mixed_precision(ranks, wrapper):
+    pytest.importorskip("transformers")
+    if ranks.count > 2:
+        pytest.skip("each rank compiles for itself")
+    ranks.run(check_compiled_patched_model, wrapper)
+
+
 def check_cache():
     single = Stack(**SIZES).double()
     mesh = mesh_of(heads=dist.get_world_size())
