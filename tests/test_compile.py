@@ -186,13 +186,9 @@ def test_a_change_misses_the_caches_forward_and_backward(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "old", "new"),
-    [
-        ("kernels/compress/torch.py", "return pooled.where", "return (-pooled).where"),
-        ("lowerings/loops.py", "return entries.to", "return (-entries).to"),
-    ],
+    ("file", "name"), [("kernels/compress/torch.py", "formula"), ("lowerings/loops.py", "_formula")]
 )
-def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, old, new):
+def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, name):
     package = shutil.copytree(ROOT / "c128_inductor", tmp_path / "c128_inductor")
     script = tmp_path / "script.py"
     script.write_text(
@@ -201,7 +197,8 @@ def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, o
         "print(torch.compile(c128.compress)(x, x, x[0]).item())"
     )
     assert python(script).stdout == "1.0\n"
-    (package / file).write_text((package / file).read_text("utf-8").replace(old, new), "utf-8")
+    with (package / file).open("a") as source:
+        source.write(f"{name} = lambda *inputs, old={name}: -old(*inputs)\n")
     assert python(script).stdout == "-1.0\n"
 
 
