@@ -74,17 +74,28 @@ def _backward(
 
     # Each row, or each half of one, finds its place among the members, since scattering gradients
     # would not fuse.
-    rows, span = kv.shape[0], members.shape[1]
-    entry, member = (torch.arange(size, device=kv.device) for size in (entries, span))
-    targets = members.where(present, rows), pooling.halves_of(members, ratio)
-    places = members.new_full([rows + 1, 1 + overlap], -1)
-    places = places.index_put(targets, entry[..., None] * span + member)[:rows]
+    rows = torch.arange(kv.shape[0], device=kv.device)
+    halves = [_place(rows, members.where(present, -1), half, ratio) for half in range(1 + overlap)]
+    entry, member, found = (torch.stack(column, dim=1) for column in zip(*halves, strict=True))
     grad_kv, grad_score = (
-        _indexable(x)[places // span, places % span].where(places[..., None] >= 0, 0).flatten(1)
+        _indexable(x)[entry, member].where(found[..., None], 0).flatten(1)
         for x in (of_kv, of_score)
     )
     grad_ape = pooling.fold(of_score.sum(0), overlap)
     return grad_kv.to(kv.dtype), grad_score.to(score.dtype), grad_ape.to(ape.dtype)
+
+
+def _place(rows: Tensor, members: Tensor, half: int, ratio: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The entry that pools each row in this half of its span, as which member, and if any does.
+
+    It searches, since torch 2.11 can schedule a scatter before the fill of its target.
+    """
+    last = (half + 1) * ratio - 1
+    ends = F.pad(members.select(1, last), (0, 1), value=-1).cummax(0).values
+    entry = torch.searchsorted(ends, rows).clamp(max=members.shape[0])
+    distance = ends[entry] - rows
+    found = (distance >= 0) & (distance < ratio)
+    return entry.where(found, 0), (last - distance).where(found, 0), found
 
 
 def _indexable(x: Tensor) -> Tensor:

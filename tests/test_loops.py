@@ -109,3 +109,18 @@ def test_the_loops_are_accurate_in_fp32_at_any_ratio(ratio):
     plain = reference.compress([130, 270], **inputs)
     exact = reference.compress([130, 270], **{name: x.double() for name, x in inputs.items()})
     assert_accurate({"out": ours}, {"out": plain}, {"out": exact})
+
+
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_row_finds_its_gradient_between_holes_and_short_sequences(overlap):
+    def pool(kv, score, ape, offsets, lengths):
+        batch = c128.Batch(offsets, kv.shape[0], ratios=[4], lengths=lengths)
+        return c128.compress(kv, score, ape, offsets=batch, overlap=overlap)
+
+    compiled = torch.compile(pool, fullgraph=True, dynamic=False)
+    for _ in range(30):
+        offsets = torch.randint(50, (7,)).sort().values
+        lengths = (offsets.diff() - torch.randint(3, (6,))).clamp(min=0)
+        inputs, batch = inputs_of(50, torch.float64), {"offsets": offsets, "lengths": lengths}
+        ours, eager = (run(partial(function, **batch), inputs) for function in (compiled, pool))
+        torch.testing.assert_close(ours, eager)
