@@ -36,10 +36,10 @@ from benchmarks import (
 )
 from benchmarks.measure import Case, Measurement, ceilings
 from benchmarks.workloads import CHANNELS, ON_GPU, RATIO
-from c128_inductor.kernels import nvcc
-from c128_inductor.kernels.attention import cuda as attention_kernel
-from c128_inductor.kernels.compress import cuda as compress_kernel
-from c128_inductor.kernels.plan import cuda as plan_kernel
+from c128_inductor.kernels.attention.compressed import cuda as attention_kernel
+from c128_inductor.kernels.compressor.compress import cuda as compress_kernel
+from c128_inductor.kernels.planning.plan import cuda as plan_kernel
+from c128_inductor.kernels.runtime import nvcc
 
 PARTS = {
     "startup": startup,

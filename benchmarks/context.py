@@ -21,7 +21,7 @@ import c128_inductor as c128
 from benchmarks.layer import flash_layer
 from benchmarks.measure import compiled, median_us
 from benchmarks.workloads import DEVICE, HEAVY, ON_GPU, SLIDING, SPARSE, offsets_of, random
-from c128_inductor import _collectives
+from c128_inductor._batch import collectives as _collectives
 
 RANKS, ROWS = 16, 65536
 

@@ -22,7 +22,7 @@ from benchmarks.workloads import (
     query_key_pairs,
     random,
 )
-from c128_inductor.kernels import pages
+from c128_inductor.kernels.common import pages
 
 SHAPES = {"1x128k": (1, 2**17), "64x8k": (64, 2**13), "64x128k": (64, 2**17)}
 SHAPES |= {"256x32k": (256, 2**15), "16x1M": (16, 2**20)}

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 import c128_inductor as c128
 from benchmarks.workloads import CHANNELS, DEVICE, RATIO, WINDOW, offsets_of
-from c128_inductor.kernels import nvcc, pages
+from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.runtime import nvcc
 
 
 @functools.cache

@@ -3,20 +3,38 @@
 import importlib
 from types import ModuleType
 
-from c128_inductor import _entry_point, _front_ops, nn  # noqa: F401 (they register on import)
-from c128_inductor._batch import Batch, mark_ragged
+from c128_inductor import (
+    _entry_point,  # noqa: F401 (they register on import)
+    nn,
+)
+from c128_inductor._batch.batch import Batch, mark_ragged
 from c128_inductor._cache.model import Cache
-from c128_inductor._chunks import prepare_chunk_indices, prepare_chunk_offsets, prepare_lens
-from c128_inductor._decompositions import decompositions
-from c128_inductor._functions import compress, compressed_attention
-from c128_inductor._indexer import index_topk, indexer_loss
-from c128_inductor._jagged import jagged_attention
-from c128_inductor._paged import compress_decode, compress_prefill, plan_decode, plan_prefill
-from c128_inductor._positions import apply_rope, entry_offsets, entry_positions, positions
-from c128_inductor._report import explain
-from c128_inductor._sdpa import route_sdpa
-from c128_inductor._tensor_cache import tensor_cache
-from c128_inductor.kernels.backends import use_backend
+from c128_inductor._explain import explain
+from c128_inductor._functional.chunks import (
+    prepare_chunk_indices,
+    prepare_chunk_offsets,
+    prepare_lens,
+)
+from c128_inductor._functional.compressed import compress, compressed_attention
+from c128_inductor._functional.indexer import index_topk, indexer_loss
+from c128_inductor._functional.jagged import jagged_attention
+from c128_inductor._functional.paged import (
+    compress_decode,
+    compress_prefill,
+    plan_decode,
+    plan_prefill,
+)
+from c128_inductor._functional.positions import (
+    apply_rope,
+    entry_offsets,
+    entry_positions,
+    positions,
+)
+from c128_inductor._functional.sdpa import route_sdpa
+from c128_inductor._functional.tensor_cache import tensor_cache
+from c128_inductor._ops import composite as _front_ops  # noqa: F401 (they register on import)
+from c128_inductor._ops.decompositions import decompositions
+from c128_inductor.kernels.runtime.backends import use_backend
 
 __version__ = "0.1.0"
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 import c128_inductor as c128
 from c128_inductor._config import SPARSE
-from c128_inductor._kernel_op import KernelOp, listeners
-from c128_inductor._report import Call
-from c128_inductor.kernels import backends, nvcc
+from c128_inductor._explain import Call
+from c128_inductor._ops.registry import KernelOp, listeners
+from c128_inductor.kernels.runtime import backends, nvcc
 
 # Flash's heads, on narrow projections.
 CONFIG = c128.nn.AttentionConfig(hidden_size=64, q_lora_rank=32, o_lora_rank=16)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from c128_inductor._collectives import check_mesh
-from c128_inductor._slice import Slice
+from c128_inductor._batch.collectives import check_mesh
+from c128_inductor._batch.slice import Slice
 from c128_inductor.nn import CompressedAttention
 
 __all__ = ["Slice", "context_parallel", "tensor_parallel"]

@@ -10,9 +10,10 @@ from torch._dynamo.source import AttrSource
 from torch._inductor import config
 
 import c128_inductor
-from c128_inductor._kernel_op import KERNEL_OPS
-from c128_inductor.kernels import backends, nvcc, tile
-from c128_inductor.lowerings import grouped_gradient, launch, loops, pooling
+from c128_inductor._ops.registry import KERNEL_OPS
+from c128_inductor.kernels.runtime import backends, nvcc, tilelang_host
+from c128_inductor.lowerings import launch, loops
+from c128_inductor.lowerings.passes import grouped_gradient, pooling
 
 
 def install() -> None:
@@ -24,7 +25,7 @@ def install() -> None:
     """
     _register()
     _guard_the_forced_backend()
-    state = f"{_fingerprint()} {backends.forced_backend} {tile.import_failure}"
+    state = f"{_fingerprint()} {backends.forced_backend} {tilelang_host.import_failure}"
     key = {f"{pooling.__name__}.{pooling.pool.__name__}": state}
     config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | key
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from c128_inductor.lowerings import pooling
+from c128_inductor.lowerings.passes import pooling
 
 _REWRITES = {"pooling": pooling.rewrite}
 

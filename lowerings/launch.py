@@ -8,7 +8,7 @@ from torch._inductor.lowering import empty_strided, fallback_handler, register_l
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from c128_inductor._kernel_op import KernelOp
+from c128_inductor._ops.registry import KernelOp
 
 
 class Launch(ir.ExternKernel):

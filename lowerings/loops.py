@@ -14,9 +14,9 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register
 from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from c128_inductor._kernel_op import KernelOp
-from c128_inductor._ops import compress_backward, compress_forward
-from c128_inductor.kernels.compress import torch as pooling
+from c128_inductor._ops.attention import compress_backward, compress_forward
+from c128_inductor._ops.registry import KernelOp
+from c128_inductor.kernels.compressor.compress import torch as pooling
 
 _FP32 = torch.float32
 

@@ -8,9 +8,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import c128_inductor as c128
-from c128_inductor.kernels import backends
+from c128_inductor.kernels.runtime import backends
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
     "seeded",
@@ -89,7 +89,7 @@ def fast_gpu(gpu):
 @pytest.fixture
 def interpreter():
     """The CPU, on which Triton's interpreter runs the kernels of the `triton` backend."""
-    from triton_harness import interpreted
+    from tests.support.triton_harness import interpreted
 
     with interpreted():
         yield "cpu"

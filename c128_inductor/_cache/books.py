@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from c128_inductor.kernels.pages import PAGE_ROWS
+from c128_inductor.kernels.common.pages import PAGE_ROWS
 
 
 @dataclass

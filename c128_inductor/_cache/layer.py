@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from c128_inductor import _indexer_ops, _ops  # noqa: F401 (registers the ops)
 from c128_inductor._cache.books import Books
 from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream, Ticket
 from c128_inductor._checks import check_shape
 from c128_inductor._compat import fail, spell
 from c128_inductor._config import AttentionConfig
-from c128_inductor._paged import compress_prefill
-from c128_inductor.kernels import backends, pages
-from c128_inductor.kernels.paged.records import MAX_TOKENS
+from c128_inductor._functional.paged import compress_prefill
+from c128_inductor._ops import attention as _ops  # noqa: F401 (registers the ops)
+from c128_inductor._ops import indexer as _indexer_ops  # noqa: F401 (registers the ops)
+from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
+from c128_inductor.kernels.runtime import backends
 
 
 class LayerCache(nn.Module):

@@ -14,7 +14,7 @@ from c128_inductor._cache.step import Planner, Rings, Step, Ticket
 from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
 from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
-from c128_inductor.kernels.pages import FP8, SCALED_CHANNELS
+from c128_inductor.kernels.common.pages import FP8, SCALED_CHANNELS
 
 FORMAT = 1  # of `state_dict`
 

@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c128_inductor._batch import Batch
+from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.books import Books
 from c128_inductor._compat import fail, spell
-from c128_inductor.kernels.paged import planning
-from c128_inductor.kernels.paged.records import MAX_TOKENS, span_of
-from c128_inductor.kernels.pages import PAGE_ROWS
+from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.compressor.paged import planning
+from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS, span_of
 
 NO_RATIO = 0  # stands in where no layer has entries
 _SPARES = 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
-from c128_inductor._batch import Batch
+from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.model import Cache
 from c128_inductor._compat import fail, map_tensors
 from c128_inductor.nn import CompressedAttention

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import DeepseekV4Model, DynamicCache
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
-from c128_inductor._batch import DEFAULT_RATIO
+from c128_inductor._batch.batch import DEFAULT_RATIO
 from c128_inductor._compat import fail, skip_when_outermost
 from c128_inductor.hf._attention import PatchedAttention, Plan
 from c128_inductor.hf._generation import skipped, stored_in

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._batch import Batch
+from c128_inductor._batch.batch import Batch
 from c128_inductor._checks import INDICES, check_shape, check_tensor
 from c128_inductor._compat import fail, holds, spell
 

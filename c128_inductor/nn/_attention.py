@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from c128_inductor._batch import Batch
+from c128_inductor._batch.batch import Batch
+from c128_inductor._batch.forms import form_of
+from c128_inductor._batch.slice import slice_of
 from c128_inductor._cache.layer import LayerCache, check_cache
 from c128_inductor._cache.model import Cache
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
 from c128_inductor._compat import fail
 from c128_inductor._config import AttentionConfig
-from c128_inductor._forms import form_of
-from c128_inductor._functions import compress, compressed_attention
-from c128_inductor._indexer import index_topk, indexer_loss
-from c128_inductor._positions import apply_rope
-from c128_inductor._slice import slice_of
-from c128_inductor.kernels.formulas import widen
+from c128_inductor._functional.compressed import compress, compressed_attention
+from c128_inductor._functional.indexer import index_topk, indexer_loss
+from c128_inductor._functional.positions import apply_rope
+from c128_inductor.kernels.common.formulas import widen
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
 

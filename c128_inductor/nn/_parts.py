@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from c128_inductor._batch.forms import Jagged
 from c128_inductor._config import AttentionConfig
-from c128_inductor._forms import Jagged
-from c128_inductor.kernels.formulas import widen
+from c128_inductor.kernels.common.formulas import widen
 
 
 class RMSNorm(nn.RMSNorm):

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from c128_inductor._batch.forms import Jagged
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
 from c128_inductor._config import AttentionConfig
-from c128_inductor._forms import Jagged
 
 
 class RotaryEmbedding(nn.Module):

@@ -1,1 +1,1 @@
-"""Attention over a sliding window, the earlier entries and a sink."""
+"""The attention kernels: compressed, decode and jagged."""

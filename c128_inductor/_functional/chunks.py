@@ -1,0 +1,93 @@
+"""The planners for kernels that work on a packed batch in chunks, and the op behind them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
+from c128_inductor._compat import fail, holds, spell
+from c128_inductor._ops.registry import kernel_op
+from c128_inductor.kernels.planning.chunks import torch as definition
+from c128_inductor.kernels.runtime import backends
+
+
+@kernel_op(
+    "chunks",
+    "planning/chunks",
+    "(Tensor offsets, SymInt chunk_size, SymInt tokens, SymInt rows, str? backend=None) "
+    "-> (Tensor lengths, Tensor chunk_offsets, Tensor indices)",
+)
+def chunks(offsets: Tensor, rows: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    bounds = offsets.shape[0]
+    return offsets.new_empty(bounds - 1), offsets.new_empty(bounds), offsets.new_empty(rows, 2)
+
+
+@chunks.decomposition
+def _(offsets: Tensor, chunk_size: int, tokens: int, rows: int, **_: Any) -> tuple[Tensor, ...]:
+    definition.check(offsets, tokens)
+    return tuple(x.to(offsets.dtype) for x in definition.formula(offsets, chunk_size, rows))
+
+
+def prepare_lens(offsets: Tensor) -> Tensor:
+    """`[B]`: each sequence's length, in the dtype of `offsets`."""
+    _check(offsets, 1, None)
+    return _plan(offsets, 1, None)[0]
+
+
+def prepare_chunk_offsets(
+    offsets: Tensor, chunk_size: int, *, num_tokens: int | None = None
+) -> tuple[Tensor, int]:
+    """`[B + 1]`: the number of each sequence's first chunk, then their count. And that count.
+
+    A partial last chunk counts. The second result is read from the device, unless `num_tokens`
+    says where `offsets` ends at the latest: then it is the bound `num_tokens // chunk_size + B`.
+    """
+    _check(offsets, chunk_size, num_tokens)
+    chunk_offsets = _plan(offsets, chunk_size, num_tokens)[1]
+    if num_tokens is not None:
+        return chunk_offsets, _bound(offsets, chunk_size, num_tokens)
+    return chunk_offsets, torch.ops.c128.read_size(chunk_offsets[-1])
+
+
+def prepare_chunk_indices(
+    offsets: Tensor, chunk_size: int, *, num_tokens: int | None = None
+) -> Tensor:
+    """`[chunks, 2]`: each chunk's sequence and its number within it, in the dtype of `offsets`.
+
+    `chunks` is what `prepare_chunk_offsets` returns. The rows that a bound leaves spare are -1.
+    """
+    _check(offsets, chunk_size, num_tokens)
+    if num_tokens is None:
+        rows = prepare_chunk_offsets(offsets, chunk_size)[1]
+    else:
+        rows = _bound(offsets, chunk_size, num_tokens)
+    return _plan(offsets, chunk_size, num_tokens, rows)[2]
+
+
+def _bound(offsets: Tensor, chunk_size: int, num_tokens: int) -> int:
+    """Every whole chunk, and a partial one for each sequence."""
+    return num_tokens // chunk_size + offsets.shape[0] - 1
+
+
+def _plan(
+    offsets: Tensor, chunk_size: int, num_tokens: int | None, rows: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens = MAX_ROWS if num_tokens is None else num_tokens
+    return torch.ops.c128.chunks(offsets, chunk_size, tokens, rows, backends.forced_backend)
+
+
+def _check(offsets: Tensor, chunk_size: int, num_tokens: int | None) -> None:
+    check_tensor("offsets", offsets, INDICES)
+    check_shape("offsets", offsets, ["B + 1"])
+    if not holds(offsets.shape[0] > 0):
+        fail(ValueError, "offsets must hold at least its leading 0, got an empty tensor")
+    _check_size("chunk_size", chunk_size, 1)
+    if num_tokens is not None:
+        _check_size("num_tokens", num_tokens, 0)
+
+
+def _check_size(name: str, size: int, least: int) -> None:
+    check_int(name, size, least)
+    if not holds(size <= MAX_ROWS):
+        fail(ValueError, f"{name} must be at most {MAX_ROWS}, got {spell(size)}")

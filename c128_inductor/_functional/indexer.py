@@ -1,0 +1,126 @@
+"""The lightning indexer: it picks the entries that each token attends to, and learns to."""
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from c128_inductor._batch.batch import Batch
+from c128_inductor._batch.collectives import check_mesh, gather
+from c128_inductor._batch.forms import Form, form_of
+from c128_inductor._cache.layer import LayerCache, check_cache
+from c128_inductor._cache.step import Step
+from c128_inductor._checks import FLOATS, INDICES, check_int, check_no_tangent, check_tensor
+from c128_inductor._compat import fail
+from c128_inductor._functional.compressed import query_options
+from c128_inductor._ops import indexer as _indexer_ops  # noqa: F401 (registers the ops)
+from c128_inductor.kernels.runtime import backends
+
+
+def index_topk(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    k: int,
+    *,
+    ratio: int,
+    offsets: Tensor | Batch | None = None,
+    cache: LayerCache | None = None,
+) -> Tensor:
+    """The `k` visible entries of each token with the highest scores.
+
+        score[t, i] = Σ_h weights[t, h] · relu(index_q[t, h] · index_keys[i])
+
+    Args:
+        index_q: `[N, H_i, D_i]`.
+        index_keys: `D_i` wide, and laid out as `compress` returns entries.
+        weights: `[N, H_i]`.
+        offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        cache: `cache[layer].indexer`, beside a batch from `Cache.extend`. `index_keys` is then the
+            new ones, which it stores.
+
+    Returns:
+        `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
+        A tie goes to the lower number.
+    """
+    check_int("k", k, 1)
+    check_cache(offsets, cache)
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    q, keys, weights = (x.detach() for x in inputs)
+    if cache is not None:
+        return cache._select(form.batch, q, keys, weights, ratio, k)
+    table, backend = form.batch._table(ratio), backends.forced_backend
+    return form.unpack(torch.ops.c128.topk(q, keys, weights, table, None, ratio, k, backend))
+
+
+def indexer_loss(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    q: Tensor,
+    entries: Tensor,
+    lse: Tensor,
+    *,
+    ratio: int,
+    offsets: Tensor | Batch | None = None,
+    scale: float | None = None,
+    q_norm_eps: float | None = None,
+    rope: tuple[Tensor, Tensor] | None = None,
+    head_mesh: DeviceMesh | None = None,
+) -> Tensor:
+    """Each token's KL divergence from attention's weights to the softmax of the indexer's scores.
+
+    Both are over the entries in `indices`. Attention's weights are summed over the heads and
+    normalised, and only the first three arguments get gradients.
+
+    Args:
+        index_q, index_keys, weights: as for `index_topk`.
+        indices, q, entries, scale, q_norm_eps, rope: as they were given to `compressed_attention`.
+        lse: as that returned it.
+        head_mesh: the ranks over which the heads of `q` are split, under tensor parallelism.
+
+    Returns:
+        `[N]` in fp32, or fp64 for fp64. It is zero for padding and for a token with no entries.
+    """
+    if isinstance(offsets, Step):
+        fail(ValueError, "the indexer's loss takes no batch of a cache, which has no gradients")
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    check_tensor("indices", indices, INDICES, index_q.device)
+    check_tensor("q", q, FLOATS, index_q.device)
+    check_tensor("entries", entries, [q.dtype], index_q.device)
+    check_tensor("lse", lse, FLOATS, index_q.device)
+    indices, q = form.pack("indices", indices, "K"), form.pack("q", q, "H", "D").detach()
+    entries = form.pack_entries("entries", entries, ratio, q.shape[2]).detach()
+    lse = form.pack("lse", lse, q.shape[1]).detach()
+    cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
+    check_no_tangent(index_q=inputs[0], index_keys=inputs[1], weights=inputs[2])
+
+    table, backend = form.batch._table(ratio), backends.forced_backend
+    scores = torch.ops.c128.scores_forward(*inputs, indices, table, ratio, backend)
+    target = torch.ops.c128.target(
+        q, entries, lse, indices, table, cos, sin, ratio, scale, q_norm_eps, backend
+    )
+    if head_mesh is not None:
+        check_mesh(head_mesh)
+        target = gather(target.unsqueeze(0), head_mesh).logsumexp(0)
+    return form.unpack(_divergence(target.to(scores.dtype), scores))
+
+
+def _pack(
+    index_q: Tensor, index_keys: Tensor, weights: Tensor, ratio: int, offsets: Tensor | Batch | None
+) -> tuple[Form, list[Tensor]]:
+    check_tensor("index_q", index_q, FLOATS)
+    check_tensor("index_keys", index_keys, [index_q.dtype], index_q.device)
+    check_tensor("weights", weights, FLOATS, index_q.device)
+    check_int("ratio", ratio, 1)
+    form = form_of("index_q", index_q, ["H", "D"], offsets, ratio)
+    index_q = form.pack("index_q", index_q, "H", "D")
+    index_keys = form.pack_entries("index_keys", index_keys, ratio, index_q.shape[2])
+    return form, [index_q, index_keys, form.pack("weights", weights, index_q.shape[1])]
+
+
+def _divergence(target: Tensor, scores: Tensor) -> Tensor:
+    """Between the softmaxes of two sets of logits, whose rows may be all -inf."""
+    lowest = torch.finfo(scores.dtype).min
+    log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
+    return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)

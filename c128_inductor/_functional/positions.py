@@ -1,0 +1,81 @@
+"""Where the rows of a batch lie in their sequences, and RoPE, which turns them by that."""
+
+from torch import Tensor
+
+from c128_inductor._batch.batch import Batch
+from c128_inductor._batch.forms import Jagged
+from c128_inductor._checks import (
+    FLOATS,
+    MAX_ROWS,
+    check_int,
+    check_rotary_width,
+    check_shape,
+    check_tensor,
+    show,
+)
+from c128_inductor._compat import fail, holds, spell
+from c128_inductor.kernels.common.formulas import rotate, widen
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) -> Tensor:
+    """Rotate adjacent pairs of the last P channels: `(a, b) -> (a·cos - b·sin, a·sin + b·cos)`.
+
+    `cos` and `sin` end in `P / 2`, have as many dimensions as `x`, and broadcast to it.
+    `inverse` negates `sin`.
+    """
+    check_tensor("x", x, FLOATS)
+    check_tensor("cos", cos, FLOATS, x.device)
+    check_tensor("sin", sin, FLOATS, x.device)
+    if x.is_nested:
+        form, dims = Jagged("x", x), ["*"] * (x.dim() - 3) + ["D"]
+        x, cos, sin = (form.pack(n, t, *dims) for n, t in [("x", x), ("cos", cos), ("sin", sin)])
+        return form.unpack(apply_rope(x, cos, sin, inverse=inverse))
+
+    check_shape("x", x, ["*"] * (x.dim() - 1) + ["D"])
+    check_shape("cos", cos, ["*"] * (x.dim() - 1) + ["P / 2"], " to have the dimensions of x")
+    check_shape("sin", sin, cos.shape, " as cos has")
+    for size, full in zip(cos.shape[:-1], x.shape, strict=False):
+        if not holds((size == 1) | (size == full)):
+            fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
+    check_rotary_width(cos.shape[-1], x.shape[-1])
+    wide = widen(x)
+    cos, sin = cos.to(wide.dtype), sin.to(wide.dtype)
+    return rotate(wide, cos, -sin if inverse else sin).to(x.dtype)
+
+
+def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:
+    """`[B + 1]`: the row at which each sequence's entries start, then their count.
+
+    `offsets` may also be a `Batch`, or a NestedTensor of tokens.
+    """
+    check_int("ratio", ratio, 1)
+    if isinstance(offsets, Batch):
+        return offsets._entry_offsets(ratio)
+    if isinstance(offsets, Tensor) and offsets.is_nested:
+        return Jagged("offsets", offsets).batch._entry_offsets(ratio)
+    return Batch(offsets, MAX_ROWS, ratios=())._entry_offsets(ratio)
+
+
+def positions(offsets: Tensor | Batch, rows: int | None = None) -> Tensor:
+    """`[rows]`: each row's position in its sequence, and 0 for padding.
+
+    A `Batch` knows its rows. So does a NestedTensor of tokens, which gives a NestedTensor `[B, j]`.
+    """
+    if isinstance(offsets, Tensor) and offsets.is_nested:
+        form = Jagged("offsets", offsets)
+        return form.unpack(positions(form.batch, rows))
+    if not isinstance(offsets, Batch):
+        if rows is None:
+            fail(TypeError, "rows must be given with a tensor of offsets, got None")
+        offsets = Batch(offsets, rows)
+    if rows is not None and not holds(rows == offsets.rows):
+        fail(ValueError, f"rows must be the batch's {spell(offsets.rows)}, got {spell(rows)}")
+    return offsets._locate()[0].to(offsets.offsets.dtype)
+
+
+def entry_positions(batch: Batch, ratio: int) -> Tensor:
+    """For each row that `compress` returns for `batch`, the position of its group's first token."""
+    if not isinstance(batch, Batch):
+        fail(TypeError, f"batch must be a c128.Batch, got {type(batch).__name__}")
+    check_int("ratio", ratio, 1)
+    return batch._entry_positions(ratio).to(batch.offsets.dtype)

@@ -1,0 +1,58 @@
+// The forward pass: planned tiles, whose keys are ranges of rows or listed entries.
+#pragma once
+
+#include "attention/shared/hopper/attend.cuh"
+
+namespace c128::attention {
+
+struct ForwardArguments {
+  using HalfMap = RowMap<kTileRows / 2, kChunks>;
+
+  SlotMap q, keys[2];  // kv, then the entries
+  HalfMap half_keys[2];
+  Mix::WarpMap out;
+  Problem problem;
+  Matrix entries;
+  const Element* q_rows;
+  float* lse;
+
+  __device__ Results results_of(const Tile& tile) const { return {out, lse, tile.row}; }
+};
+
+struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
+  __device__ void deal() const {
+    shared.deck.deal(p.tiles, [&](const Tile& tile) { p.rope.prefetch(tile, p.geometry); });
+  }
+
+  __device__ void load(const Tile& tile, uint32_t tile_step, int loader) {
+    ListedEntries<kKeys, kLoaders> listed(tile, p.geometry, loader);
+    load_query(tile, tile_step, loader);
+    const Keys keys = tile.keys;
+    const int blocks = keys.blocks<kKeys>();
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, ++slot) {
+      if (loader == 0 && i == max(0, blocks - 3)) {
+        prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
+      }
+      const KeyBlock block = keys.block<kKeys>(i);
+      if (tile.is_gathered(block)) {
+        const int row = listed.next_row(block);
+        shared.slot_ring.wait_empty(slot);
+        with_width(block,
+                   [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
+      } else if (block.count > kKeys / 2) {
+        load_range(a.keys[block.of_entries], keys.row(block), block.count, loader);
+      } else {
+        load_range(a.half_keys[block.of_entries], keys.row(block), block.count, loader);
+      }
+    }
+  }
+
+  template <class Map>
+  __device__ void load_range(const Map& map, int row, int count, int loader) {
+    const auto load = [&](Barrier& done) { map.load(shared.slots[slot], done, row, 0, count); };
+    shared.slot_ring.feed(slot, loader, load, Map::kBytes);
+  }
+};
+
+}  // namespace c128::attention

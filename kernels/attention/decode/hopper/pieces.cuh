@@ -1,0 +1,138 @@
+// Cuts a step into pieces, and deals them to the blocks.
+//
+// A tile is up to 64 heads of one token. A step may have fewer tiles than the card has SMs, so a
+// tile whose keys are more than an SM's share is split. Each block's dealer works this out for
+// itself, which spares the step a kernel.
+#pragma once
+
+#include <climits>
+
+#include "attention/shared/hopper/roles.cuh"
+
+namespace c128::attention::decode {
+
+// `keys` counts window keys by their position, and entries by their number or place in the list.
+struct Piece : Tile {
+  int ring_row, first_entry_row;  // its sequence's
+  int part;                       // where its results go if its tile is split, or -1
+
+  __device__ static bool is_gathered(const KeyBlock&) { return true; }
+  __device__ bool takes_sink() const { return tiles_before == 0; }
+};
+
+// A tile's parts: none for padding, and one if it is whole.
+struct alignas(8) Split {
+  int first_part, parts;
+};
+
+struct Step {
+  static constexpr unsigned kMostParts = 32;  // more would take longer to merge than they save
+  static constexpr unsigned kMostWhole = 3;   // blocks of keys; a split of these saves nothing
+
+  Table table;
+  Divisor token_tiles;
+  int tiles;
+  bool has_entries;
+  bool may_split;  // a split sets the order of a token's sums, and depends on the batch
+  Split* splits;   // [tiles]
+
+  // By one warp. The split tiles have at most gridDim.x parts in all.
+  template <class Dealt>
+  __device__ void deal(Deck<Piece>& deck, const Geometry& geometry, Dealt dealt) const {
+    const unsigned share = may_split ? max(1u, ceil_div(all_blocks(geometry), gridDim.x)) : INT_MAX;
+    uint32_t step = 0;
+    int next = blockIdx.x, parts_before = 0;  // `next` counts pieces from this turn's first
+#pragma unroll 1
+    for (int turn = 0; turn < tiles; turn += 32) {
+      const int tile = turn + lane(), token = tile / token_tiles;
+      const int index = tile < tiles ? sequence_of(token) : -1;
+      const unsigned blocks = index < 0 ? 0 : blocks_at(position_of(token, index), geometry);
+      const unsigned parts =
+          blocks <= kMostWhole ? blocks > 0 : max(1u, min(blocks / share, kMostParts));
+      const unsigned counts = parts | (parts > 1 ? parts << 16 : 0);  // of pieces, and of parts
+      const unsigned before = sum_before(counts), all = __reduce_add_sync(kWholeWarp, counts);
+      const int first_part = parts_before + (before >> 16), pieces = all & 0xffff;
+      if (blockIdx.x == 0 && tile < tiles) splits[tile] = {first_part, int(parts)};
+      parts_before += all >> 16;
+
+      for (; next < pieces; next += gridDim.x, ++step) {
+        deck.put(step, [&](Piece& piece) {
+          const unsigned number = next - (before & 0xffff);
+          if (number >= parts) return;
+          const auto start = [&](unsigned n) {
+            return n * (blocks / parts) + min(n, blocks % parts);
+          };
+          describe(piece, tile, index, geometry);
+          piece.keys = piece.keys.slice<kTileRows>(start(number), start(number + 1));
+          piece.tiles_before = number;
+          piece.part = parts > 1 ? first_part + int(number) : -1;
+        });
+        dealt(deck.peek(step));
+      }
+      next -= pieces;
+    }
+    deck.close(step);
+  }
+
+ private:
+  // -1 for padding. Most often each sequence has one token, and no search is needed.
+  __device__ int sequence_of(int token) const {
+    const auto holds = [&](int index) {
+      return unsigned(token - table.rows[index].query_row) < table.rows[index].length;
+    };
+    if (token < table.size && holds(token)) return token;
+    const int index = table.last_index([=](const Sequence& s) { return s.query_row <= token; });
+    return index >= 0 && holds(index) ? index : -1;
+  }
+
+  __device__ int position_of(int token, int index) const {
+    return table.rows[index].position + token - table.rows[index].query_row;
+  }
+
+  __device__ Keys keys_at(int position, const Geometry& geometry) const {
+    const int in_window = min(position + 1, geometry.window);
+    const int entries = has_entries ? (position + 1) / geometry.ratio : 0;
+    return {position + 1 - in_window, in_window, 0,
+            geometry.lists && entries > 0 ? geometry.list_size.value : entries};
+  }
+
+  __device__ int blocks_at(int position, const Geometry& geometry) const {
+    return keys_at(position, geometry).blocks<kTileRows>();
+  }
+
+  // Or a few more, as each token counts as its sequence's last.
+  __device__ unsigned all_blocks(const Geometry& geometry) const {
+    unsigned sum = 0;
+#pragma unroll 1
+    for (int index = lane(); index < table.size; index += 32) {
+      const int length = table.rows[index].length;
+      sum += length * blocks_at(table.rows[index].position + length - 1, geometry);
+    }
+    return __reduce_add_sync(kWholeWarp, sum) * token_tiles.value;
+  }
+
+  __device__ void describe(Piece& piece, int tile, int index, const Geometry& geometry) const {
+    const int token = tile / token_tiles, head = (tile - token * token_tiles.value) * kTileRows;
+    const int position = position_of(token, index);
+    piece.keys = keys_at(position, geometry);
+    piece.shared_window = piece.shared_entries = {0, INT_MAX};
+    piece.row = token * geometry.heads.value + head;
+    piece.rows = min(kTileRows, geometry.heads.value - head);
+    piece.position_shift = position - token;
+    piece.ring_row = table.rows[index].key_row;
+    piece.first_entry_row = table.rows[index].entry_row;
+  }
+
+  // Over the lanes before this one.
+  __device__ static unsigned sum_before(unsigned own) {
+    unsigned sum = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const unsigned earlier = __shfl_up_sync(kWholeWarp, sum, distance);
+      if (threadIdx.x % 32 >= distance) sum += earlier;
+    }
+    return sum - own;
+  }
+};
+
+}  // namespace c128::attention::decode

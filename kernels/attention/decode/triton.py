@@ -1,0 +1,149 @@
+"""Decode attention on the kernels of `flash`, which read the pages where they lie.
+
+A step has too few tokens to fill a card, so each token's keys are split among several programs.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from c128_inductor.kernels.attention.compressed.triton import describe
+from c128_inductor.kernels.attention.shared.flash import tiles
+from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Queries
+from c128_inductor.kernels.attention.shared.flash.keys import Extent
+from c128_inductor.kernels.attention.shared.flash.launch import MOST_SPLITS
+from c128_inductor.kernels.attention.shared.flash.queries import cells
+from c128_inductor.kernels.common import pages as formats
+from c128_inductor.kernels.common.layout import dense
+from c128_inductor.kernels.runtime import triton_host
+
+_PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
+_SCALED = tl.constexpr(formats.SCALED_CHANNELS)
+
+# The split sets the order of a token's sums, so under deterministic algorithms it is fixed.
+_DETERMINISTIC_SPLITS = 8
+
+
+def declines(q: Tensor, *inputs: object) -> str | None:
+    return tiles.declines(q, values=False)
+
+
+def forward(
+    q: Tensor,
+    window_pool: Tensor,
+    entry_pool: Tensor | None,
+    table: Tensor,
+    pages: Tensor | None,
+    ring: int,
+    *options: Any,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    tokens, entries = Pool.of(window_pool, ring=ring), None
+    if entry_pool is not None and pages is not None:
+        entries = Pool.of(entry_pool, pages=dense(pages))
+    attention = describe(q, tokens, entries, table, *options)
+    kind = "attend_fp8" if tokens.IS_FP8.value else "attend"
+    attention.forward_in_splits(out, lse, 1 if entries is None else _splits(q), _read, kind)
+
+
+def _splits(q: Tensor) -> int:
+    """Enough for two programs on each processor, if a program takes 32 heads."""
+    if torch.are_deterministic_algorithms_enabled():
+        return _DETERMINISTIC_SPLITS
+    programs = max(len(q) * triton.cdiv(q.shape[1], 32), 1)
+    return min(triton.cdiv(2 * triton_host.card_of(q.device).processors, programs), MOST_SPLITS)
+
+
+class Fp8(NamedTuple):
+    """A pool's memory as three types."""
+
+    data: Tensor
+    rotary: Tensor
+    exponents: Tensor
+    page_bytes: int
+
+    @classmethod
+    def of(cls, pool: Tensor) -> Self:
+        has_type = triton_host.card_of(pool.device).capability >= (8, 9)
+        data = pool.view(formats.FP8 if has_type else torch.int8)
+        return cls(data, pool.view(torch.bfloat16), pool, pool.stride(0))
+
+
+class Pool(NamedTuple):
+    """Its rows are found through either a ring or a list of pages."""
+
+    memory: Any  # Heads or Fp8
+    IS_FP8: tl.constexpr
+    RING: tl.constexpr
+    pages: Tensor | None
+
+    @classmethod
+    def of(cls, pool: Tensor, *, ring: int = 0, pages: Tensor | None = None) -> Self:
+        is_fp8 = pool.dtype == torch.uint8
+        memory = Fp8.of(dense(pool)) if is_fp8 else Heads.of(pool.flatten(0, 1))
+        return cls(memory, tl.constexpr(is_fp8), tl.constexpr(ring), pages)
+
+
+@triton.jit
+def _read(
+    queries: Queries,
+    pool: Pool,
+    extent: Extent,
+    group: tl.tensor,
+    counted: tl.tensor,
+    seen: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    if pool.pages is None:
+        row = extent.anchor + (extent.number + counted).to(tl.uint32) % pool.RING
+    else:
+        listed = (extent.row + counted).to(tl.uint32)
+        page = tl.load(pool.pages + listed // _PAGE_ROWS, seen, 0)
+        row = page.to(tl.int64) * _PAGE_ROWS + listed % _PAGE_ROWS
+    if pool.IS_FP8:
+        keys = _read_fp8(queries, pool.memory, row, seen)
+    else:
+        pointers, mask = cells(queries, pool.memory, row, group, seen)
+        keys = tl.load(pointers, mask, 0)
+    return keys, keys
+
+
+@triton.jit
+def _read_fp8(queries: Queries, pool: Fp8, row: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """As `[keys, chunks, 64]`, where each chunk has a scale, and the last one is bf16."""
+    CHUNKS: tl.constexpr = queries.CHANNELS // _SCALED
+    BLOCKS: tl.constexpr = queries.WIDTH // _SCALED
+    ROW_BYTES: tl.constexpr = queries.CHANNELS + _SCALED
+    row, seen = row[:, None, None], seen[:, None, None]
+    page, row = row // _PAGE_ROWS * pool.page_bytes, row % _PAGE_ROWS
+    chunk = tl.arange(0, BLOCKS)[None, :, None] - (BLOCKS - CHUNKS)
+    channel = tl.arange(0, _SCALED)[None, None, :]
+    is_scaled = seen & (chunk >= 0) & (chunk < CHUNKS - 1)
+
+    starts = page + row * ROW_BYTES + chunk * _SCALED
+    data = tl.load(pool.data + tl.multiple_of(starts, [16, 16, 16]) + channel, is_scaled, 0.0)
+    scales = page + _PAGE_ROWS * ROW_BYTES + row * CHUNKS + chunk
+    exponents = tl.load(pool.exponents + scales, is_scaled, 0).to(tl.int32)
+    scaled = _from_e4m3(data) * (exponents << 23).to(tl.float32, bitcast=True)
+
+    starts = (page + row * ROW_BYTES + (CHUNKS - 1) * _SCALED) // 2
+    rotary = tl.load(pool.rotary + tl.multiple_of(starts, [8, 8, 8]) + channel, seen, 0)
+    keys = tl.where(chunk == CHUNKS - 1, rotary.to(tl.float32), scaled)
+    return tl.reshape(keys, [keys.shape[0], queries.WIDTH])
+
+
+@triton.jit
+def _from_e4m3(x: tl.tensor) -> tl.tensor:
+    """A card without the type gets int8. In the fields of an fp32, the bits are 2¹²⁰ too small.
+
+    A NaN comes out as 480, and its scale is so large that the key is still not finite.
+    """
+    if x.dtype == tl.int8:
+        bits = (x.to(tl.int32) << 20).to(tl.uint32) & 0x87F00000
+        value = bits.to(tl.float32, bitcast=True) * 2.0**120
+    else:
+        value = x.to(tl.float32)
+    return value

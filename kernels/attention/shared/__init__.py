@@ -1,0 +1,1 @@
+"""What the attention kernels share, in CUDA (`hopper`) and in Triton (`flash`)."""

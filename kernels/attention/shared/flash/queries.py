@@ -1,0 +1,156 @@
+"""A tile of queries: where its rows lie, and the norm and rotation that prepare them.
+
+The rows of a tile are consecutive (token, head) pairs of one sequence and one group, so any head
+count fills it. Channels lie at the end of their block, which puts the rotary ones at its edge.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Queries
+from c128_inductor.kernels.common.triton_table import LENGTH, POSITION, QUERY_ROW, cell, find_tile
+
+
+class Sequence(NamedTuple):
+    number: tl.tensor
+    query_row: tl.tensor
+    length: tl.tensor
+    position: tl.tensor
+
+
+class Tile(NamedTuple):
+    """For each row."""
+
+    index: tl.tensor  # of its token in the sequence
+    token: tl.tensor  # its row of q
+    head: tl.tensor
+    place: tl.tensor  # its element of `lse`
+    stored: tl.tensor  # whether the tile answers for it: it may be padding
+    live: tl.tensor
+
+
+@triton.constexpr_function
+def places_of(heads: int, rows: int, listed: int) -> int:
+    """The rows that a token takes. Tokens that list their own keys cannot share a tile."""
+    return -(-heads // rows) * rows if listed else heads
+
+
+@triton.jit
+def sequence_at(queries: Queries, number: tl.tensor) -> Sequence:
+    table = queries.table
+    row, length = cell(table, number, QUERY_ROW), cell(table, number, LENGTH)
+    return Sequence(number, row, length, cell(table, number, POSITION))
+
+
+@triton.jit
+def own_tile(
+    queries: Queries,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    ROWS: tl.constexpr,
+    LISTED: tl.constexpr,
+) -> tuple[Sequence, tl.tensor, Tile]:
+    """This program's sequence, group and tile. Late tokens see the most keys, so they go first."""
+    PLACES: tl.constexpr = places_of(queries.GROUP_HEADS, ROWS, LISTED)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, group = program // queries.GROUPS, program % queries.GROUPS
+    number, first, span = find_tile(queries.table, sequences, tokens, tile, QUERY_ROW, ROWS, PLACES)
+    sequence = sequence_at(queries, number)
+    return sequence, group, tile_at(queries, sequence, group, first, span, ROWS, PLACES)
+
+
+@triton.jit
+def tile_at(
+    queries: Queries,
+    sequence: Sequence,
+    group: tl.tensor,
+    first: tl.tensor,
+    span: tl.tensor,
+    ROWS: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> Tile:
+    """The rows from place `first` of a sequence, as far as its first `span` tokens go."""
+    # Unsigned, so that dividing by a power of two is a shift.
+    places = (first.to(tl.uint64) % PLACES).to(tl.uint32) + tl.arange(0, ROWS).to(tl.uint32)
+    earlier = (first.to(tl.uint64) // PLACES).to(tl.int32)
+    later, member = (places // PLACES).to(tl.int32), (places % PLACES).to(tl.int32)
+    stored = (later < span.to(tl.int32) - earlier) & (member < queries.GROUP_HEADS)
+    live = stored & (later < sequence.length.to(tl.int32) - earlier)
+    HEADS: tl.constexpr = queries.GROUPS * queries.GROUP_HEADS
+    token, head = sequence.query_row + earlier, group * queries.GROUP_HEADS
+    place = (token * HEADS + head) + (later * HEADS + member)
+    return Tile(earlier + later, token + later, head + member, place, stored, live)
+
+
+@triton.jit
+def moved(queries: Queries, tile: Tile, tokens: tl.tensor) -> Tile:
+    place = tile.place + tokens * (queries.GROUPS * queries.GROUP_HEADS)
+    return Tile(tile.index, tile.token + tokens, tile.head, place, tile.stored, tile.live)
+
+
+@triton.jit
+def cells(
+    queries: Queries, x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to some rows of `x` and their mask, both `[rows, WIDTH]`."""
+    SKIPPED: tl.constexpr = queries.WIDTH - queries.CHANNELS
+    columns = tl.arange(0, queries.WIDTH)[None, :]
+    starts = (rows * x.row_stride + head.to(tl.int64) * x.head_stride)[:, None]
+    starts = tl.multiple_of(starts, [x.ALIGNMENT, x.ALIGNMENT])
+    return x.data + starts + (columns - SKIPPED), mask[:, None] & (columns >= SKIPPED)
+
+
+@triton.jit
+def load_tile(queries: Queries, x: Heads, tile: Tile) -> tl.tensor:
+    pointers, mask = cells(queries, x, tile.token, tile.head, tile.live)
+    return tl.load(pointers, mask, 0)
+
+
+@triton.jit
+def store_tile(queries: Queries, x: Heads, tile: Tile, values: tl.tensor) -> None:
+    """Padding gets zeros."""
+    pointers, mask = cells(queries, x, tile.token, tile.head, tile.stored)
+    tl.store(pointers, tl.where(tile.live[:, None], values, 0), mask)
+
+
+@triton.jit
+def inverse_rms(queries: Queries, q: tl.tensor) -> tl.tensor:
+    mean_square = tl.sum(q * q, 1) / queries.CHANNELS
+    return tl.rsqrt(mean_square + queries.norm_eps)[:, None]
+
+
+@triton.jit
+def prepared(queries: Queries, tile: Tile, q: tl.tensor) -> tl.tensor:
+    """The queries as the keys meet them, in their own dtype."""
+    wide = q.to(tl.float32)
+    if queries.norm_eps is not None:
+        wide *= inverse_rms(queries, wide)
+    return rotated(queries, tile, wide, 1).to(q.dtype)
+
+
+@triton.jit
+def rotated(queries: Queries, tile: Tile, x: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
+    if queries.cos is not None:
+        # The channels are cut into chunks, of which the last holds every rotary pair.
+        CHUNK: tl.constexpr = _power_of_two(queries.PAIRS)
+        CHUNKS: tl.constexpr = queries.WIDTH // (2 * CHUNK)
+        pair = tl.arange(0, CHUNK)[None, None, :] - (CHUNK - queries.PAIRS)
+        angles = tile.token[:, None, None] * queries.PAIRS + pair
+        mask = tile.live[:, None, None] & (pair >= 0)
+        cos = tl.load(queries.cos + angles, mask, 1)
+        sin = tl.load(queries.sin + angles, mask, 0) * DIRECTION
+
+        a, b = tl.split(tl.reshape(x, [x.shape[0], CHUNKS, CHUNK, 2]))
+        turns = (tl.arange(0, CHUNKS)[None, :, None] == CHUNKS - 1) & (pair >= 0)
+        a, b = tl.where(turns, a * cos - b * sin, a), tl.where(turns, a * sin + b * cos, b)
+        # Not `tl.join`: the queries would get a layout for which Triton does not prefetch keys.
+        is_a = tl.arange(0, 2)[None, None, None, :] == 0
+        x = tl.reshape(tl.where(is_a, a[:, :, :, None], b[:, :, :, None]), x.shape)
+    return x
+
+
+@triton.constexpr_function
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -1,0 +1,204 @@
+"""The compressor in Triton, for any ratio and channel count, with or without overlap."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from c128_inductor.kernels.common.layout import dense, regular_rows
+from c128_inductor.kernels.common.triton_entries import check_entry_rows
+from c128_inductor.kernels.common.triton_table import (
+    ENTRY_ROW,
+    KEY_ROW,
+    LENGTH,
+    POSITION,
+    cell,
+    find_tile,
+    owner,
+    tile_count,
+)
+from c128_inductor.kernels.compressor.shared.triton_pooling import (
+    cells,
+    logits_of,
+    own_slice,
+    pool,
+    slices_of,
+    tile_of,
+)
+from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
+
+_RESIDENT_WARPS = 8  # of the backward, on each processor
+_ZEROING = {"ROWS": 32, "SLICE": 128, "num_warps": 4}
+
+
+def declines(kv: Tensor, *inputs: object) -> str | None:
+    return triton_host.declines_dtype(kv)
+
+
+def forward(
+    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool, *, entries: Tensor
+) -> None:
+    tile = tile_of(ape, overlap)
+    grid = [len(entries) * slices_of(tile)]
+    batch = table, len(table), len(entries)
+    launch(
+        _forward, grid, [tile], kv.device, *_inputs(kv, score, ape), *batch, entries, **ASSERTING
+    )
+
+
+def backward(
+    grad_entries: Tensor,
+    kv: Tensor,
+    score: Tensor,
+    ape: Tensor,
+    table: Tensor,
+    overlap: bool,
+    *,
+    grad_kv: Tensor,
+    grad_score: Tensor,
+    grad_ape: Tensor,
+) -> None:
+    tile, (rows, width) = tile_of(ape, overlap, backward=True), kv.shape
+    grid = tile_count(rows, len(table), _ZEROING["ROWS"]), triton.cdiv(width, _ZEROING["SLICE"])
+    arguments = grad_kv, grad_score, table, len(table), rows, tile["RATIO"], tile["SPAN"], width
+    launch(_zero_tails, grid, [_ZEROING], kv.device, *arguments)
+
+    slices, blocks = slices_of(tile), triton.cdiv(tile["SPAN"], tile["ROWS"])
+    programs = triton_host.card_of(kv.device).processors * _RESIDENT_WARPS // tile["num_warps"]
+    shares = min(len(grad_entries), max(1, programs // max(1, slices * blocks)))
+    ape_shares = ape.new_empty(shares, *ape.shape, dtype=torch.float32)
+    inputs = dense(grad_entries), *_inputs(kv, score, ape), table, len(table), len(grad_entries)
+    results = grad_kv, grad_score, ape_shares, shares
+    launch(_backward, [shares * slices, blocks], [tile], kv.device, *inputs, *results)
+    grad_ape.copy_(ape_shares.sum(0))
+
+
+def _inputs(kv: Tensor, score: Tensor, ape: Tensor) -> tuple[object, ...]:
+    kv, score = regular_rows(kv), regular_rows(score)
+    return (kv, kv.stride(0), score, score.stride(0)), dense(ape)
+
+
+@triton.jit
+def _span(
+    table: tl.tensor, sequences: tl.tensor, row: tl.tensor, RATIO: tl.constexpr, SPAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For an entry's row: the row of kv where its span starts, and the first row of the span that
+    exists, or else SPAN."""
+    sequence = owner(table, sequences, row, ENTRY_ROW)
+    entry = row - cell(table, sequence, ENTRY_ROW)
+    end = (entry + 1) * RATIO - cell(table, sequence, POSITION)
+    closes = (end > 0) & (end <= cell(table, sequence, LENGTH))
+    first_j = tl.where(closes, tl.where(entry == 0, SPAN - RATIO, 0), SPAN)
+    return cell(table, sequence, KEY_ROW) + end - SPAN, first_j
+
+
+@triton.jit
+def _read(
+    source: tl.tuple,
+    j: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    kv, kv_stride, score, score_stride = source[0]
+    start, first_j = source[1]
+    exists = inside & (j >= first_j)
+    return (
+        tl.load(kv + (start + j) * kv_stride + column, exists, 0),
+        tl.load(score + (start + j) * score_stride + column, exists, 0),
+        exists,
+    )
+
+
+@triton.jit(do_not_specialize=["table", "sequences", "rows"])
+def _forward(
+    projections: tl.tuple,
+    ape: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    rows: tl.tensor,
+    entries: tl.tensor,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    check_entry_rows(table, sequences, rows, RATIO)
+    row, channel = own_slice(CHANNELS, SLICE)
+    source = projections, _span(table, sequences, row, RATIO, SPAN)
+    pooled, _, _ = pool(_read, source, ape, channel, RATIO, SPAN, CHANNELS, ROWS)
+    tl.store(entries + row * CHANNELS + channel, pooled, channel < CHANNELS)
+
+
+@triton.jit(do_not_specialize=["table", "sequences", "rows"])
+def _zero_tails(
+    grad_kv: tl.tensor,
+    grad_score: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    rows: tl.tensor,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """All from a sequence's last wholly pooled row to the next sequence's first new token.
+
+    `_backward` then overwrites what is pooled of that: half of a group that overlaps, and the next
+    sequence's earlier tokens.
+    """
+    sequence, place, own_rows = find_tile(table, sequences, rows, tl.program_id(0), KEY_ROW, ROWS)
+    index = place + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * SLICE + tl.arange(0, SLICE)
+    length = cell(table, sequence, LENGTH)
+    pooled = length - (cell(table, sequence, POSITION) + length) % RATIO - (SPAN - RATIO)
+    places = (cell(table, sequence, KEY_ROW) + index) * WIDTH + column
+    is_tail = (index >= pooled) & (index < own_rows) & (column < WIDTH)
+    tl.store(grad_kv + places, 0, is_tail)
+    tl.store(grad_score + places, 0, is_tail)
+
+
+@triton.jit(do_not_specialize=["table", "sequences", "rows", "shares"])
+def _backward(
+    grad_entries: tl.tensor,
+    projections: tl.tuple,
+    ape: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    rows: tl.tensor,
+    grad_kv: tl.tensor,
+    grad_score: tl.tensor,
+    ape_shares: tl.tensor,
+    shares: tl.tensor,
+    RATIO: tl.constexpr,
+    SPAN: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """A program has one block of the span of every `shares`-th entry, so its share of
+    grad_ape stays in registers. A span of several blocks is pooled again for each."""
+    WIDTH: tl.constexpr = SPAN // RATIO * CHANNELS
+    share, channel = own_slice(CHANNELS, SLICE)
+    first = tl.program_id(1) * ROWS if ROWS < SPAN else 0  # a constant lets loads be shared
+    j, column, inside, in_ape = cells(first, channel, RATIO, SPAN, CHANNELS, ROWS)
+    grad_bias = tl.zeros([ROWS, SLICE], tl.float32)
+    for row in range(share, rows, shares):
+        start, first_j = _span(table, sequences, row, RATIO, SPAN)
+        source = projections, (start, first_j)
+        pooled, peak, scale = pool(_read, source, ape, channel, RATIO, SPAN, CHANNELS, ROWS)
+        closes = (first_j < SPAN) & (channel < CHANNELS)
+        grad = tl.load(grad_entries + row * CHANNELS + channel, closes, 0).to(tl.float32)
+
+        kv, score, exists = _read(source, j, column, inside, RATIO, SPAN)
+        logits = logits_of(score, tl.load(ape + in_ape, inside, 0), exists)
+        of_kv = tl.exp(logits - peak) * (grad * scale)
+        of_score = of_kv * (kv.to(tl.float32) - pooled)
+        tl.store(grad_kv + (start + j) * WIDTH + column, of_kv, exists)
+        tl.store(grad_score + (start + j) * WIDTH + column, of_score, exists)
+        grad_bias += of_score
+    tl.store(ape_shares + share * (RATIO * WIDTH) + in_ape, grad_bias, inside)

@@ -1,0 +1,160 @@
+"""The paged compressor in plain PyTorch.
+
+kv_buffer   [pages, R, 2W]   a row is kv and then score; W is D, or 2D with overlap
+kv_input    [N, 2W]
+ape         [R, W]           the input's dtype, or fp32
+out         [C, D]           a row for each compress or decode record
+
+The buffer and `out` are updated in place, and have any strides. Rows of `out` that no record
+fills are zeroed if `zero_rest`, and otherwise left as they are.
+"""
+
+import torch
+from torch import Tensor
+
+from c128_inductor._compat import is_traced
+from c128_inductor.kernels.common.formulas import blocks, widen
+from c128_inductor.kernels.common.table import require
+from c128_inductor.kernels.compressor.compress.torch import formula
+from c128_inductor.kernels.compressor.paged import records
+from c128_inductor.kernels.compressor.paged.records import Groups, Writes
+
+
+def declines(*inputs: object) -> str | None:
+    return None
+
+
+def prefill(
+    kv_buffer: Tensor,
+    kv_input: Tensor,
+    ape: Tensor,
+    plan_c: Tensor,
+    plan_w: Tensor,
+    out: Tensor,
+    overlap: bool,
+    zero_rest: bool,
+) -> None:
+    groups, writes = records.unpack_prefill(plan_c, plan_w)
+    _check_groups("plan_c", groups, kv_buffer, kv_input, overlap)
+    _check_writes("plan_w", writes, kv_buffer, kv_input)
+    kv_input = _with_a_row(kv_input)
+    _pool(groups, kv_buffer, kv_input, ape, out, overlap, zero_rest)
+    _store(writes, kv_buffer, kv_input)
+
+
+def decode(
+    kv_buffer: Tensor,
+    kv_input: Tensor,
+    ape: Tensor,
+    plan_d: Tensor,
+    out: Tensor,
+    overlap: bool,
+    zero_rest: bool,
+) -> None:
+    ratio = ape.shape[0]
+    groups, writes = records.unpack_decode(plan_d, ratio, records.span_of(ratio, overlap))
+    _check_writes("plan_d", writes, kv_buffer, kv_input)
+    in_its_page = writes.write_loc // ratio == groups.read_page_1
+    require(in_its_page | ~groups.exists, "plan_d closes a group in a page that it does not write")
+    _check_groups("plan_d", groups, kv_buffer, kv_input, overlap)
+    _store(writes, kv_buffer, kv_input)
+    _pool(groups, kv_buffer, kv_input, ape, out, overlap, zero_rest)
+
+
+def _check_groups(
+    plan: str, groups: Groups, kv_buffer: Tensor, kv_input: Tensor, overlap: bool
+) -> None:
+    pages, ratio, _ = kv_buffer.shape
+    span, skipped = records.span_of(ratio, overlap), ~groups.exists
+    require(skipped | (groups.buffer_len <= span), f"{plan} has a buffer_len over {span}")
+    _, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
+    require(~in_buffer | _below(page, pages), f"{plan} reads a page outside kv_buffer")
+    require(~in_input | _below(row, kv_input.shape[0]), f"{plan} reads a row outside kv_input")
+
+
+def _check_writes(plan: str, writes: Writes, kv_buffer: Tensor, kv_input: Tensor) -> None:
+    skipped, locations = ~writes.exists, kv_buffer.shape[0] * kv_buffer.shape[1]
+    has_row = writes.ragged_id < kv_input.shape[0]
+    require(skipped | has_row, f"{plan} reads a row outside kv_input")
+    require(skipped | _below(writes.write_loc, locations), f"{plan} writes outside kv_buffer")
+
+
+def _below(index: Tensor, size: int) -> Tensor:
+    return (index >= 0) & (index < size)
+
+
+def _sources(groups: Groups, ratio: int, overlap: bool) -> tuple[Tensor, ...]:
+    """Where the rows of each span lie: their place in a group [span], and then, all [C, span],
+    if they are in the buffer, if in the input, the page, and the input row."""
+    exists, seq_len, ragged_id, buffer_len, page_0, page_1 = (x.unsqueeze(1) for x in groups)
+    span = records.span_of(ratio, overlap)
+    j = torch.arange(span, device=exists.device)
+    is_own = j >= span - ratio
+    exists = exists & (is_own | (seq_len > ratio))  # a first group has none before it
+    in_buffer, in_input = exists & (j < buffer_len), exists & (j >= buffer_len)
+    return j % ratio, in_buffer, in_input, page_1.where(is_own, page_0), ragged_id + (j - span + 1)
+
+
+def _entries(
+    groups: Groups, kv_buffer: Tensor, kv_input: Tensor, ape: Tensor, overlap: bool
+) -> Tensor:
+    """Gathers each span, and pools it as one group that does not overlap."""
+    ratio, halves = ape.shape[0], 2 if overlap else 1
+    place, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
+    j = torch.arange(halves * ratio, device=ape.device)
+    half = j // ratio
+
+    def gather(part: int, absent: float) -> Tensor:
+        buffer, new = (x.unflatten(-1, (2, halves, -1)) for x in (kv_buffer, kv_input))
+        old = buffer.select(2, part)[page * in_buffer, place, half].to(kv_input.dtype)
+        new = new.select(1, part)[row * in_input, half].where(in_input.unsqueeze(2), absent)
+        return old.where(in_buffer.unsqueeze(2), new)
+
+    logits = widen(gather(1, -torch.inf)) + ape.unflatten(1, (halves, -1))[place, half]
+    return formula(gather(0, 0), logits, in_buffer | in_input)
+
+
+def _pool(
+    groups: Groups,
+    kv_buffer: Tensor,
+    kv_input: Tensor,
+    ape: Tensor,
+    out: Tensor,
+    overlap: bool,
+    zero_rest: bool,
+) -> None:
+    if zero_rest:
+        out.zero_()
+    for chosen in _portions(groups.exists, ape.numel()):
+        some = Groups(*(x[chosen] for x in groups))
+        entries = _entries(some, kv_buffer, kv_input, ape, overlap).to(out.dtype)
+        out[chosen] = entries.where(some.exists.unsqueeze(1), out[chosen])
+
+
+def _portions(exists: Tensor, row_elements: int) -> list[Tensor]:
+    """The records to pool at a time. Only the CPU can leave out the skipped ones without a wait."""
+    rows = torch.arange(exists.shape[0], device=exists.device)
+    if is_traced(exists):
+        return [rows]
+    rows = rows[exists] if exists.is_cpu else rows
+    return [rows[block] for block in blocks(len(rows), row_elements, exists.device)]
+
+
+def _store(writes: Writes, kv_buffer: Tensor, kv_input: Tensor) -> None:
+    """An indexed store has no mask. So a skipped record repeats one that is not, and if all are
+    skipped they store what row 0 of the buffer holds already."""
+    exists, ragged_id, write_loc = (_with_a_row(x) for x in writes)
+    record = torch.arange(exists.shape[0], device=exists.device)
+    record = record.where(exists, (record * exists).amax())
+    exists, ratio = exists[record], kv_buffer.shape[1]
+    rows, locations = ragged_id[record] * exists, write_loc[record] * exists
+    values = _with_a_row(kv_input)[rows].to(kv_buffer.dtype)
+    values = values.where(exists.unsqueeze(1), kv_buffer[0, 0])
+    kv_buffer[locations // ratio, locations % ratio] = values
+
+
+def _with_a_row(x: Tensor) -> Tensor:
+    """What does not exist is read from row 0, so there must be one."""
+    if is_traced(x) or len(x) == 0:
+        return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
+    return x

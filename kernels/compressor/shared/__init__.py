@@ -1,0 +1,1 @@
+"""The pooling that both compressors use."""

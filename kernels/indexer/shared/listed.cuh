@@ -1,0 +1,163 @@
+// Multiplies the keys that a token lists by its heads. A block is one warpgroup, for one token.
+//
+// A warp's wgmma reads only its own 16 rows of the keys. So each warp gathers those itself, and
+// needs no barrier. The other blocks on the SM fill its waits.
+#pragma once
+
+#include "attention/shared/hopper/gather.cuh"
+#include "indexer/shared/heads.cuh"
+
+namespace c128::indexer {
+
+struct Lists {
+  Batch batch;
+  const Element* keys;     // [E, D]
+  const int32_t* indices;  // [N, slots]
+  int slots;
+
+  static Lists of(const Tensor& keys, const Tensor& indices, const Tensor& table, int ratio) {
+    return {{as_table(table), ratio, int(keys.size(0))},
+            data<const Element>(keys),
+            data<const int32_t>(indices),
+            int(indices.size(1))};
+  }
+};
+
+// A kernel of its own, which keeps the assertion's call out of those that use wgmma.
+__global__ void check(const Batch batch) { batch.check(); }
+
+// A token's heads in shared memory.
+struct Heads {
+  // By the whole block. They are `count` rows of q, from `row`.
+  __device__ void load(const ChunkMap& q, int row, int count, Barrier& loaded) const {
+    if (threadIdx.x == 0) loaded.init(1);
+    fence_async();
+    __syncthreads();
+    if (warp_in_block() != 0) return;
+    if (elect_one()) loaded.arrive_expecting(sizeof(bytes));
+    for (int i = 0; i < kChunks; ++i) q.load<Use::kLast>(chunk(i), loaded, row, 0, count, i);
+  }
+
+  __device__ uint32_t chunk(int number) const { return shared_address(bytes[number]); }
+
+  uint8_t bytes[kChunks][kTileChunkBytes];
+};
+
+// A stage holds a slice of the channels of a block of keys, with zeros for a key that is not seen.
+template <int kStages>
+class ListedKeys {
+  static constexpr int kSliceChunks = std::min(kChunks, 2), kSlices = kChunks / kSliceChunks;
+  static constexpr int kAhead = (kSlices + kStages - 2) / kSlices;  // blocks that copies run ahead
+
+ public:
+  using Room = Stages<kStages, kSliceChunks * kTileChunkBytes>;
+
+  // Starts the first copies.
+  __device__ ListedKeys(const Lists& lists, int token, const Room& room)
+      : lists_(lists),
+        room_(room),
+        list_(lists.indices + int64_t(token) * lists.slots),
+        visible_(lists.batch.visible(token)) {
+#pragma unroll
+    for (int block = 0; block <= kAhead; ++block) entries_[block + 1] = read(block);
+    int end = 0;
+#pragma unroll 16
+    for (int slot = lane(); slot < lists.slots; slot += 32) {
+      if (row_of(list_[slot]) >= 0) end = slot + 1;
+    }
+    blocks_ = ceil_div(__reduce_max_sync(kWholeWarp, end), kBlockKeys);
+#pragma unroll
+    for (int step = 0; step < kStages - 1; ++step) copy(step, entries_[1 + step / kSlices]);
+  }
+
+  // Up to the last key that is seen.
+  __device__ int blocks() const { return blocks_; }
+
+  // For each block in turn. It overwrites the stage of the one before.
+  __device__ void multiply(float (&dots)[kDots], const Heads& heads, int block) {
+#pragma unroll
+    for (int i = 0; i <= kAhead; ++i) entries_[i] = entries_[i + 1];
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int step = block * kSlices + slice;
+      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+      fence_async();
+      const AlongSum keys(room_[step], kTileChunkBytes);
+      const AlongSum query(heads.chunk(slice * kSliceChunks), kTileChunkBytes);
+      wgmma_begin(dots);
+#pragma unroll
+      for (int k = 0; k < kSteps / kSlices; ++k) {
+        wgmma<Element, kHeads>(dots, keys, query, k, slice + k > 0);
+      }
+      wgmma_commit();
+      if (slice == 0) entries_[kAhead + 1] = read(block + kAhead + 1);
+      copy(step + kStages - 1, entries_[(slice + kStages - 1) / kSlices]);
+      wgmma_wait(dots);
+    }
+  }
+
+  // Of the block last multiplied: the row of the warp's key lane % 16, or -1.
+  __device__ int row() const { return row_of(entries_[0]); }
+
+  __device__ bool is_seen(int h) const {
+    return __shfl_sync(kWholeWarp, row(), 8 * h + lane() / 4) >= 0;
+  }
+
+  // Fills a token's `results` with value_of(dots, h) for each key that is seen, and -inf elsewhere.
+  template <class Value>
+  __device__ void evaluate(float* results, const Heads& heads, int head_count, Value value_of) {
+    float dots[kDots];
+    for (int block = 0; block < blocks_; ++block) {
+      multiply(dots, heads, block);
+      clear_spare_heads(dots, head_count);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const float value = value_of(dots, h), result = is_seen(h) ? value : -INFINITY;
+        const int slot = block * kBlockKeys + tile_row(h);
+        if (lane() % 4 == 0 && slot < lists_.slots) results[slot] = result;
+      }
+    }
+    for (int slot = blocks_ * kBlockKeys + threadIdx.x; slot < lists_.slots; slot += kWarpgroup) {
+      results[slot] = -INFINITY;
+    }
+  }
+
+ private:
+  __device__ int read(int block) const {
+    const int slot = block * kBlockKeys + 16 * warp_in_group() + lane() % 16;
+    return slot < lists_.slots ? list_[slot] : -1;
+  }
+
+  __device__ int row_of(int entry) const {
+    return unsigned(entry) < visible_.count ? visible_.first + entry : -1;
+  }
+
+  __device__ void copy(unsigned step, int entry) const {
+    if (step < blocks_ * kSlices) {
+      const int piece = lane() % 8, first_channel = step % kSlices * kSliceChunks * kChunk;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = 4 * i + lane() / 8, row = __shfl_sync(kWholeWarp, row_of(entry), key);
+        const Element* source = lists_.keys + int64_t(max(row, 0)) * kChannels + first_channel;
+        const uint32_t target = room_[step] + swizzled(16 * warp_in_group() + key, piece);
+#pragma unroll
+        for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
+          copy_piece(target + chunk * kTileChunkBytes, source + chunk * kChunk + 8 * piece,
+                     row >= 0);
+        }
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  const Lists& lists_;
+  const Room& room_;
+  const int32_t* list_;
+  Visible visible_;
+  int blocks_;
+  // This lane's entry in the current block and the next ones. They are read early, since a load
+  // waits behind the copies that are under way.
+  int entries_[kAhead + 2];
+};
+
+}  // namespace c128::indexer

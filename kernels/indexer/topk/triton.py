@@ -1,0 +1,187 @@
+"""The indexer's selection in Triton.
+
+It works in passes over the tokens. One kernel writes the *rank* of each visible entry's score to
+scratch memory: an int32 in the scores' order. Another finds each token's k-th rank by a search over
+its bits, and lists the entries above it. A token that sees at most k entries needs no scores.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from c128_inductor.kernels.common.layout import dense
+from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.common.triton_entries import check_entry_rows, entries_of, visible
+from c128_inductor.kernels.common.triton_table import (
+    ENTRY_ROW,
+    LENGTH,
+    POSITION,
+    QUERY_ROW,
+    cell,
+    find_tile,
+    tile_count,
+)
+from c128_inductor.kernels.indexer.shared.triton_dots import (
+    declines_query,
+    load_keys,
+    load_token,
+    scores_of,
+    tiles_of,
+)
+from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.runtime.triton_host import ASSERTING, Tile, launch
+
+# 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
+SCRATCH_RANKS = 1 << 26
+
+_TOKENS = 32  # that pass by a block of keys once it is loaded
+_PROGRAMS = 16  # for each processor: later tokens see more entries, so the work is uneven
+_SELECTING = [{"BLOCK": 2048, "num_warps": 8}]
+_COUNTS = ["table", "sequences", "entry_rows", "k", "start"]
+
+_PAGE_ROWS = tl.constexpr(PAGE_ROWS)
+_HIGHEST = tl.constexpr(torch.finfo(torch.float32).max)
+_NO_RANK = tl.constexpr(torch.iinfo(torch.int32).min)  # below that of any score
+
+
+def declines(q: Tensor, *inputs: object) -> str | None:
+    return declines_query(q)
+
+
+def forward(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    table: Tensor,
+    pages: Tensor | None,
+    ratio: int,
+    k: int,
+    *,
+    indices: Tensor,
+) -> None:
+    entry_rows = len(keys) if pages is None else len(pages) * PAGE_ROWS
+    step = max(1, min(len(q), SCRATCH_RANKS // max(1, entry_rows)))
+    ranks = indices.new_empty(step, entry_rows)
+    inputs = *map(dense, (q, keys, weights)), None if pages is None else dense(pages)
+    # The rows of a pass may start and end inside a tile.
+    tiles = tile_count(step, len(table), _TOKENS) + 1
+    splits = triton.cdiv(_PROGRAMS * triton_host.card_of(q.device).processors, tiles)
+
+    def scoring_grid(tile: Tile) -> tuple[int, int]:
+        return tiles, min(splits, triton.cdiv(entry_rows, tile["KEYS"]))
+
+    for start in range(0, len(q), step):
+        stop = min(start + step, len(q))
+        shared = ranks, table, len(table), entry_rows, k, start, ratio
+        launch(_rank, scoring_grid, tiles_of(q, 128, 4), q.device, *inputs, stop, *shared, _TOKENS)
+        launch(_select, [stop - start], _SELECTING, q.device, indices, *shared, **ASSERTING)
+
+
+@triton.jit
+def _rank_of(score: tl.tensor) -> tl.tensor:
+    """NaN ties with the lowest finite score, as do -inf, and -0 with 0."""
+    score = tl.where(score > -_HIGHEST, tl.minimum(score, _HIGHEST), -_HIGHEST)
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "stop"])
+def _rank(
+    q: tl.tensor,
+    keys: tl.tensor,
+    weights: tl.tensor,
+    pages: tl.tensor,
+    stop: tl.tensor,
+    ranks: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    entry_rows: tl.tensor,
+    k: tl.tensor,
+    start: tl.tensor,
+    RATIO: tl.constexpr,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Program (tile, split) serves some tokens of one sequence, and every `splits`-th key block."""
+    tile = start // TOKENS + tl.program_id(0)
+    sequence, place, _ = find_tile(table, sequences, stop, tile, QUERY_ROW, TOKENS)
+    row_0, position = cell(table, sequence, QUERY_ROW), cell(table, sequence, POSITION)
+    first_to_choose = (k.to(tl.int64) + 1) * RATIO - 1 - position
+    begin = tl.maximum(tl.maximum(place, start - row_0), first_to_choose)
+    end = tl.minimum(tl.minimum(place + TOKENS, stop - row_0), cell(table, sequence, LENGTH))
+    count = tl.where(begin < end, visible(table, sequence, end - 1, entry_rows, RATIO), 0)
+
+    for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
+        entry = first + tl.arange(0, KEYS)
+        key_rows = cell(table, sequence, ENTRY_ROW) + entry
+        if pages is not None:
+            page = tl.load(pages + key_rows // _PAGE_ROWS, entry < count, 0)
+            key_rows = page.to(tl.int64) * _PAGE_ROWS + key_rows % _PAGE_ROWS
+        key = load_keys(keys, key_rows, entry < count, CHANNELS, D).to(q.dtype.element_ty)
+        for row in range(row_0 + begin, row_0 + end):
+            query, weight = load_token(q, weights, row, True, HEADS, CHANNELS, H, D)
+            rank = _rank_of(scores_of(key, query, weight, HEADS))
+            tl.store(ranks + (row - start) * entry_rows + entry, rank, entry < count)
+
+
+@triton.jit
+def _threshold(
+    ranks: tl.tensor, count: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A rank, and how many ties with it may join the ranks above it to make k.
+
+    Each round quarters an interval that holds the k-th rank, until exactly k reach its start.
+    """
+    least, quarter = tl.full([], _NO_RANK, tl.int64), tl.full([], 1 << 30, tl.int64)
+    reach_start, reach_end = count, 0
+    while (reach_start > k) & (quarter > 0):
+        bars = (least + quarter * tl.arange(0, 4)).to(tl.int32)
+        counts = tl.zeros([4], tl.int32)
+        for first in range(0, count, BLOCK):
+            entry = first + tl.arange(0, BLOCK)
+            rank = tl.load(ranks + entry, entry < count, _NO_RANK)
+            counts += tl.sum((rank[None, :] >= bars[:, None]).to(tl.int32), 1)
+        least = tl.max(tl.where(counts >= k, bars, _NO_RANK)).to(tl.int64)
+        reach_start = tl.minimum(reach_start, tl.min(tl.where(counts >= k, counts, count)))
+        reach_end = tl.max(tl.where(counts < k, counts, reach_end))
+        quarter //= 4
+    return least.to(tl.int32), k - reach_end
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def _select(
+    indices: tl.tensor,
+    ranks: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    entry_rows: tl.tensor,
+    k: tl.tensor,
+    start: tl.tensor,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    check_entry_rows(table, sequences, entry_rows, RATIO)
+    row = start + tl.program_id(0).to(tl.int64)
+    _, count = entries_of(table, sequences, row, entry_rows, RATIO)
+    indices, ranks = indices + row * k, ranks + (row - start) * entry_rows
+    if count <= k:
+        for first in range(0, k, BLOCK):
+            entry = first + tl.arange(0, BLOCK)
+            tl.store(indices + entry, tl.where(entry < count, entry, -1), entry < k)
+        return
+
+    least, ties_left = _threshold(ranks, count, k, BLOCK)
+    for first in range(0, count, BLOCK):
+        entry = first + tl.arange(0, BLOCK)
+        rank = tl.load(ranks + entry, entry < count, _NO_RANK)
+        tied = (rank == least).to(tl.int32)
+        is_chosen = (rank > least) | ((rank == least) & (tl.cumsum(tied, 0) <= ties_left))
+        chosen = is_chosen.to(tl.int32)
+        tl.store(indices + tl.cumsum(chosen, 0) - 1, entry, is_chosen)
+        indices += tl.sum(chosen)
+        ties_left -= tl.sum(tied)

@@ -1,0 +1,1 @@
+"""The kernels that turn offsets into plans."""

@@ -1,0 +1,1 @@
+"""What runs a kernel: the choice of a backend, the toolchains and the device."""

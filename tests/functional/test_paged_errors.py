@@ -1,0 +1,137 @@
+"""What the paged compressor and its planners refuse."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import c128_inductor as c128
+from tests.support.harness import assert_same_bits, python
+from tests.support.paged import HEAVY, LAUNCHERS, SPARSE, columns
+from tests.support.paged_reference import COMPRESS, DECODE, WRITE, pack
+
+eager_and_compiled = pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, partial(torch.compile, fullgraph=True, backend="aot_eager")],
+    ids=["eager", "compiled"],
+)
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_there_is_no_gradient(wrap, launcher):
+    rows, plans = HEAVY.mixed_call(launcher, "cpu")
+    kv_buffer, kv_input, ape = HEAVY.random_state(rows, "cpu", torch.float32)
+    call = partial(wrap(LAUNCHERS[launcher]), kv_buffer, kv_input, ape.requires_grad_(), *plans)
+    with pytest.raises(ValueError, match=r"ape requires a gradient.*torch\.no_grad"):
+        call()
+    with torch.no_grad():
+        assert not call().requires_grad
+
+
+@eager_and_compiled
+def test_more_than_65536_tokens_are_refused(wrap):
+    state = HEAVY.random_state(65_537, "cpu", torch.float32, channels=1)
+    with pytest.raises(ValueError, match=r"kv_input must be at most 65536.*got 65537: cut"):
+        wrap(c128.compress_prefill)(*state, pack(COMPRESS, []), pack(WRITE, []))
+    with pytest.raises(ValueError, match=r"num_tokens must be at most 65536.*got 65537"):
+        wrap(c128.plan_prefill)(*columns([(1, 1, 0)], 3, "cpu"), num_tokens=65_537)
+
+
+# For 10 input rows and 10 pages of 4 rows, with overlap.
+BAD_PLANS = [
+    ("prefill", [(8, 9, 9, 0, 1)], [], "buffer_len over"),
+    ("prefill", [(8, 9, 1, 10, 1)], [], "reads a page outside kv_buffer"),
+    ("prefill", [(8, 9, 5, 0, -1)], [], "reads a page outside kv_buffer"),
+    ("prefill", [(8, 10, 0, 0, 1)], [], "reads a row outside kv_input"),
+    ("prefill", [(8, 5, 1, 0, 1)], [], "reads a row outside kv_input"),
+    ("prefill", [], [(0, 0), (10, 1)], "reads a row outside kv_input"),
+    ("prefill", [], [(0, 0), (2**31, 1)], "reads a row outside kv_input"),
+    ("prefill", [], [(0, 0), (1, 40)], "writes outside kv_buffer"),
+    ("prefill", [], [(0, 0), (1, -1)], "writes outside kv_buffer"),
+    ("decode", [(1, 40, 0, 10)], None, "writes outside kv_buffer"),
+    ("decode", [(8, 7, 10, 1)], None, "reads a page outside kv_buffer"),
+    ("decode", [(8, 7, 0, 2)], None, "closes a group in a page that it does not write"),
+]
+
+
+def bad_call(launcher, groups, writes, device="cpu"):
+    if launcher == "decode":
+        return *SPARSE.random_state(1, device, torch.float32), pack(DECODE, groups, device)
+    plans = pack(COMPRESS, groups, device), pack(WRITE, writes, device)
+    return *SPARSE.random_state(10, device, torch.float32), *plans
+
+
+@pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS)
+def test_a_bad_record_is_named_and_nothing_is_written(launcher, groups, writes, message):
+    kv_buffer, *inputs = bad_call(launcher, groups, writes)
+    before = kv_buffer.clone()
+    with pytest.raises(ValueError, match=message):
+        LAUNCHERS[launcher](kv_buffer, *inputs, overlap=True)
+    assert_same_bits(kv_buffer, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS[1::4])
+def test_a_bad_record_trips_a_device_assertion(gpu, target, launcher, groups, writes, message):
+    """In a process of its own, since the assertion ends the CUDA context."""
+    if target.device != gpu:
+        pytest.skip("the CPU raises ValueError")
+    script = f"""if True:
+        import torch, c128_inductor as c128
+        from tests.functional import test_paged_errors
+        call = test_paged_errors.bad_call("{launcher}", {groups}, {writes}, "cuda")
+        with c128.use_backend("{target.backend}"):
+            c128.compress_{launcher}(*call, overlap=True)
+        torch.cuda.synchronize()"""
+    process = python("-c", script)
+    assert process.returncode != 0
+    assert re.search(f"Assertion.*{message}", process.stdout + process.stderr)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"ape": torch.zeros(64, 64)}, ValueError, r"kv_buffer must have shape \[pages, 64, 128\]"),
+        ({"ape": torch.zeros(128, 64).half()}, TypeError, "ape must have dtype torch.float32"),
+        ({"ape": torch.zeros(128, 3), "overlap": True}, ValueError, "an even column count"),
+        ({"kv_input": torch.zeros(5, 64)}, ValueError, r"kv_input must have shape \[N, 128\]"),
+        ({"kv_input": torch.zeros(4, 128)}, ValueError, r"plan_d must have shape \[4, 16\]"),
+        ({"plan_d": torch.zeros(5, 4).int()}, TypeError, "plan_d must have dtype torch.uint8"),
+        ({"out": torch.zeros(4, 64)}, ValueError, r"out must have shape \[5, 64\], got \[4, 64\]"),
+        ({"out": torch.zeros(5, 64), "out_dtype": torch.half}, TypeError, "out must have dtype"),
+        ({"out_dtype": torch.int32}, TypeError, "out_dtype must be float16"),
+        ({"overlap": 1}, TypeError, "overlap must be a bool, got int"),
+    ],
+)
+def test_a_bad_argument_is_named(change, error, message):
+    rows, plans = HEAVY.mixed_call("decode", "cpu")
+    tensors = *HEAVY.random_state(rows, "cpu", torch.float32), *plans
+    arguments = dict(zip(("kv_buffer", "kv_input", "ape", "plan_d"), tensors, strict=True))
+    with pytest.raises(error, match=message):
+        c128.compress_decode(**arguments | change)
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(
+    ("sequences", "options", "message"),
+    [
+        ([(5, 6, 0)], {}, "extend_lens must lie between 0 and seq_lens"),
+        ([(5, -1, -1)], {}, "extend_lens must lie between 0 and seq_lens"),
+        ([(5, 5, 0), (5, 4, -1)], {}, "extend_lens must add up to num_tokens at most"),
+        ([(5, 5, -2)], {}, "slots must be -1, or number a ring"),
+        ([(5, 5, 2**24)], {}, "slots must be -1, or number a ring"),
+        ([(2**31, 5, 0)], {}, r"seq_lens must be at least 0 and under 2\*\*31"),
+        ([(5, 5, 0)], {"ring_size": 200}, "ring_size must be a multiple of 128, got 200"),
+        ([(5, 5, 0)], {"ring_size": 128, "overlap": True}, "ring_size must be at least 256"),
+    ],
+)
+def test_the_planner_names_a_bad_value(wrap, sequences, options, message):
+    with pytest.raises(ValueError, match=message):
+        wrap(c128.plan_prefill)(*columns(sequences, 3, "cpu"), num_tokens=8, **options)
+
+
+def test_a_decoded_sequence_has_a_token():
+    with pytest.raises(ValueError, match="seq_lens must be at least 1"):
+        HEAVY.plan_decode([(0, 0)], "cpu")

@@ -1,0 +1,110 @@
+"""The `tilelang` backend of `jagged_attention`: what `test_jagged.py` is too small to reach."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import c128_inductor as c128
+from c128_inductor.kernels.attention.jagged import tilelang as backend
+from c128_inductor.kernels.attention.jagged.tiling import TILINGS
+from c128_inductor.kernels.runtime import tilelang_host
+from tests.support.harness import assert_same_bits, offsets_of, run
+from tests.support.jagged import check, inputs_for, packed
+
+BF16 = torch.bfloat16
+EDGES = [63, 64, 65, 0, 127, 128, 129, 700]
+
+
+@pytest.fixture
+def toolchain():
+    if reason := tilelang_host.why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def hopper(fast_gpu, toolchain):
+    with c128.use_backend("tilelang"):
+        yield fast_gpu
+
+
+def inputs_on(device, lengths, kv_lengths, channels=128):
+    return inputs_for(sum(lengths), sum(kv_lengths), device, BF16, channels=channels)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("dtype", "channels"),
+    [
+        pytest.param(dtype, n, marks=() if (dtype, n) == (BF16, 128) else pytest.mark.slow)
+        for dtype in backend.DTYPES
+        for n in TILINGS
+    ],
+    ids=str,
+)
+def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
+    toolchain, direction, dtype, channels
+):
+    source = backend.build(direction, dtype, channels).get_kernel_source()
+    for instruction in "tma_load", "wgmma_ss", "wgmma_rs", "warpgroup_reg_alloc":
+        assert f"tl::{instruction}" in source
+    atomics = [line for line in source.splitlines() if "AtomicAdd" in line]
+    assert all("plan[" in line or "count[" in line for line in atomics)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "scale", "reason"),
+    [
+        (torch.float32, 64, 1.0, "it takes bfloat16 and float16, not torch.float32"),
+        (BF16, 96, 1.0, "it takes heads of 64, 128 or 256 channels, not 96"),
+        (BF16, 64, -1.0, "it takes a positive scale, not -1.0"),
+    ],
+)
+def test_it_says_why_it_declines(dtype, channels, scale, reason):
+    q = torch.zeros(1, 1, channels, dtype=dtype)
+    assert backend.declines(q, q, q, None, None, None, False, None, scale) == reason
+
+
+@pytest.mark.parametrize("channels", TILINGS)
+@pytest.mark.parametrize(
+    "mask", [{}, {"causal": True}, *({"causal": True, "window": n} for n in (2, 128, 200))], ids=str
+)
+@pytest.mark.parametrize("kv_lengths", [EDGES, EDGES[::-1]], ids=["self", "cross"])
+def test_lengths_around_the_tile_sizes_match_the_formula(hopper, channels, mask, kv_lengths):
+    check(EDGES, kv_lengths, inputs_on(hopper, EDGES, kv_lengths, channels), **mask)
+
+
+def test_more_sequences_than_the_planner_has_threads_match_the_formula(hopper):
+    lengths = [1 + 37 * i % 90 for i in range(1100)]
+    check(lengths, lengths, inputs_on(hopper, lengths, lengths), causal=True)
+
+
+def test_a_sequence_has_the_same_bits_alone_and_between_others_full_of_nan(hopper):
+    lengths, own = [70, 900, 30], slice(70, 970)
+    inputs = inputs_for(1000, 1000, hopper, BF16, channels=128, sink=False)
+    for x in inputs.values():
+        x[: own.start] = x[own.stop :] = torch.nan
+    among = run(partial(packed, lengths, lengths, causal=True), inputs, torch.ones_like)
+    alone = {name: x[own] for name, x in inputs.items()}
+    alone = run(partial(packed, [900], [900], causal=True), alone, torch.ones_like)
+    assert_same_bits({name: x[own] for name, x in among.items()}, alone)
+
+
+def test_other_lengths_heads_and_masks_compile_nothing(hopper):
+    run(partial(packed, [5], [5]), inputs_on(hopper, [5], [5]))
+    compiles = backend.build.cache_info().misses
+    inputs = inputs_for(sum(EDGES), sum(EDGES), hopper, BF16, heads=3, kv_heads=1, channels=128)
+    run(partial(packed, EDGES, EDGES, causal=True, window=9), inputs)
+    assert backend.build.cache_info().misses == compiles
+
+
+@pytest.mark.slow
+def test_the_last_rows_of_more_than_2_to_the_31_elements_are_right(hopper):
+    def attend(lengths, q):
+        return c128.jagged_attention(q, q, q, offsets=offsets_of(lengths, hopper), causal=True)
+
+    lengths = [256] * 1025
+    q = torch.randn(sum(lengths), 64, 128, device=hopper, dtype=BF16)
+    whole = run(partial(attend, lengths), {"q": q}, torch.ones_like)
+    last = run(partial(attend, [256]), {"q": q[-256:]}, torch.ones_like)
+    assert_same_bits({name: x[-256:] for name, x in whole.items()}, last)
