@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -42,7 +42,7 @@ def check_shape(name: str, x: Tensor, dims: Sequence[Dim], hint: str = "") -> No
 def check_sizes(name: str, shape: Sequence[Dim], dims: Sequence[Dim], hint: str = "") -> None:
     fits = len(shape) == len(dims)
     for size, dim in zip(shape, dims, strict=False):
-        fits = fits and (isinstance(dim, str) or holds(size == dim))
+        fits = fits and (isinstance(dim, str) or expect_true(size == dim))
     if not fits:
         fail(ValueError, f"{name} must have shape {show(dims)}{hint}, got {show(shape)}")
 
@@ -55,17 +55,17 @@ def check_flag(name: str, value: object) -> None:
 def check_int(name: str, value: object, least: int) -> None:
     if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         fail(TypeError, f"{name} must be an int, got {type(value).__name__}")
-    if not holds(value >= least):
-        fail(ValueError, f"{name} must be at least {least}, got {spell(value)}")
+    if not expect_true(value >= least):
+        fail(ValueError, f"{name} must be at least {least}, got {as_text(value)}")
 
 
 def check_float(name: str, value: object, least: float = -math.inf) -> None:
     if not isinstance(value, (int, float)) or isinstance(value, bool):
         fail(TypeError, f"{name} must be a float, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
-        fail(ValueError, f"{name} must be finite, got {spell(value)}")
+        fail(ValueError, f"{name} must be finite, got {as_text(value)}")
     if value < least:
-        fail(ValueError, f"{name} must be at least {least}, got {spell(value)}")
+        fail(ValueError, f"{name} must be at least {least}, got {as_text(value)}")
 
 
 def check_no_tangent(**tensors: Tensor | None) -> None:
@@ -79,10 +79,10 @@ def check_rotary_width(pairs: int, channels: int) -> None:
     if 2 * pairs > channels:
         fail(
             ValueError,
-            f"cos and sin must have at most {spell(channels // 2)} columns, one for each pair "
-            f"of the {spell(channels)} channels, got {spell(pairs)}",
+            f"cos and sin must have at most {as_text(channels // 2)} columns, one for each pair "
+            f"of the {as_text(channels)} channels, got {as_text(pairs)}",
         )
 
 
 def show(dims: Sequence[Dim]) -> str:
-    return f"[{spell(*dims)}]"
+    return f"[{as_text(*dims)}]"

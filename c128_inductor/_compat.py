@@ -41,8 +41,8 @@ def skip_when_outermost(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def spell(*numbers: Any) -> str:
-    """For a message: numbers that may be symbolic, by their present values, and names."""
+def as_text(*numbers: Any) -> str:
+    """Join numbers and names for an error message. A symbolic number shows its current value."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return ", ".join([x if isinstance(x, str) else f"{guard_scalar(x)}" for x in numbers])
@@ -83,8 +83,8 @@ def expect_other_rows(x: Tensor) -> Tensor:
     return x
 
 
-def holds(condition: bool | torch.SymBool) -> bool:
-    """A condition on sizes. One that tracing cannot decide is checked when the graph runs."""
+def expect_true(condition: bool | torch.SymBool) -> bool:
+    """Test a condition on sizes. If tracing cannot decide it, the graph asserts it at run time."""
     if not is_traced(condition):
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_true

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import fail, holds, is_dynamic, is_traced, mark_any_rows, spell
+from c128_inductor._compat import as_text, expect_true, fail, is_dynamic, is_traced, mark_any_rows
 from c128_inductor._ops import attention as _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor.kernels.common.table import Sequences, entry_bound, owners
 from c128_inductor.kernels.runtime import backends
@@ -38,7 +38,7 @@ class Batch:
     ) -> None:
         check_tensor("offsets", offsets, INDICES)
         check_shape("offsets", offsets, ["B + 1"])
-        if not holds(offsets.shape[0] > 0):
+        if not expect_true(offsets.shape[0] > 0):
             fail(ValueError, "offsets must hold at least its leading 0, got an empty tensor")
         if lengths is not None:
             check_tensor("lengths", lengths, INDICES, offsets.device)
@@ -47,7 +47,7 @@ class Batch:
         if not is_traced(rows) and rows > MAX_ROWS:
             fail(ValueError, f"rows must be at most {MAX_ROWS}, got {rows}")
         if isinstance(ratios, int):
-            fail(TypeError, f"ratios must be a list of ints, got {spell(ratios)}")
+            fail(TypeError, f"ratios must be a list of ints, got {as_text(ratios)}")
         self.offsets, self.rows, self.lengths = offsets, rows, lengths
         self._tables = {ratio: self._plan(ratio) for ratio in ratios}
 

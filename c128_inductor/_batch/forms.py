@@ -13,16 +13,16 @@ from torch import Tensor
 from c128_inductor._batch.batch import DEFAULT_RATIO, Batch
 from c128_inductor._checks import Dim, check_shape, check_sizes
 from c128_inductor._compat import (
+    as_text,
     assume,
+    expect_true,
     fail,
-    holds,
     is_dynamic,
     is_traced,
     known_lengths,
     nested_like,
     ragged_dim,
     share_ragged_dim,
-    spell,
 )
 from c128_inductor.kernels.common.table import entry_bound
 
@@ -78,11 +78,11 @@ class Dense:
     def pack_entries(self, name: str, entries: Tensor, ratio: int, channels: int) -> Tensor:
         check_shape(name, entries, [self.sequences, "E", channels], " in this dense batch")
         count = self.length // ratio
-        if not holds(entries.shape[1] >= count):
+        if not expect_true(entries.shape[1] >= count):
             fail(
                 ValueError,
-                f"{name} must have {spell(count)} rows a sequence at ratio {spell(ratio)}, "
-                f"got {spell(entries.shape[1])}",
+                f"{name} must have {as_text(count)} rows a sequence at ratio {as_text(ratio)}, "
+                f"got {as_text(entries.shape[1])}",
             )
         return entries[:, :count].flatten(0, 1)
 
@@ -100,11 +100,11 @@ class Jagged:
 
     def pack(self, name: str, x: Any, *dims: Dim) -> Tensor:
         values = self._values(name, x, dims)
-        if not holds(values.shape[0] == self.batch.rows):
+        if not expect_true(values.shape[0] == self.batch.rows):
             fail(
                 ValueError,
-                f"{name} must hold {spell(self.batch.rows)} rows as {self.name} does, "
-                f"got {spell(values.shape[0])}",
+                f"{name} must hold {as_text(self.batch.rows)} rows as {self.name} does, "
+                f"got {as_text(values.shape[0])}",
             )
         if x is not self.like:
             message = f"{name} must have the offsets and lengths of {self.name}"
@@ -167,7 +167,7 @@ def _check_jagged(name: str, x: Tensor) -> None:
     if x.layout != torch.jagged:
         fail(TypeError, f"{name} is a strided NestedTensor: build it with layout=torch.jagged")
     if ragged_dim(x) != 1:
-        dim = spell(ragged_dim(x))
+        dim = as_text(ragged_dim(x))
         fail(
             ValueError,
             f"{name} must be ragged in dimension 1, got dimension {dim}: "

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from c128_inductor._cache.books import Books
 from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream, Ticket
 from c128_inductor._checks import check_shape
-from c128_inductor._compat import fail, spell
+from c128_inductor._compat import as_text, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor._functional.paged import compress_prefill
 from c128_inductor._ops import attention as _ops  # noqa: F401 (registers the ops)
@@ -103,7 +103,7 @@ class LayerCache(nn.Module):
         if call["window"] > self._window:
             fail(
                 ValueError,
-                f"window must be at most the cache's {self._window}, got {spell(call['window'])}",
+                f"window must be at most the cache's {self._window}, got {as_text(call['window'])}",
             )
         if ticket := _ticket_of(step):
             self._served = ticket.number or self._served
@@ -153,7 +153,7 @@ class LayerCache(nn.Module):
         own = {"ratio": self._ratio, "channels": self._channels, "overlap": self._overlap}
         for name, value in given.items():
             if value != own[name]:
-                got = "None" if value is None else spell(value)
+                got = "None" if value is None else as_text(value)
                 fail(ValueError, f"this cache was made for {name}={own[name]}, got {got}")
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.books import Books
-from c128_inductor._compat import fail, spell
+from c128_inductor._compat import as_text, fail
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.compressor.paged import planning
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS, span_of
@@ -120,7 +120,9 @@ class Step(Batch):
         if ratio is None:
             return next(iter(self._streams.values()))
         if ratio not in self._streams:
-            fail(ValueError, f"the cache that made this batch has no layer of ratio {spell(ratio)}")
+            fail(
+                ValueError, f"the cache that made this batch has no layer of ratio {as_text(ratio)}"
+            )
         return self._streams[ratio]
 
     def _table(self, ratio: int | None = None) -> Tensor:

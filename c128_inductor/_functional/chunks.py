@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.planning.chunks import torch as definition
 from c128_inductor.kernels.runtime import backends
@@ -80,7 +80,7 @@ def _plan(
 def _check(offsets: Tensor, chunk_size: int, num_tokens: int | None) -> None:
     check_tensor("offsets", offsets, INDICES)
     check_shape("offsets", offsets, ["B + 1"])
-    if not holds(offsets.shape[0] > 0):
+    if not expect_true(offsets.shape[0] > 0):
         fail(ValueError, "offsets must hold at least its leading 0, got an empty tensor")
     _check_size("chunk_size", chunk_size, 1)
     if num_tokens is not None:
@@ -89,5 +89,5 @@ def _check(offsets: Tensor, chunk_size: int, num_tokens: int | None) -> None:
 
 def _check_size(name: str, size: int, least: int) -> None:
     check_int(name, size, least)
-    if not holds(size <= MAX_ROWS):
-        fail(ValueError, f"{name} must be at most {MAX_ROWS}, got {spell(size)}")
+    if not expect_true(size <= MAX_ROWS):
+        fail(ValueError, f"{name} must be at most {MAX_ROWS}, got {as_text(size)}")

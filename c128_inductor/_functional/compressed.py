@@ -24,7 +24,7 @@ from c128_inductor._checks import (
     check_shape,
     check_tensor,
 )
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor.kernels.compressor.paged.records import span_of
 from c128_inductor.kernels.runtime import backends
 
@@ -75,8 +75,8 @@ def compress(
     kv = form.pack("kv", kv, "D")
     score = form.pack("score", score, kv.shape[1])
     check_shape("ape", ape, ["R", kv.shape[1]])
-    if overlap and not holds(kv.shape[1] % 2 == 0):
-        fail(ValueError, f"kv must have an even width for overlap, got {spell(kv.shape[1])}")
+    if overlap and not expect_true(kv.shape[1] % 2 == 0):
+        fail(ValueError, f"kv must have an even width for overlap, got {as_text(kv.shape[1])}")
     check_no_tangent(kv=kv, score=score, ape=ape)
     if cache is not None:
         return cache._compress(form.batch, kv, score, ape, bool(overlap), out_dtype)

@@ -17,7 +17,7 @@ from c128_inductor._checks import (
     check_shape,
     check_tensor,
 )
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._ops import jagged as _jagged_ops  # noqa: F401 (registers torch.ops.c128.jagged_forward)
 from c128_inductor.kernels.common.table import Sequences, table_of
 from c128_inductor.kernels.runtime import backends
@@ -92,11 +92,11 @@ def attend(
     check_int("the channel count of q", channels, 1)
     k = kv_form.pack("k", k, "H_kv", channels)
     v = kv_form.pack("v", v, k.shape[1], channels)
-    if not (holds(k.shape[1] > 0) and holds(heads % k.shape[1] == 0)):
+    if not (expect_true(k.shape[1] > 0) and expect_true(heads % k.shape[1] == 0)):
         fail(
             ValueError,
-            f"k must have a head count that divides the {spell(heads)} of q, "
-            f"got {spell(k.shape[1])}",
+            f"k must have a head count that divides the {as_text(heads)} of q, "
+            f"got {as_text(k.shape[1])}",
         )
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
@@ -124,17 +124,19 @@ def _check_options(causal: bool, window: int | None, scale: float | None) -> Non
     if window is not None:
         check_int("window", window, 1)
         if not causal:
-            fail(ValueError, f"window must be None unless causal is set, got {spell(window)}")
+            fail(ValueError, f"window must be None unless causal is set, got {as_text(window)}")
     if scale is not None:
         check_float("scale", scale)
 
 
 def _tables(queries: Batch, keys: Batch) -> tuple[Tensor, Tensor]:
     count, kv_count = queries.offsets.shape[0] - 1, keys.offsets.shape[0] - 1
-    if not holds(count == kv_count):
-        fail(ValueError, f"k must have the {spell(count)} sequences of q, got {spell(kv_count)}")
+    if not expect_true(count == kv_count):
+        fail(
+            ValueError, f"k must have the {as_text(count)} sequences of q, got {as_text(kv_count)}"
+        )
     table, kv_table = queries._table(), keys._table()
-    if holds(table.shape[0] == kv_table.shape[0]):
+    if expect_true(table.shape[0] == kv_table.shape[0]):
         return table, kv_table
     return table[:count], kv_table[:count]  # one was planned with spare sequences
 

@@ -18,7 +18,7 @@ from c128_inductor._checks import (
     check_shape,
     check_tensor,
 )
-from c128_inductor._compat import fail, holds, is_traced, spell
+from c128_inductor._compat import as_text, expect_true, fail, is_traced
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.common import table as tables
 from c128_inductor.kernels.compressor.paged import planning
@@ -201,11 +201,11 @@ def _check_needs_no_gradient(name: str, x: Tensor) -> None:
 
 def _check_tokens(name: str, tokens: int) -> None:
     check_int(name, tokens, 0)
-    if not holds(tokens <= MAX_TOKENS):
+    if not expect_true(tokens <= MAX_TOKENS):
         fail(
             ValueError,
             f"{name} must be at most {MAX_TOKENS}, since a plan numbers tokens in 16 bits, "
-            f"got {spell(tokens)}: cut the prompt into several calls",
+            f"got {as_text(tokens)}: cut the prompt into several calls",
         )
 
 
@@ -234,12 +234,15 @@ def _ring_size(ratio: int, ring_size: int | None, overlap: bool) -> int:
     span = span_of(ratio, overlap)
     if span > MAX_TOKENS:  # buffer_len has 16 bits too
         most = MAX_TOKENS // span_of(1, overlap)
-        fail(ValueError, f"ratio must be at most {most}, got {spell(ratio)}")
+        fail(ValueError, f"ratio must be at most {most}, got {as_text(ratio)}")
     if ring_size is None:
         return span
     check_int("ring_size", ring_size, span)
     if ring_size % ratio:
-        fail(ValueError, f"ring_size must be a multiple of {spell(ratio)}, got {spell(ring_size)}")
+        fail(
+            ValueError,
+            f"ring_size must be a multiple of {as_text(ratio)}, got {as_text(ring_size)}",
+        )
     return ring_size
 
 

@@ -13,7 +13,7 @@ from c128_inductor._checks import (
     check_tensor,
     show,
 )
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor.kernels.common.formulas import rotate, widen
 
 
@@ -35,7 +35,7 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) ->
     check_shape("cos", cos, ["*"] * (x.dim() - 1) + ["P / 2"], " to have the dimensions of x")
     check_shape("sin", sin, cos.shape, " as cos has")
     for size, full in zip(cos.shape[:-1], x.shape, strict=False):
-        if not holds((size == 1) | (size == full)):
+        if not expect_true((size == 1) | (size == full)):
             fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
     check_rotary_width(cos.shape[-1], x.shape[-1])
     wide = widen(x)
@@ -68,8 +68,8 @@ def positions(offsets: Tensor | Batch, rows: int | None = None) -> Tensor:
         if rows is None:
             fail(TypeError, "rows must be given with a tensor of offsets, got None")
         offsets = Batch(offsets, rows)
-    if rows is not None and not holds(rows == offsets.rows):
-        fail(ValueError, f"rows must be the batch's {spell(offsets.rows)}, got {spell(rows)}")
+    if rows is not None and not expect_true(rows == offsets.rows):
+        fail(ValueError, f"rows must be the batch's {as_text(offsets.rows)}, got {as_text(rows)}")
     return offsets._locate()[0].to(offsets.offsets.dtype)
 
 

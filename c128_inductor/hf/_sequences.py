@@ -9,7 +9,7 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._checks import INDICES, check_shape, check_tensor
-from c128_inductor._compat import fail, holds, spell
+from c128_inductor._compat import as_text, expect_true, fail
 
 _NO_GAPS = (
     "attention_mask must have no gap inside a sequence: to generate, pad on the left of all of a "
@@ -28,9 +28,9 @@ class Tokens:
         self.positions, self.numbers = arguments.get("position_ids"), arguments.get("seq_idx")
 
         for name, marks in ("position_ids", self.positions), ("seq_idx", self.numbers):
-            if marks is not None and not holds(marks.shape[-1] >= self.columns):
-                got = spell(marks.shape[-1])
-                fail(ValueError, f"{name} must have {spell(self.columns)} columns, got {got}")
+            if marks is not None and not expect_true(marks.shape[-1] >= self.columns):
+                got = as_text(marks.shape[-1])
+                fail(ValueError, f"{name} must have {as_text(self.columns)} columns, got {got}")
         if self.mask is not None:
             if not isinstance(self.mask, Tensor) or self.mask.dim() != 2:
                 fail(
@@ -89,8 +89,8 @@ class Tokens:
     def _checked_bounds(self) -> Tensor:
         check_tensor("cu_seq_lens_q", self.bounds, INDICES)
         check_shape("cu_seq_lens_q", self.bounds, ["B + 1"])
-        if not holds(self.rows == 1):
-            fail(ValueError, f"cu_seq_lens_q needs a batch of one row, got {spell(self.rows)}")
+        if not expect_true(self.rows == 1):
+            fail(ValueError, f"cu_seq_lens_q needs a batch of one row, got {as_text(self.rows)}")
         return self.bounds.to(self.device)
 
 
