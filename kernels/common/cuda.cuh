@@ -133,6 +133,14 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+// Brings a sector into L1. A miss later would queue behind the bulk loads for microseconds.
+__device__ inline void prefetch_to_l1(const void* address) {
+  // A prefetch instruction stops at L2, and a load whose value is unused is dropped.
+  asm volatile(
+      "{ .reg .b32 x; .reg .pred p; ld.global.ca.b32 x, [%0]; setp.eq.b32 p, x, -1; @p "
+      "nanosleep.u32 0; }" ::"l"(address));
+}
+
 // Starts a cache line on its way to L2, which is safe before await_earlier_kernels() too.
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -6,8 +6,8 @@
 #include "attention/compressed/hopper/grad_keys.cuh"
 #include "attention/compressed/hopper/grad_listed.cuh"
 #include "attention/compressed/hopper/grad_q.cuh"
-#include "attention/shared/hopper/host.cuh"
 #include "attention/compressed/hopper/plan.cuh"
+#include "attention/shared/hopper/host.cuh"
 
 namespace c128::attention {
 namespace {
@@ -32,13 +32,13 @@ struct Call {
     return {data<const Element>(entries_or_kv()), int(entries_or_kv().stride(0))};
   }
 
-  Problem problem() const { return options.problem(q, {tile_data(), 0, tile_count()}); }
+  Params params() const { return options.params(q, {tile_data(), 0, tile_count()}); }
 
   void plan(const Stream& stream, Element* rows_to_clear, float* numbers_to_clear) const {
     TVM_FFI_ICHECK_EQ(tiles.size(1) * sizeof(int32_t), sizeof(Tile));
     const plan::Arguments arguments{
         .table = as_table(table),
-        .geometry = problem().geometry,
+        .geometry = params().geometry,
         .tokens = int(q.size(0)),
         .key_rows = int(kv.size(0)),
         .entry_rows = entries.has_value() ? int(entries.value().size(0)) : -1,
@@ -67,8 +67,8 @@ void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opti
       Forward::Arguments{.q = map_of<Map>(q),
                          .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
                          .half_keys = {map_of<HalfMap>(kv), map_of<HalfMap>(call.entries_or_kv())},
-                         .out = map_of<Mix::WarpMap>(out),
-                         .problem = call.problem(),
+                         .out = map_of<Accumulator::WarpMap>(out),
+                         .params = call.params(),
                          .entries = call.entry_matrix(),
                          .q_rows = data<const Element>(q),
                          .lse = data<float>(lse)});
@@ -86,12 +86,13 @@ void add_listed(const Stream& stream, int entry_rows, const grad_listed::Argumen
 #endif
 
 // The scratch holds one pass: `factors` [tiles, 2, lines, 64], `rotated` [tiles, 2, 64, 64],
-// `frames` [runs, frame rows, D] and `framed` [runs, 4]. For `exact` and `peaks` see `grad_listed`.
+// `partials` [runs, partial rows, D] and `partial_keys` [runs, 4]. For `exact` and `peaks` see
+// `grad_listed`.
 void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
                   OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
                   tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles,
                   Tensor grad_out, OptionalTensor grad_lse, Tensor out, Tensor lse, Tensor factors,
-                  Tensor rotated, Tensor frames, Tensor framed, int window_lines,
+                  Tensor rotated, Tensor partials, Tensor partial_keys, int window_lines,
                   OptionalTensor exact, OptionalTensor peaks, Tensor grad_q, Tensor grad_keys,
                   OptionalTensor sink_terms) {
   const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
@@ -99,24 +100,24 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
   const Stream stream(q);
   call.plan(stream, data<Element>(grad_q), data<float>(sink_terms));
 
-  const int entry_rows = grad_keys.size(0) - kv.size(0), framed_entries = kListed ? 0 : entry_rows;
-  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / frames.size(0),
-            frame_rows = frames.size(1);
+  const int entry_rows = grad_keys.size(0) - kv.size(0), partial_entries = kListed ? 0 : entry_rows;
+  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / partials.size(0),
+            partial_rows = partials.size(1);
   const Scratch scratch{data<Element>(factors), window_lines, int(factors.size(2)),
                         data<Element>(rotated)};
   const grad_keys::Sums sums{.total = data<float>(grad_keys),
                              .key_rows = int(kv.size(0)),
-                             .frames = data<float>(frames),
-                             .window_rows = frame_rows - framed_entries,
-                             .frame_rows = frame_rows,
-                             .framed = reinterpret_cast<Keys*>(data<int32_t>(framed))};
+                             .partials = data<float>(partials),
+                             .window_rows = partial_rows - partial_entries,
+                             .partial_rows = partial_rows,
+                             .partial_keys = reinterpret_cast<Keys*>(data<int32_t>(partial_keys))};
   GradQ::Arguments of_q{.q = map_of<GradQ::HalfMap>(q),
                         .out = map_of<GradQ::HalfMap>(out),
                         .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
                         .entries = call.entry_matrix(),
                         .grad_out = map_of<GradQ::TileMap>(grad_out),
                         .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
-                        .problem = call.problem(),
+                        .params = call.params(),
                         .scratch = scratch,
                         .prefetched = {data<const Element>(q), data<const Element>(grad_out),
                                        data<const Element>(out)},
@@ -131,22 +132,22 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
       .scratch = scratch,
       .sums = sums};
   const int key_blocks =
-      ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(framed_entries, grad_keys::kKeys);
+      ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(partial_entries, grad_keys::kKeys);
   const int shares = ceil_div(key_blocks, grad_keys::kMostBlocks);
 
   for (int begin = 0; begin < call.tile_count(); begin += pass_tiles) {
     const int count = std::min(pass_tiles, call.tile_count() - begin),
               runs = ceil_div(count, run_tiles);
-    of_q.problem.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
+    of_q.params.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
     stream.launch(kernel<GradQ>,
                   {std::min(count, stream.multiprocessors()), kThreads, sizeof(GradQ::Shared)},
                   of_q);
     stream.launch(grad_keys::kernel,
-                  {dim3(kChunks / grad_keys::kSummers, shares, runs), grad_keys::kThreads,
+                  {dim3(kChunks / grad_keys::kConsumers, shares, runs), grad_keys::kThreads,
                    sizeof(grad_keys::Shared)},
                   of_keys);
     stream.launch(grad_keys::reduce,
-                  {dim3(ceil_div(sums.window_rows + framed_entries * grad_keys::kPieces,
+                  {dim3(ceil_div(sums.window_rows + partial_entries * grad_keys::kPieces,
                                  grad_keys::kReduceWarps),
                         runs),
                    32 * grad_keys::kReduceWarps},
@@ -157,7 +158,7 @@ void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, Opt
         {.right = {of_keys.right[0], of_keys.right[1]},
          .factors = of_keys.factors,
          .tiles = of_keys.tiles,
-         .geometry = of_q.problem.geometry,
+         .geometry = of_q.params.geometry,
          .scratch = scratch,
          .sums = {sums.total + kv.size(0) * kChannels, data<double>(exact), data<float>(peaks)}});
 #endif

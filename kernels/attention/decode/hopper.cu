@@ -1,9 +1,9 @@
 // The host's side of the Hopper decode kernels. `cuda.py` shapes the tensors.
 #include <algorithm>
 
-#include "attention/shared/hopper/host.cuh"
 #include "attention/decode/hopper/decode.cuh"
 #include "attention/decode/hopper/merge.cuh"
+#include "attention/shared/hopper/host.cuh"
 
 namespace c128::attention::decode {
 namespace {
@@ -35,16 +35,17 @@ void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table,
   const Tensor paged =
       step.has_entries && entry_pool.value().numel() ? entry_pool.value() : window_pool;
   stream.launch(kernel<Decode>, {blocks, kThreads, sizeof(Decode::Shared), /*starts_early=*/true},
-                DecodeArguments{.q = map_of<SlotMap>(q),
-                                .out = {map_of<Mix::WarpMap>(out), map_of<Mix::WarpMap>(parts)},
-                                .lse = {data<float>(lse), data<float>(part_lse)},
-                                .problem = options.problem(q),
-                                .step = step,
-                                .pools = {pool_of(window_pool), pool_of(entry_pool)},
-                                .entry_pages = PageMap(pool_of(paged), paged.size(0)),
-                                .pages = data<const int32_t>(pages),
-                                .ring = Divisor(ring),
-                                .q_rows = data<const Element>(q)});
+                DecodeArguments{
+                    .q = map_of<SlotMap>(q),
+                    .out = {map_of<Accumulator::WarpMap>(out), map_of<Accumulator::WarpMap>(parts)},
+                    .lse = {data<float>(lse), data<float>(part_lse)},
+                    .params = options.params(q),
+                    .step = step,
+                    .pools = {pool_of(window_pool), pool_of(entry_pool)},
+                    .entry_pages = PageMap(pool_of(paged), paged.size(0)),
+                    .pages = data<const int32_t>(pages),
+                    .ring = Divisor(ring),
+                    .q_rows = data<const Element>(q)});
 
   const int shares = std::clamp(3 * blocks / step.tiles, 1, kTileRows / merge::kRows);
   stream.launch(merge::kernel,

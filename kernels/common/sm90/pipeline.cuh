@@ -12,8 +12,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Read anew at each use. Otherwise the compiler hoists every address that derives from it out of
-// the main loops, and spills them.
+// The thread's index, read again at each use. Otherwise the compiler hoists every address that
+// derives from it out of the main loops, and spills them.
 __device__ inline uint32_t thread_in_block() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -42,7 +42,7 @@ __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// For one group of threads in a block only: it uses named barrier 1.
+// Synchronizes one group of threads. A block can have only one, since it uses named barrier 1.
 template <int kThreads>
 __device__ void sync_group() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
@@ -84,7 +84,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once for the whole warp, when the `copy_piece`s that it has started are done.
+  // Arrives once for the whole warp, when the `copy_async`s that it has started are done.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
     __syncwarp();
@@ -121,7 +121,7 @@ struct Ring {
   __device__ void wait_full(uint32_t step) { full(step).wait(step / kStages & 1); }
   __device__ void wait_empty(uint32_t step) { empty(step).wait(~(step / kStages) & 1); }
 
-  // For the warp that feeds the ring by TMA: the barrier that the step's loads must report to.
+  // Waits for the step's buffer, and returns the barrier that its TMA loads must report to.
   __device__ Barrier& expect(uint32_t step, int bytes = kBytes) {
     wait_empty(step);
     if (elect_one()) full(step).arrive_expecting(bytes);
@@ -141,7 +141,7 @@ struct Ring {
   Barrier full_[kStages], empty_[kStages];
 };
 
-// The buffers themselves. They stand apart from their ring, so that each stays aligned.
+// A ring's buffers. They are kept apart from its barriers, so that each stays aligned.
 template <int kStages, int kBytes>
 struct Stages {
   using Ring = sm90::Ring<kStages, kBytes>;

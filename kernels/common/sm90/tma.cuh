@@ -25,10 +25,10 @@ enum class Use { kShared, kLast };
 constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // as createpolicy makes them
 constexpr uint64_t kEvictNormally = 0x1000000000000000;
 
-// The TMA zero-fills only outside a tensor's bounds, but a ragged batch needs it at every
-// sequence's end: a zero weight times a neighbour's NaN is NaN. So a row's number is spread over
-// three dimensions. The first clips the box at either of its ends, and the second picks the place.
-// The third takes back the first one's length, by a stride that wraps around 2^64.
+// The TMA fills zeros only outside a tensor's bounds, but a ragged batch needs them at every
+// sequence's end, since a zero weight times a neighbour's NaN is NaN. So a row's number is spread
+// over three dimensions. The first clips the box at either end, the second picks the row, and the
+// third cancels the first one's offset with a stride that wraps around 2^64.
 template <int kRows, int kChunks>
 struct RowMap {
   static constexpr int kBytes = kRows * kChunks * kLineBytes;
@@ -81,7 +81,7 @@ struct RowMap {
         : "memory");
   }
 
-  // Spares the first load or store the wait for this description.
+  // Prefetches the descriptor, so that the first load or store does not wait for it.
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map_)); }
 
  private:

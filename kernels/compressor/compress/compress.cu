@@ -31,8 +31,8 @@ using Matrix = SlicedMatrix<Tile, T>;
 struct Place {
   static constexpr int kPadding = -1;
 
-  // The first row of the entry's own group. It is mirrored about kPadding if there is no earlier
-  // group to overlap.
+  // The first row of the entry's own group. If there is no earlier group to overlap, it is stored
+  // mirrored about kPadding, as a negative number.
   int word = kPadding;
 
   static __device__ int64_t mirrored(int64_t row) { return 2 * kPadding - row; }
@@ -237,7 +237,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kForwardThreads / Tile::kThrea
     NextSpan next;
     next.fetch(in, places.next(in));
     ape.load(span_at(in.ape, 0));
-    int turn = 0;  // two pools save a barrier
+    int turn = 0;  // alternating between two buffers saves a barrier
     for (int64_t entry = blockIdx.y; entry < entries.rows; entry += gridDim.y) {
       Span span = next.take();
       next.fetch(in, places.next(in));
@@ -288,7 +288,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kBackwardThreads / Tile::kThre
     next.load(in, places.next(in));
     if (!next.exists()) return;
     next_grad = reinterpret_cast<const Packed<Output>&>(grad_entries.slice(entry)[Tile::channel()]);
-    // About where the group after it lies.
+    // An estimate of where the group after it lies.
     in.prefetch(next.place.row() + int64_t{gridDim.y} * kRatio);
   };
 

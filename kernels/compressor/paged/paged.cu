@@ -2,9 +2,9 @@
 //
 // Block (slice, share) serves that slice of the channels for the records share, share + shares, ...
 // It pools a span as `compress` pools a group, so the two give the same bits.
-#include "compressor/shared/staging.cuh"
-#include "compressor/paged/few.cuh"
 #include "compressor/paged/rows.cuh"
+#include "compressor/paged/small_batch.cuh"
+#include "compressor/shared/staging.cuh"
 
 namespace c128 {
 namespace {
@@ -16,7 +16,7 @@ constexpr bool kFetchesAhead = Tile::kFetchesAhead && Tile::kStripRows > 1;
 using Stage = StagedStrip<Tile, Input>;
 constexpr int kStageBytes = kFetchesAhead ? 2 * Stage::kBytes : 0;
 
-// Deals this block's records to its row lanes, so that their rows all move at once.
+// Spreads this block's records over its row lanes, so that their rows all move at once.
 template <class Visit>
 __device__ __forceinline__ void for_own_records(int count, Visit visit) {
   const int64_t first = blockIdx.y + Tile::row_lane() * gridDim.y;
@@ -108,7 +108,7 @@ __device__ __forceinline__ void pool_groups(const State& state, Plan<Record> pla
     };
     int next = fetch_next();
     const auto bias = bias_strip(state);
-    for (int turn = 0; next != kNoRecord; turn ^= 1) {  // two pools save a barrier
+    for (int turn = 0; next != kNoRecord; turn ^= 1) {  // two buffers save a barrier
       const Span span(plan[next]);
       const auto take = [&](Part part) {
         return strip_of(state, span, part, [&](int i) { return stages[part][i]; });
@@ -222,7 +222,7 @@ Grid grid_of(const State& state, int64_t shares, size_t shared_bytes) {
   return {blocks, Tile::kThreads, shared_bytes, /*starts_early=*/true};
 }
 
-// As many as the GPU holds at once.
+// The number of shares whose blocks the GPU holds at once.
 int64_t resident_shares(const Stream& stream, const State& state) {
   const int blocks = stream.multiprocessors() * kBlocksPerSm;
   return std::clamp<int64_t>(blocks / (state.channels / Tile::kChannels), !!state.out.rows,
@@ -247,10 +247,11 @@ void decode(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, Tensor
   const State state = state_of(kv_buffer, kv_input, ape, out, zero_rest);
   const Plan<DecodeRecord> plan(plan_d);
   if constexpr (Tile::kInRegisters) {
-    if (plan.size <= few::kMostRecords) {
-      const dim3 blocks(state.channels / few::Narrow::kChannels, plan.size);
-      return stream.launch(few::kernel, {blocks, few::Narrow::kThreads, 0, /*starts_early=*/true},
-                           state, plan);
+    if (plan.size <= small_batch::kMostRecords) {
+      const dim3 blocks(state.channels / small_batch::Narrow::kChannels, plan.size);
+      return stream.launch(small_batch::kernel,
+                           {blocks, small_batch::Narrow::kThreads, 0, /*starts_early=*/true}, state,
+                           plan);
     }
   }
   stream.launch(decode_kernel, grid_of(state, resident_shares(stream, state), kStageBytes), state,

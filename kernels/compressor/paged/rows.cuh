@@ -1,8 +1,8 @@
-// Where the paged compressor's rows lie, and a thread's way to its channels of them.
+// Where the paged compressor's rows lie, and how a thread reads its channels of them.
 #pragma once
 
-#include "compressor/shared/pooling.cuh"
 #include "compressor/paged/records.cuh"
+#include "compressor/shared/pooling.cuh"
 
 namespace c128 {
 

@@ -6,8 +6,8 @@
 // thread pools its strip, and the block merges the row lanes' partial results in a fixed order.
 // So an entry's bits depend on its span alone.
 //
-// A short span gives such a block too little to fetch at once. In the *solo* tiling a block is one
-// warp, and a thread's strip is the whole span. It plays every row lane, and gets the same bits.
+// A short span gives such a block too little to fetch at once. So in the solo tiling a block is one
+// warp, and one thread pools the whole span. It adds in the same order, and gets the same bits.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@
 
 namespace c128 {
 
-// A thread's channels. Eight would double the partial results that the block has to merge.
+// The channels of one thread. Eight would double the partial results that the block has to merge.
 constexpr int kWidth = 4;
 
 struct alignas(16) Floats {
@@ -81,13 +81,14 @@ struct Packed<__half> {
   }
 };
 
-// A jump of zero that takes no room. A spare field changes how the backward's registers are dealt.
+// A zero offset that takes no room, since a spare field changes the backward's register allocation.
 struct NoJump {
   __device__ NoJump(int64_t = 0) {}
   __device__ operator int64_t() const { return 0; }
 };
 
-// With kJumps, the second half of a span's rows lies out of step with the first.
+// How a block's threads share a span. With kJumps, the second half of its rows has another offset
+// than the first, as overlapping groups need.
 template <class Input, int kSpan, bool kSolo = false, bool kJumps = false, int kSliceBytes = 128>
 struct Tiling {
   static_assert(!kSolo || kSpan <= 8, "a solo thread holds its span in registers");

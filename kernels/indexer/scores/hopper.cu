@@ -1,5 +1,5 @@
 // The scores of listed entries on Hopper, and their gradients. A block serves one token.
-#include "attention/compressed/hopper/grad_listed.cuh"
+#include "common/sm90/scatter_add.cuh"
 #include "indexer/shared/listed.cuh"
 
 namespace c128::indexer {
@@ -54,13 +54,13 @@ void run(Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table, in
 // is scaled by the other, since theirs would underflow in fp16.
 namespace backward {
 
-constexpr int kPassTokens = 1 << 20;  // within what `grad_listed` adds exactly
+constexpr int kPassTokens = 1 << 20;  // within what `scatter_add.cuh` adds exactly
 
 struct Gradients {
   ChunkMap q;
   const float* scores;  // [N, slots]
   float* weights;       // [N, heads]
-  grad_listed::Sums keys;
+  scatter::Sums keys;
 };
 
 struct Shared {
@@ -68,7 +68,7 @@ struct Shared {
   Keys::Room keys;
   // Both are [key][head], and 0 where relu is flat.
   uint8_t by_grad[kTileChunkBytes], by_weight[kTileChunkBytes];
-  grad_listed::Rows rows;
+  scatter::Rows rows;
   float of_weights[kWarpgroup / 32][kHeads];
   Barrier loaded;
 };
@@ -109,7 +109,7 @@ __device__ void store_heads(const ChunkMap& target, int row, int heads, const fl
   for (int i = 0; i < kChunks; ++i) target.store(room.chunk(i), row, heads, i);
 }
 
-// `Action` is what `grad_listed` does with a part of the keys' gradient.
+// `Action` is what `scatter_add.cuh` does with a part of the keys' gradient.
 template <class Action>
 __global__ void __launch_bounds__(kWarpgroup)
     kernel(const __grid_constant__ Inputs in, const __grid_constant__ Gradients grad, int start) {
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kWarpgroup)
     fence_async();
     __syncthreads();  // the heads' gradient sums over every warp's keys
 
-    grad_listed::Part part;
+    scatter::Part part;
     wgmma_begin(part.values, of_heads);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kWarpgroup)
   wait_for_stores();
 }
 
-// For `key_sums`, `exact` and `peaks` see `grad_listed`.
+// For `key_sums`, `exact` and `peaks` see `scatter_add.cuh`.
 void run(Tensor grad_scores, Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table,
          int ratio, Tensor grad_q, Tensor grad_weights, Tensor key_sums, OptionalTensor exact,
          OptionalTensor peaks) {
@@ -193,11 +193,11 @@ void run(Tensor grad_scores, Tensor q, Tensor keys, Tensor weights, Tensor indic
   for (int start = 0; start < q.size(0); start += kPassTokens) {
     const Grid grid{std::min<int>(kPassTokens, q.size(0) - start), kWarpgroup, sizeof(Shared)};
     if (grad.keys.exact) {
-      stream.launch(kernel<grad_listed::FindPeaks>, grid, inputs, grad, start);
-      stream.launch(kernel<grad_listed::AddExactly>, grid, inputs, grad, start);
-      stream.launch(grad_listed::settle, {unsigned(keys.size(0)), kChannels}, grad.keys);
+      stream.launch(kernel<scatter::FindPeaks>, grid, inputs, grad, start);
+      stream.launch(kernel<scatter::AddExactly>, grid, inputs, grad, start);
+      stream.launch(scatter::settle, {unsigned(keys.size(0)), kChannels}, grad.keys);
     } else {
-      stream.launch(kernel<grad_listed::Add>, grid, inputs, grad, start);
+      stream.launch(kernel<scatter::Add>, grid, inputs, grad, start);
     }
   }
 }

@@ -1,14 +1,14 @@
 // What the indexer's kernels share: which entries a token sees, and its heads as an operand.
 //
-// Each kernel multiplies 64 keys by a token's 64 heads, which zeros fill up. With the keys as rows
-// and the heads as columns, a sum over the heads stays within four threads.
+// Each kernel multiplies 64 keys by a token's 64 heads, padded with zeros if it has fewer. With the
+// keys as rows and the heads as columns, a sum over the heads stays within four threads.
 #pragma once
 
-#include "attention/shared/hopper/host.cuh"
+#include "common/sm90/fragment.cuh"
 
 namespace c128::indexer {
 
-using namespace attention;
+using namespace sm90;
 
 constexpr int kHeads = 64, kBlockKeys = 64;
 constexpr int kDots = kBlockKeys * kHeads / kWarpgroup;  // of a thread
@@ -24,7 +24,8 @@ struct Batch {
   Table table;
   int ratio, entry_rows;
 
-  // None of them lies past `entry_rows`, so a batch that fails `check` reads nothing outside.
+  // The entries that a token sees. They are cut off at `entry_rows`, so even a batch that fails
+  // `check` reads nothing outside the tensor.
   __device__ Visible visible(const Sequence& s, int token) const {
     const int index = token - s.query_row;
     const int count = index < s.length ? (s.position + index + 1) / ratio : 0;
@@ -36,7 +37,7 @@ struct Batch {
     return visible(table[table.last_index(has_begun)], token);
   }
 
-  // By a whole block.
+  // Asserts that the entries have enough rows. A whole block calls it.
   __device__ void check() const {
     for (int index = threadIdx.x; index < table.size; index += blockDim.x) {
       const Sequence s = table[index];
@@ -66,7 +67,7 @@ class PerHead {
   float values_[kDots / 2] = {};
 };
 
-// A head of zeros times an infinite key is NaN.
+// Zeroes the dots of the padding heads, since a head of zeros times an infinite key is NaN.
 __device__ inline void clear_spare_heads(float* dots, int heads) {
   if (heads >= kHeads) return;
   const int end = heads - first_column();
@@ -74,7 +75,7 @@ __device__ inline void clear_spare_heads(float* dots, int heads) {
   for (int i = 0; i < kDots; ++i) dots[i] = column(i) < end ? dots[i] : 0;
 }
 
-// It keeps a NaN, which fmaxf would drop.
+// Unlike fmaxf, this keeps a NaN.
 __device__ inline float relu(float x) {
   asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
   return x;

@@ -4,7 +4,6 @@
 // needs no barrier. The other blocks on the SM fill its waits.
 #pragma once
 
-#include "attention/shared/hopper/gather.cuh"
 #include "indexer/shared/heads.cuh"
 
 namespace c128::indexer {
@@ -28,7 +27,7 @@ __global__ void check(const Batch batch) { batch.check(); }
 
 // A token's heads in shared memory.
 struct Heads {
-  // By the whole block. They are `count` rows of q, from `row`.
+  // Starts the load of `count` rows of q, from `row`. The whole block calls it.
   __device__ void load(const ChunkMap& q, int row, int count, Barrier& loaded) const {
     if (threadIdx.x == 0) loaded.init(1);
     fence_async();
@@ -70,10 +69,11 @@ class ListedKeys {
     for (int step = 0; step < kStages - 1; ++step) copy(step, entries_[1 + step / kSlices]);
   }
 
-  // Up to the last key that is seen.
+  // The blocks of keys, up to the last visible key.
   __device__ int blocks() const { return blocks_; }
 
-  // For each block in turn. It overwrites the stage of the one before.
+  // Multiplies a block of keys by the heads. Call it for each block in turn, since it overwrites
+  // the previous block's stage.
   __device__ void multiply(float (&dots)[kDots], const Heads& heads, int block) {
 #pragma unroll
     for (int i = 0; i <= kAhead; ++i) entries_[i] = entries_[i + 1];
@@ -96,7 +96,7 @@ class ListedKeys {
     }
   }
 
-  // Of the block last multiplied: the row of the warp's key lane % 16, or -1.
+  // In the block last multiplied, the row of the warp's key lane % 16, or -1.
   __device__ int row() const { return row_of(entries_[0]); }
 
   __device__ bool is_seen(int h) const {
@@ -142,7 +142,7 @@ class ListedKeys {
         const uint32_t target = room_[step] + swizzled(16 * warp_in_group() + key, piece);
 #pragma unroll
         for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
-          copy_piece(target + chunk * kTileChunkBytes, source + chunk * kChunk + 8 * piece,
+          copy_async(target + chunk * kTileChunkBytes, source + chunk * kChunk + 8 * piece,
                      row >= 0);
         }
       }

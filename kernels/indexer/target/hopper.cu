@@ -1,6 +1,7 @@
 // The indexer's target on Hopper. Block (token, part) serves 64 of a token's heads.
 #include <cfloat>
 
+#include "common/sm90/rope.cuh"
 #include "indexer/shared/listed.cuh"
 
 namespace c128::indexer {
@@ -47,8 +48,8 @@ __device__ void prepare(Shared& shared, const Arguments& a, int token) {
   }
 #pragma unroll
   for (int i = 0; i < Chunk::kPairs; ++i) {
-    const float2 turned = turn(unpack(chunk[i]), angles[i / 2]);
-    chunk[i] = pack(turned.x, turned.y);
+    const float2 rotated = rotate_pair(unpack(chunk[i]), angles[i / 2]);
+    chunk[i] = pack(rotated.x, rotated.y);
   }
   chunk.store(shared.heads.chunk(kChunks - 1));
 #pragma unroll

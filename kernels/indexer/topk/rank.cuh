@@ -10,7 +10,7 @@
 
 namespace c128::indexer {
 
-// The tokens that the scratch has room for.
+// One pass over as many tokens as the scratch has room for.
 struct Pass {
   Batch batch;
   int start, stop, k;

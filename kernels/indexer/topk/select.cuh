@@ -35,7 +35,7 @@ struct Sums {
   int before, total;
 };
 
-// Of a number from each thread of the block.
+// The prefix sum and the total of one number from each thread of the block.
 template <int kThreads>
 __device__ Sums scan(int value) {
   __shared__ int of_warps[kThreads / 32];

@@ -10,8 +10,8 @@ struct ForwardArguments {
 
   SlotMap q, keys[2];  // kv, then the entries
   HalfMap half_keys[2];
-  Mix::WarpMap out;
-  Problem problem;
+  Accumulator::WarpMap out;
+  Params params;
   Matrix entries;
   const Element* q_rows;
   float* lse;
@@ -20,19 +20,20 @@ struct ForwardArguments {
 };
 
 struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
-  __device__ void deal() const {
-    shared.deck.deal(p.tiles, [&](const Tile& tile) { p.rope.prefetch(tile, p.geometry); });
+  __device__ void schedule() const {
+    shared.scheduler.schedule(p.tiles,
+                              [&](const Tile& tile) { prefetch_angles(p.rope, tile, p.geometry); });
   }
 
-  __device__ void load(const Tile& tile, uint32_t tile_step, int loader) {
-    ListedEntries<kKeys, kLoaders> listed(tile, p.geometry, loader);
-    load_query(tile, tile_step, loader);
+  __device__ void load(const Tile& tile, uint32_t tile_step, int producer) {
+    ListedEntries<kKeys, kProducers> listed(tile, p.geometry, producer);
+    load_query(tile, tile_step, producer);
     const Keys keys = tile.keys;
     const int blocks = keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++slot) {
-      if (loader == 0 && i == max(0, blocks - 3)) {
-        prefetch_rows(a.q_rows, shared.deck.peek(tile_step + 1));
+      if (producer == 0 && i == max(0, blocks - 3)) {
+        prefetch_rows(a.q_rows, shared.scheduler.peek(tile_step + 1));
       }
       const KeyBlock block = keys.block<kKeys>(i);
       if (tile.is_gathered(block)) {
@@ -41,17 +42,17 @@ struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
         with_width(block,
                    [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
       } else if (block.count > kKeys / 2) {
-        load_range(a.keys[block.of_entries], keys.row(block), block.count, loader);
+        load_range(a.keys[block.of_entries], keys.row(block), block.count, producer);
       } else {
-        load_range(a.half_keys[block.of_entries], keys.row(block), block.count, loader);
+        load_range(a.half_keys[block.of_entries], keys.row(block), block.count, producer);
       }
     }
   }
 
   template <class Map>
-  __device__ void load_range(const Map& map, int row, int count, int loader) {
+  __device__ void load_range(const Map& map, int row, int count, int producer) {
     const auto load = [&](Barrier& done) { map.load(shared.slots[slot], done, row, 0, count); };
-    shared.slot_ring.feed(slot, loader, load, Map::kBytes);
+    shared.slot_ring.feed(slot, producer, load, Map::kBytes);
   }
 };
 

@@ -5,9 +5,10 @@
 // and the norm's factor go into that gradient, so every product takes q without its norm.
 #pragma once
 
+#include "attention/compressed/hopper/scratch.cuh"
 #include "attention/shared/hopper/gather.cuh"
 #include "attention/shared/hopper/roles.cuh"
-#include "attention/compressed/hopper/scratch.cuh"
+#include "attention/shared/hopper/softmax.cuh"
 
 namespace c128::attention {
 
@@ -20,7 +21,7 @@ struct Diagonal {
 
 struct GradQ {
   static constexpr int kKeys = 32;  // the scorer has registers for q and two products of this width
-  static constexpr int kLoaders = kListed ? 2 : 1;
+  static constexpr int kProducers = kListed ? 2 : 1;
   static constexpr int kFactorBytes = kKeys * kLineBytes;
   using Map = RowMap<kKeys, kChunks>;
   using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half a tile's channels fill a slot too
@@ -33,7 +34,7 @@ struct GradQ {
     Matrix entries;
     TileMap grad_out;
     RowMap<kKeys, 1> factors;
-    Problem problem;
+    Params params;
     Scratch scratch;
     const Element* prefetched[3];  // the rows of q, grad_out and out
     const float* lse;
@@ -46,21 +47,21 @@ struct GradQ {
     Stages<kSlots, Map::kBytes> slots;
     Stages<1, TileMap::kBytes> grad_out;
     Stages<2, kTerms * kFactorBytes> factors;
-    Query::Parking parking;
-    Deck<> deck;
-    Presence present[kSlots];
+    Query::SharedChunks shared_q;
+    TileScheduler<> scheduler;
+    KeyMask key_mask[kSlots];
     decltype(slots)::Ring slot_ring;
     decltype(grad_out)::Ring grad_out_ring;
     decltype(factors)::Ring factor_ring;
 
     __device__ void init() {
-      deck.init(kMixerWarps + kScorerWarps + kLoaders + 1);
-      slot_ring.init(kLoaders, kMixerWarps);
-      grad_out_ring.init(1, kScorerWarps);
-      factor_ring.init(kScorerWarps, kMixerWarps + 1);
+      scheduler.init(kPvWarps + kQkWarps + kProducers + 1);
+      slot_ring.init(kProducers, kPvWarps);
+      grad_out_ring.init(1, kQkWarps);
+      factor_ring.init(kQkWarps, kPvWarps + 1);
     }
   };
-  static_assert(kTerms * kFactorBytes >= Mix::kStagingBytes);
+  static_assert(kTerms * kFactorBytes >= Accumulator::kStagingBytes);
 
   struct Rows {
     float scale[2];         // from dots to logits
@@ -69,27 +70,27 @@ struct GradQ {
   };
 
   const Arguments& a;
-  const Problem& p;
+  const Params& p;
   Shared& shared;
   uint32_t slot_step = 0, factor_step = 0;
 
-  __device__ void deal() const {
-    shared.deck.deal(p.tiles, [&](const Tile& tile) {
-      p.rope.prefetch(tile, p.geometry);
+  __device__ void schedule() const {
+    shared.scheduler.schedule(p.tiles, [&](const Tile& tile) {
+      prefetch_angles(p.rope, tile, p.geometry);
       const int row = tile.row + min(2 * lane(), tile.rows - 1);
-      touch(a.lse + row);
-      if (a.grad_lse) touch(a.grad_lse + row);
+      prefetch_to_l1(a.lse + row);
+      if (a.grad_lse) prefetch_to_l1(a.grad_lse + row);
     });
   }
 
-  __device__ void load(const Tile& tile, uint32_t tile_step, int loader) {
-    ListedEntries<kKeys, kLoaders> listed(tile, p.geometry, loader);
-    if (loader == 0) {
+  __device__ void load(const Tile& tile, uint32_t tile_step, int producer) {
+    ListedEntries<kKeys, kProducers> listed(tile, p.geometry, producer);
+    if (producer == 0) {
       a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
                                   tile.row, 0, tile.rows);
     }
-    load_rows<Use::kShared>(a.q, tile, loader);
-    load_rows<Use::kLast>(a.out, tile, loader);
+    load_rows<Use::kShared>(a.q, tile, producer);
+    load_rows<Use::kLast>(a.out, tile, producer);
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++slot_step) {
@@ -98,35 +99,35 @@ struct GradQ {
       if (tile.is_gathered(block)) {
         const int row = listed.next_row(block);
         shared.slot_ring.wait_empty(slot_step);
-        listed.copy<kKeys>(a.entries, row, {slot, present(), shared.slot_ring.full(slot_step)});
+        listed.copy<kKeys>(a.entries, row, {slot, key_mask(), shared.slot_ring.full(slot_step)});
       } else {
-        shared.slot_ring.feed(slot_step, loader, [&](Barrier& done) {
+        shared.slot_ring.feed(slot_step, producer, [&](Barrier& done) {
           a.keys[block.of_entries].load(slot, done, tile.keys.row(block), 0, block.count);
         });
       }
       // One a block, as the tile ends. Earlier, L2 would drop them again before their use.
 #pragma unroll
       for (int which = 0; which < 3; ++which) {
-        if (loader == 0 && i == max(0, blocks - 4 + which)) {
-          prefetch_rows(a.prefetched[which], shared.deck.peek(tile_step + 1));
+        if (producer == 0 && i == max(0, blocks - 4 + which)) {
+          prefetch_rows(a.prefetched[which], shared.scheduler.peek(tile_step + 1));
         }
       }
     }
-    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile, loader);
+    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile, producer);
   }
 
   template <Use kUse>
-  __device__ void load_rows(const HalfMap& map, const Tile& tile, int loader) {
+  __device__ void load_rows(const HalfMap& map, const Tile& tile, int producer) {
     for (int half = 0; half < 2; ++half, ++slot_step) {
-      shared.slot_ring.feed(slot_step, loader, [&](Barrier& done) {
+      shared.slot_ring.feed(slot_step, producer, [&](Barrier& done) {
         map.load<kUse>(shared.slots[slot_step], done, tile.row, 0, tile.rows, half * kChunks / 2);
       });
     }
   }
 
-  __device__ void score(const Tile& tile, uint32_t tile_step, const WeightWriter& writer) {
+  __device__ void run_qk(const Tile& tile, uint32_t tile_step, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
-    Query q(take_rows(), angles, shared.parking);
+    Query q(take_rows(), angles, shared.shared_q);
     release_rows();
     keep_rotated(tile, kOfKey, q.rotated_chunk());
     shared.grad_out_ring.wait_full(tile_step);
@@ -154,15 +155,15 @@ struct GradQ {
       shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
       const KeyBlock block = keys.block<kKeys>(i);
       const bool all_see = tile.all_see<kKeys>(block),
-                 all_present = !tile.is_gathered(block) || present().is_full<kKeys>();
+                 all_present = !tile.is_gathered(block) || key_mask().is_full<kKeys>();
       wgmma_wait<1>(dots);
 #pragma unroll
       for (int e = 0; e < kKeys / 2; ++e) {
         weights[e] =
             fast_exp2(dots[e] * (rows.scale[row_half(e)] * kLog2e) - rows.lse[row_half(e)]);
       }
-      if (!all_see) hide<kKeys>(weights, 0, tile, block, p.geometry);
-      if (!all_present) present().hide_absent<kKeys>(weights, 0);
+      if (!all_see) mask_unseen<kKeys>(weights, 0, tile, block, p.geometry);
+      if (!all_present) key_mask().mask_absent<kKeys>(weights, 0);
       shared.factor_ring.wait_empty(factor_step);
       writer.store_all(factor(factor_step, kOfValue), weights);
       wait_for_stores();
@@ -207,7 +208,7 @@ struct GradQ {
     shared.factor_ring.full(factor_step++).arrive();
   }
 
-  __device__ void mix(const Tile& tile, uint32_t, Mix grad) {
+  __device__ void run_pv(const Tile& tile, uint32_t, Accumulator grad) {
     slot_step += 4;  // q's and out's
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
@@ -226,7 +227,7 @@ struct GradQ {
       shared.slot_ring.empty(slot_step + grad.half()).arrive(2);
       slot_step += 2;
     }
-    Mix::wait_for_both();
+    Accumulator::wait_for_both();
     grad.write(a.grad_q, tile, shared.factors[factor_step]);
     shared.factor_ring.empty(factor_step++).arrive();
   }
@@ -307,11 +308,11 @@ struct GradQ {
 
   __device__ void release_rows() {
     for (int half = 0; half < 2; ++half) {
-      shared.slot_ring.empty(slot_step++).arrive(kMixerWarps / kScorerWarps);
+      shared.slot_ring.empty(slot_step++).arrive(kPvWarps / kQkWarps);
     }
   }
 
-  __device__ Presence& present() const { return shared.present[slot_step % kSlots]; }
+  __device__ KeyMask& key_mask() const { return shared.key_mask[slot_step % kSlots]; }
 
   __device__ uint32_t factor(uint32_t step, int term) const {
     return shared.factors[step] + term * kFactorBytes;

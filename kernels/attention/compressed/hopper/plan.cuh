@@ -1,7 +1,7 @@
 // Cuts a batch into tiles, and zeroes the results' rows that no sequence covers.
 //
-// A sequence's first tile has a number that follows from its own row of the table, so no scan is
-// needed. The price is up to one empty tile a sequence, unless 64 divides the head count.
+// The number of a sequence's first tile follows from its own row of the table, so no prefix sum is
+// needed. That costs up to one empty tile for each sequence, unless 64 divides the head count.
 #pragma once
 
 #include <climits>
@@ -88,7 +88,7 @@ __device__ inline Tile cut(const Arguments& a, const Sequence& s, int number) {
           .tiles_left = ceil_div(sequence_rows, kTileRows) - number};
 }
 
-// By a whole warp: makes the tile's lists its range of entries, up to the last that is seen.
+// Makes the tile's lists its range of entries, up to the last visible one. A whole warp calls it.
 __device__ inline void use_lists(const Arguments& a, Tile& tile) {
   const Geometry& geometry = a.geometry;
   const int first = tile.token(0, geometry), tokens = tile.token(kTileRows, geometry) + 1 - first;
@@ -104,7 +104,7 @@ __device__ inline void use_lists(const Arguments& a, Tile& tile) {
   tile.shared_entries = {0, tokens == 1 ? INT_MAX : 0};
 }
 
-// A warp to a tile.
+// Each warp plans one tile.
 __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   for (int64_t index = thread; index < a.table.size; index += int64_t(gridDim.x) * kThreads) {

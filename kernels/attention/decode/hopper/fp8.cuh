@@ -1,4 +1,4 @@
-// Widens FP8 keys where they lie in a slot.
+// Dequantizes FP8 keys in place, in a slot of the ring.
 //
 // A key's line in each even chunk arrives with the bytes of that chunk and of the next. The rotary
 // chunk arrives where it belongs, and the scales in a piece that is still free.
@@ -6,7 +6,7 @@
 
 #include <cuda_fp8.h>
 
-#include "attention/shared/hopper/fragment.cuh"
+#include "attention/shared/hopper/tile.cuh"
 
 namespace c128::attention::decode {
 
@@ -26,8 +26,8 @@ struct Widen {
   uint32_t exponent;
 };
 
-// The same in half the instructions, for bf16 and keys under 57,344. Moved into the fields of a
-// bf16, an e4m3's bits are 2^120 too small.
+// The same in half the instructions, for bf16 and keys under 57,344. It shifts an e4m3's bits into
+// the fields of a bf16, which gives a value 2^120 too small, and corrects that in the scale.
 struct WidenByShifts {
   static constexpr uint32_t kLargestExponent = 254 - 120;
 
@@ -116,8 +116,8 @@ class Quarter {
   uint32_t line_, quarter_, chunk_bytes_;
 };
 
-// By the mixers: a warp for each 8 keys.
-struct WidenBlock {
+// Called by the PV warpgroups. Each warp takes 8 keys.
+struct DequantizeBlock {
   __device__ static void apply(uint32_t lines, int width) {
     const int first_key = 8 * warp_in_block();
     const unsigned thread = lane();

@@ -1,7 +1,7 @@
 // Joins the parts of the tiles that were split, and zeroes the padding.
 #pragma once
 
-#include "attention/decode/hopper/pieces.cuh"
+#include "attention/decode/hopper/splits.cuh"
 
 namespace c128::attention::decode::merge {
 
@@ -19,7 +19,7 @@ struct Arguments {
   float* lse;
 };
 
-// A sink may be infinite.
+// A part's weight in the merged result. A sink may make `lse` infinite.
 __device__ inline float weight(float lse, float top) {
   return fast_exp2((lse == top ? 0 : lse - top) * kLog2e);
 }
@@ -43,10 +43,10 @@ __device__ void merge_row(const Arguments& a, Split split, int tile_row, int64_t
     const float last_top = top;
 #pragma unroll
     for (const float x : lse) top = fmaxf(top, x);
-    const float shrink = weight(last_top, top);
-    total *= shrink;
+    const float rescale = weight(last_top, top);
+    total *= rescale;
 #pragma unroll
-    for (float2& x : sum) x.x *= shrink, x.y *= shrink;
+    for (float2& x : sum) x.x *= rescale, x.y *= rescale;
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       const float by = weight(first + j < split.parts ? lse[j] : -INFINITY, top);

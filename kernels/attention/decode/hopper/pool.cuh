@@ -1,14 +1,14 @@
 // Fills a slot with keys from a pool of pages. `pages.py` describes the two formats.
 #pragma once
 
-#include "attention/shared/hopper/gather.cuh"
 #include "attention/decode/hopper/fp8.cuh"
+#include "attention/shared/hopper/gather.cuh"
 
 namespace c128::attention::decode {
 
 constexpr bool kFp8 = C128_FP8;
 constexpr int kPageRows = 64;
-constexpr int kLoaders = 3;
+constexpr int kProducers = 3;
 
 struct Pool {
   static constexpr int kRowBytes = kFp8 ? kChannels + kChunk : kChannels * sizeof(Element);
@@ -38,8 +38,8 @@ struct Pool {
   const uint8_t* bytes;
 };
 
-// Whole pages, for the TMA. To it an FP8 pool is a matrix in which a page's scales are one more
-// row.
+// Loads whole pages by TMA, which sees an FP8 pool as a matrix in which a page's scales are one
+// more row.
 class PageMap {
  public:
   static constexpr bool kServes =
@@ -69,7 +69,7 @@ class PageMap {
   Map rows_, rotary_;
 };
 
-class PoolReader : public Gather<kTileRows, kLoaders> {
+class PoolReader : public Gather<kTileRows, kProducers> {
  public:
   using Gather::Gather;
 
@@ -85,10 +85,10 @@ class PoolReader : public Gather<kTileRows, kLoaders> {
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += 2) {
           if (chunk + 1 < kScaled || piece < 4) {
-            copy_piece(target + chunk * kChunkBytes, source + chunk * kChunk, exists);
+            copy_async(target + chunk * kChunkBytes, source + chunk * kChunk, exists);
           }
         }
-        copy_piece(target + kScaled * kChunkBytes, source + kScaled * kChunk, exists);
+        copy_async(target + kScaled * kChunkBytes, source + kScaled * kChunk, exists);
       });
       copy_scales<kWidth>(pool, row, to.lines);
       finish(row, to);
@@ -111,7 +111,7 @@ class PoolReader : public Gather<kTileRows, kLoaders> {
         lines + kScaleChunk * kWidth * kLineBytes + swizzled(key(), kScalePiece);
     const uint8_t* scales = pool.scales(max(row, 0));
     if constexpr (kChunks >= 4) {
-      copy_piece<kChunks>(target, scales, row >= 0);
+      copy_async<kChunks>(target, scales, row >= 0);
     } else {  // too few bytes for a copy
       store_shared(target, {row >= 0 ? *reinterpret_cast<const uint16_t*>(scales) : 0u});
     }

@@ -1,19 +1,11 @@
 // Turns a launcher's tensors into what the attention and decode kernels take.
 #pragma once
 
-#include "attention/shared/hopper/query.cuh"
+#include "attention/shared/hopper/params.cuh"
 
 namespace c128::attention {
 
-// Of a matrix, or of a contiguous tensor seen as one.
-template <class Map>
-Map map_of(const Tensor& tensor) {
-  const int64_t channels = tensor.size(-1);
-  return Map(data<const Element>(tensor), tensor.numel() / channels, channels,
-             tensor.ndim() == 2 && tensor.size(0) > 1 ? tensor.stride(0) : channels);
-}
-
-// An op's inputs after the table.
+// The options that compressed and decode attention share.
 struct Options {
   OptionalTensor sink, cos, sin;
   int ratio, window;
@@ -21,7 +13,7 @@ struct Options {
   tvm::ffi::Optional<double> q_norm_eps;
   OptionalTensor indices;
 
-  Problem problem(const Tensor& q, Tiles tiles = {}) const {
+  Params params(const Tensor& q, Tiles tiles = {}) const {
     const auto width = [](const OptionalTensor& x, int otherwise) {
       return x.has_value() ? int(x.value().size(1)) : otherwise;
     };

@@ -4,18 +4,17 @@
 // rows, counted from the start of their sequence: any head count fills the tensor cores, and a
 // sequence's bits do not depend on where it lies in the batch.
 //
-// With lists, a tile's range of entries is its tokens' lists, end to end, and a row sees its own
-// token's places in it.
+// With lists, a tile's range of entries is its tokens' lists, one after another, and each row sees
+// only its own token's list.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "common/sm90/fragment.cuh"
 
 namespace c128::attention {
 
-using Element = C128_ELEMENT;
-constexpr int kChannels = C128_CHANNELS;
+using namespace sm90;
+
 constexpr bool kListed = C128_LISTED;  // whether a token sees only the entries in its list
-constexpr int kTileRows = 64;
 
 // Division of 0 <= n < 2^31 by a number that the host knows.
 struct Divisor {
@@ -93,7 +92,7 @@ struct Columns {
 };
 
 struct alignas(16) Tile {
-  Keys keys;                              // all that any of its rows sees
+  Keys keys;                              // the keys that any of its rows sees
   Columns shared_window, shared_entries;  // the keys of each range that all its rows see
   int row;                                // its first row of q
   int rows;                               // 0 for a tile that holds only padding
@@ -129,7 +128,7 @@ struct alignas(16) Tile {
     return (token + position_shift + 1) / geometry.ratio;
   }
 
-  // What the lists hold at a place of the range.
+  // The entry that is listed at a place of the tile's range.
   __device__ int listed(int place, const Geometry& geometry) const {
     const int64_t first = int64_t(token(0, geometry)) * geometry.list_size.value;
     return place < keys.entry_count ? geometry.lists[first + place] : -1;

@@ -1,23 +1,23 @@
-// A mixer's half of the channels of a tile's result: its sum, and its two ways out to memory.
+// A PV warpgroup's half of the channels of a tile's result, and how it is written to memory.
 #pragma once
 
 #include "attention/shared/hopper/query.cuh"
 
 namespace c128::attention {
 
-constexpr int kMixerWarps = 8;
+constexpr int kPvWarps = 8;
 
-class Mix {
+class Accumulator {
  public:
   static constexpr int kWidth = kChannels / 2;
-  static constexpr int kStagingBytes = kMixerWarps * 8 * kLineBytes;
+  static constexpr int kStagingBytes = kPvWarps * 8 * kLineBytes;
   using WarpMap = RowMap<16, kChunks / 2>;
 
-  __device__ explicit Mix(int warp) : warp_(warp) {}
+  __device__ explicit Accumulator(int warp) : warp_(warp) {}
 
   __device__ int half() const { return warp_ / 4; }
 
-  // Starts sum += weights · kKeys keys, given this mixer's half of their channels.
+  // Starts sum += weights · kKeys keys, given this warpgroup's half of their channels.
   template <int kKeys>
   __device__ void start(uint32_t weights, uint32_t own_half) {
     // One wgmma of 256 columns needs more registers than a block of 512 threads starts with.
@@ -43,21 +43,21 @@ class Mix {
 
   __device__ void wait() { wgmma_wait(sum_); }
 
-  // After this, neither mixer reads the last weights or keys, and the result may overwrite them.
-  __device__ static void wait_for_both() { sync_group<32 * kMixerWarps>(); }
+  // After this no warpgroup reads the last weights or keys, so the result may overwrite them.
+  __device__ static void wait_for_both() { sync_group<32 * kPvWarps>(); }
 
   __device__ void scale(float2 by_row) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sum_[i] *= row_half(i) ? by_row.y : by_row.x;
   }
 
-  __device__ void rotate_back(const Tile& tile, const Problem& p) {
+  __device__ void rotate_back(const Tile& tile, const Params& p) {
     if (half() == 1 && p.rope.pairs > 0) {
-      p.rope.undo(sum_ + (kWidth - kChunk) / 2, tile, p.geometry);
+      attention::rotate_back(sum_ + (kWidth - kChunk) / 2, p.rope, tile, p.geometry);
     }
   }
 
-  // Starts the result's store by TMA, through room for the whole tile.
+  // Starts the result's store by TMA. `room` is shared memory that can stage the whole tile.
   __device__ void start_write(const WarpMap& matrix, int row, int rows, uint32_t room,
                               Use use) const {
     const uint32_t box = room + warp_ * WarpMap::kBytes,

@@ -1,11 +1,12 @@
-// A decode step of a few sequences, whose time is all waiting. So a record gets many narrow blocks,
-// and each waits for memory once: it guesses its record while the kernel before it still runs, and
-// then loads the true one beside the rows that the guess names.
+// The decode step of a few sequences, which is bound by memory latency. Each record gets many
+// narrow blocks, and each block waits for memory only once: it reads its record speculatively while
+// the previous kernel still runs, and then loads the true record together with the rows that the
+// speculative one names.
 #pragma once
 
 #include "compressor/paged/rows.cuh"
 
-namespace c128::few {
+namespace c128::small_batch {
 
 constexpr int kMostRecords = 16;  // at 64 this kernel takes twice as long as the other
 
@@ -105,4 +106,4 @@ __global__ void __launch_bounds__(Narrow::kThreads)
   }
 }
 
-}  // namespace c128::few
+}  // namespace c128::small_batch

@@ -1,8 +1,8 @@
-// Cuts a step into pieces, and deals them to the blocks.
+// Cuts a decode step into work items, and assigns them to the blocks.
 //
 // A tile is up to 64 heads of one token. A step may have fewer tiles than the card has SMs, so a
-// tile whose keys are more than an SM's share is split. Each block's dealer works this out for
-// itself, which spares the step a kernel.
+// tile with more than an SM's share of the keys is split into parts (split-KV). Each block's
+// scheduler computes the split for itself, which saves a kernel launch.
 #pragma once
 
 #include <climits>
@@ -12,7 +12,7 @@
 namespace c128::attention::decode {
 
 // `keys` counts window keys by their position, and entries by their number or place in the list.
-struct Piece : Tile {
+struct WorkItem : Tile {
   int ring_row, first_entry_row;  // its sequence's
   int part;                       // where its results go if its tile is split, or -1
 
@@ -36,12 +36,13 @@ struct Step {
   bool may_split;  // a split sets the order of a token's sums, and depends on the batch
   Split* splits;   // [tiles]
 
-  // By one warp. The split tiles have at most gridDim.x parts in all.
-  template <class Dealt>
-  __device__ void deal(Deck<Piece>& deck, const Geometry& geometry, Dealt dealt) const {
+  // One warp calls this. The split tiles have at most gridDim.x parts in all.
+  template <class Scheduled>
+  __device__ void schedule(TileScheduler<WorkItem>& scheduler, const Geometry& geometry,
+                           Scheduled scheduled) const {
     const unsigned share = may_split ? max(1u, ceil_div(all_blocks(geometry), gridDim.x)) : INT_MAX;
     uint32_t step = 0;
-    int next = blockIdx.x, parts_before = 0;  // `next` counts pieces from this turn's first
+    int next = blockIdx.x, parts_before = 0;  // `next` counts items from this turn's first
 #pragma unroll 1
     for (int turn = 0; turn < tiles; turn += 32) {
       const int tile = turn + lane(), token = tile / token_tiles;
@@ -49,33 +50,34 @@ struct Step {
       const unsigned blocks = index < 0 ? 0 : blocks_at(position_of(token, index), geometry);
       const unsigned parts =
           blocks <= kMostWhole ? blocks > 0 : max(1u, min(blocks / share, kMostParts));
-      const unsigned counts = parts | (parts > 1 ? parts << 16 : 0);  // of pieces, and of parts
+      const unsigned counts = parts | (parts > 1 ? parts << 16 : 0);  // of items, and of parts
       const unsigned before = sum_before(counts), all = __reduce_add_sync(kWholeWarp, counts);
-      const int first_part = parts_before + (before >> 16), pieces = all & 0xffff;
+      const int first_part = parts_before + (before >> 16), items = all & 0xffff;
       if (blockIdx.x == 0 && tile < tiles) splits[tile] = {first_part, int(parts)};
       parts_before += all >> 16;
 
-      for (; next < pieces; next += gridDim.x, ++step) {
-        deck.put(step, [&](Piece& piece) {
+      for (; next < items; next += gridDim.x, ++step) {
+        scheduler.push(step, [&](WorkItem& item) {
           const unsigned number = next - (before & 0xffff);
           if (number >= parts) return;
           const auto start = [&](unsigned n) {
             return n * (blocks / parts) + min(n, blocks % parts);
           };
-          describe(piece, tile, index, geometry);
-          piece.keys = piece.keys.slice<kTileRows>(start(number), start(number + 1));
-          piece.tiles_before = number;
-          piece.part = parts > 1 ? first_part + int(number) : -1;
+          describe(item, tile, index, geometry);
+          item.keys = item.keys.slice<kTileRows>(start(number), start(number + 1));
+          item.tiles_before = number;
+          item.part = parts > 1 ? first_part + int(number) : -1;
         });
-        dealt(deck.peek(step));
+        scheduled(scheduler.peek(step));
       }
-      next -= pieces;
+      next -= items;
     }
-    deck.close(step);
+    scheduler.close(step);
   }
 
  private:
-  // -1 for padding. Most often each sequence has one token, and no search is needed.
+  // A token's sequence, or -1 for padding. Most often each sequence has one token, and no search is
+  // needed.
   __device__ int sequence_of(int token) const {
     const auto holds = [&](int index) {
       return unsigned(token - table.rows[index].query_row) < table.rows[index].length;
@@ -100,7 +102,8 @@ struct Step {
     return keys_at(position, geometry).blocks<kTileRows>();
   }
 
-  // Or a few more, as each token counts as its sequence's last.
+  // The key blocks of the whole step. It may count a few too many, since it takes each token to be
+  // its sequence's last.
   __device__ unsigned all_blocks(const Geometry& geometry) const {
     unsigned sum = 0;
 #pragma unroll 1
@@ -111,19 +114,19 @@ struct Step {
     return __reduce_add_sync(kWholeWarp, sum) * token_tiles.value;
   }
 
-  __device__ void describe(Piece& piece, int tile, int index, const Geometry& geometry) const {
+  __device__ void describe(WorkItem& item, int tile, int index, const Geometry& geometry) const {
     const int token = tile / token_tiles, head = (tile - token * token_tiles.value) * kTileRows;
     const int position = position_of(token, index);
-    piece.keys = keys_at(position, geometry);
-    piece.shared_window = piece.shared_entries = {0, INT_MAX};
-    piece.row = token * geometry.heads.value + head;
-    piece.rows = min(kTileRows, geometry.heads.value - head);
-    piece.position_shift = position - token;
-    piece.ring_row = table.rows[index].key_row;
-    piece.first_entry_row = table.rows[index].entry_row;
+    item.keys = keys_at(position, geometry);
+    item.shared_window = item.shared_entries = {0, INT_MAX};
+    item.row = token * geometry.heads.value + head;
+    item.rows = min(kTileRows, geometry.heads.value - head);
+    item.position_shift = position - token;
+    item.ring_row = table.rows[index].key_row;
+    item.first_entry_row = table.rows[index].entry_row;
   }
 
-  // Over the lanes before this one.
+  // The sum of `own` over the lanes before this one.
   __device__ static unsigned sum_before(unsigned own) {
     unsigned sum = own;
 #pragma unroll
