@@ -74,7 +74,7 @@ def _decode(batch: int, context: int, side: Side) -> Measurement:
     common = {
         "q": random(batch, _HEADS, _CHANNELS),
         "sink": random(_HEADS, dtype=torch.float32),
-        **vars(step._stream(RATIO).whole),
+        **vars(step._ratio_plan(RATIO).whole),
         **(rope if side is _ours else dict.fromkeys(rope)),
         **{"ratio": RATIO, "window": WINDOW, "scale": _CHANNELS**-0.5, "indices": None},
     }

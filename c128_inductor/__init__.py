@@ -5,6 +5,7 @@ from types import ModuleType
 
 from c128_inductor import (
     _entry_point,  # noqa: F401 (they register on import)
+    _old_names,  # noqa: F401
     nn,
 )
 from c128_inductor._batch.batch import Batch, mark_ragged

@@ -18,7 +18,7 @@ from c128_inductor._explain import Call
 from c128_inductor._ops.registry import KernelOp, listeners
 from c128_inductor.kernels.runtime import backends, nvcc
 
-# Flash's heads, on narrow projections.
+# DeepSeek-V4-Flash's head sizes, with narrow projections to keep the check quick.
 CONFIG = c128.nn.AttentionConfig(hidden_size=64, q_lora_rank=32, o_lora_rank=16)
 OFFSETS = (0, 3, 133, 133, 400)
 
@@ -57,7 +57,10 @@ def _version(package: str) -> str:
 
 
 def _other_calls(x: Tensor, offsets: Tensor) -> list[Call]:
-    """They run on the `torch` backend, since their own kernels would take minutes to compile."""
+    """The backend that each remaining op would get.
+
+    The ops run on the `torch` backend here, since their own kernels would take minutes to compile.
+    """
     calls: dict[str, Call] = {}
 
     def note(op: KernelOp, arguments: dict[str, Any]) -> None:
@@ -92,7 +95,7 @@ def _jagged(layer: torch.nn.Module, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _results(forward: Callable[..., Tensor], layer: torch.nn.Module, x: Tensor) -> Tensor:
-    """The output and the input's gradient, which every kernel has a part in."""
+    """The output and the input's gradient, which together depend on every kernel."""
     x = x.detach().requires_grad_()
     y = forward(layer, x, torch.tensor(OFFSETS, device=x.device))
     return torch.cat([y, *torch.autograd.grad(y, x, x.detach())]).detach()

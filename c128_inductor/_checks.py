@@ -13,7 +13,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 MAX_ROWS = 2**31 - 1  # the table is int32
 
-# A dimension that must have a size, or the name of one that is free.
+# An expected dimension: an int is the size that it must have, and a name allows any size.
 Dim = int | str
 
 
@@ -33,7 +33,7 @@ def check_tensor(
 
 
 def check_shape(name: str, x: Tensor, dims: Sequence[Dim], hint: str = "") -> None:
-    """`x` is an ordinary tensor of shape `dims`."""
+    """Check that `x` is an ordinary tensor, not a nested one, and has the shape `dims`."""
     if x.is_nested:
         fail(TypeError, f"{name} must be an ordinary tensor{hint}, got a NestedTensor")
     check_sizes(name, x.shape, dims, hint)

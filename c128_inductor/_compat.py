@@ -1,4 +1,4 @@
-"""Every private PyTorch API that the package uses, apart from Inductor's in `lowerings`."""
+"""Every private PyTorch API that the package uses, except Inductor's, which `lowerings` holds."""
 
 import sys
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def fail(kind: type[Exception], message: str) -> NoReturn:
 
 
 def _raise_through_dynamo(kind: type[Exception], message: str) -> None:
-    """Dynamo runs a constant function for real, and lets an AssertionError from it pass."""
+    """Dynamo runs a constant function while it traces, and does not wrap its AssertionError."""
     raise type(kind.__name__, (kind, AssertionError), {"__module__": "builtins"})(message)
 
 
@@ -49,7 +49,7 @@ def as_text(*numbers: Any) -> str:
 
 
 def is_traced(value: object) -> bool:
-    """Whether a size or a tensor may stand for many. Dynamo shows them as ordinary ones."""
+    """Whether `value` may be symbolic. Under Dynamo any may, since they look like ordinary ones."""
     stand_ins = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
     return torch.compiler.is_dynamo_compiling() or isinstance(value, stand_ins)
 
@@ -63,21 +63,24 @@ def is_dynamic(size: int) -> bool:
 
 
 def unknown_size() -> torch.SymInt:
-    """For a fake implementation. `new_dynamic_size` would break a graph that is not `fullgraph`."""
+    """A data-dependent size for a fake implementation.
+
+    The public `new_dynamic_size` would cause a graph break, unless `fullgraph` is set.
+    """
     from torch._library.fake_impl import allocate_size
 
     return allocate_size(torch.library.get_ctx()._shape_env)
 
 
 def mark_any_rows(x: Tensor) -> None:
-    """Have Dynamo assume nothing of the row count, where a dynamic size is taken to exceed 1."""
+    """Have Dynamo assume nothing about the row count. It takes a merely dynamic one to exceed 1."""
     from torch._dynamo.decorators import mark_unbacked
 
     mark_unbacked(x, 0)
 
 
 def expect_other_rows(x: Tensor) -> Tensor:
-    """Have Dynamo, if it is in use, start with a dynamic row count and not compile again for it."""
+    """Mark the row count as dynamic, to save a recompile. It does not import Dynamo for that."""
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.maybe_mark_dynamic(x, 0)
     return x
@@ -132,7 +135,7 @@ def known_compile_backends() -> dict[str, Any] | None:
 def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
     """`torch.library.custom_op`, without its import of Dynamo at the first call.
 
-    That takes seconds, and serves only to hide `function` from a Dynamo that is already tracing.
+    The import takes seconds, and only hides `function` from a Dynamo that is already tracing.
     """
     definition = torch.library.custom_op(name, function, **options)
     implementations = definition._backend_fns
@@ -187,8 +190,9 @@ def ragged_dim(nested: Any) -> int:
 def share_ragged_dim(offsets: Tensor, like: Any, ratio: int) -> None:
     """Give `offsets` the ragged dimension of all entries pooled from `like`'s at this ratio.
 
-    PyTorch names one after its offsets tensor, and checkpointing refuses a recomputed tensor whose
-    dimension has another name. Only names are kept here, never values, so none goes stale.
+    PyTorch names a ragged dimension after its offsets tensor, and checkpointing refuses a
+    recomputed tensor whose dimension has another name. Only the names are cached here, never the
+    offsets, so nothing goes stale.
     """
     from torch.nested._internal.nested_tensor import _tensor_symint_registry, get_tensor_symint
 
@@ -205,5 +209,8 @@ def known_lengths(nested: Any) -> list[Tensor | None]:
 def nested_like(
     like: Any, values: Tensor, offsets: Tensor, lengths: Tensor | None, known: list[Tensor | None]
 ) -> Tensor:
-    """The public constructor fails inside an op, and takes `known_lengths` only as Python ints."""
+    """A NestedTensor that views `values`.
+
+    The public constructor fails inside an op, and takes the `known_lengths` only as Python ints.
+    """
     return torch.ops.aten._nested_view_from_jagged(values, offsets, like, lengths, 1, *known)

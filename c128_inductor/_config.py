@@ -16,8 +16,8 @@ class AttentionConfig:
     """The fields of transformers' `DeepseekV4Config`, with the defaults of DeepSeek-V4-Flash.
 
     `rope_parameters` is flat (YaRN's settings, for compressed layers alone), or nested under
-    `"main"` for sliding layers and `"compress"` for the others. `train_indexer` is ours: without
-    it a sparse layer's indexer is frozen.
+    `"main"` for sliding layers and `"compress"` for the others. `train_indexer` is not one of
+    transformers' fields. Without it a sparse layer's indexer is frozen.
     """
 
     layer_type: str = HEAVY
@@ -76,7 +76,7 @@ class AttentionConfig:
 
     @property
     def _rope(self) -> dict[str, Any]:
-        """This layer's rotary parameters, flat and complete."""
+        """This layer type's rotary parameters, as one flat dict with the defaults filled in."""
         sliding = self.layer_type == SLIDING
         given = self.rope_parameters or {}
         defaults = {

@@ -29,10 +29,10 @@ class _Checkout(Distribution):
 
 class _Finder(DistributionFinder):
     def find_spec(self, *_: Any) -> None:
-        """It finds no modules."""
+        """This finder offers a distribution, and no modules."""
 
     def find_distributions(self, context: Any = None) -> list[Distribution]:
-        """A search by name or in certain folders is not for us."""
+        """Answer only a general search, and none by name or in given folders."""
         is_general = context is None or (context.name is None and context.path is sys.path)
         return [_Checkout()] if is_general else []
 

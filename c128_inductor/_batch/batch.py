@@ -8,6 +8,7 @@ from torch import Tensor
 
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
 from c128_inductor._compat import as_text, expect_true, fail, is_dynamic, is_traced, mark_any_rows
+from c128_inductor._old_names import add_safe_global
 from c128_inductor._ops import attention as _ops  # noqa: F401 (registers torch.ops.c128.plan)
 from c128_inductor.kernels.common.table import Sequences, entry_bound, owners
 from c128_inductor.kernels.runtime import backends
@@ -101,6 +102,9 @@ class Batch:
     ) -> Tensor:
         """The batch's entries, each of `span` tokens, by `pool(kv, score, table, rows)`."""
         return pool(kv, score, self._table(ratio), rows)
+
+
+add_safe_global(Batch)
 
 
 def mark_ragged(values: Tensor, offsets: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The exchange between the ranks of a mesh, which has a gradient and compiles."""
+"""An all-gather over the ranks of a mesh, which has a gradient and compiles."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def check_mesh(mesh: Any) -> None:
 
 
 def gather(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Every rank's `[n, ...]` in turn. Its gradient sums those of all the ranks."""
+    """Concatenate every rank's `[n, ...]`. The backward sums the gradients of all the ranks."""
     return _Gather.apply(x, mesh.size(), mesh.get_group().group_name)
 
 

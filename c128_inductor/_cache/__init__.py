@@ -1,7 +1,8 @@
 """The cache for generation.
 
-books   which pages each sequence holds, on the host
-step    where one call's tokens go, as tensors for the device
-layer   one layer's memory, and the functions' work on it
-model   `Cache`, which joins them
+allocator   each sequence's length and pages, kept on the CPU
+plan        a step's plan: tensors that say where its tokens are stored and what they read
+planner     builds that plan from the allocator's state
+layer       one layer's memory
+model       `Cache`, the cache of a whole model, which joins the others
 """

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._cache.books import Books
-from c128_inductor._cache.step import Mixed, Part, Rings, Step, Stream, Ticket
+from c128_inductor._cache.allocator import PageAllocator
+from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, RingSizes, Step, StepId
 from c128_inductor._checks import check_shape
 from c128_inductor._compat import as_text, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor._functional.paged import compress_prefill
+from c128_inductor._old_names import rename_attributes
 from c128_inductor._ops import attention as _ops  # noqa: F401 (registers the ops)
 from c128_inductor._ops import indexer as _indexer_ops  # noqa: F401 (registers the ops)
 from c128_inductor.kernels.common import pages
@@ -32,12 +33,12 @@ class LayerCache(nn.Module):
     entries: Any
     groups: Any
     _origin: object  # its cache's
-    _served = 0  # the number of the last batch whose keys it stored in an eager call
+    _last_step = 0  # the number of the last batch whose keys it stored in an eager call
 
     def __init__(
         self, config: AttentionConfig, like: Tensor, dtype: torch.dtype, is_indexer: bool = False
     ) -> None:
-        """With no pages, until `_fit`. `like` has the layer's device and dtype."""
+        """With no pages, until `_allocate`. `like` has the layer's device and dtype."""
         super().__init__()
         self._channels = config.index_head_dim if is_indexer else config.head_dim
         self._ratio, self._overlap = config._ratio, config._is_sparse
@@ -50,14 +51,17 @@ class LayerCache(nn.Module):
         has_indexer = config._is_sparse and not is_indexer
         self.indexer = LayerCache(config, like, like.dtype, True) if has_indexer else None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(rename_attributes(LayerCache, state))
+
     @torch.inference_mode(False)  # so that any mode can write to the pools
-    def _fit(self, books: Books, rings: Rings) -> None:
-        """Add the pages that the books may hand out."""
-        self._window, self._ring, self._sizes = rings.window, rings.key_rows, rings.sizes(books)
-        counts = {"window": 1 + books.max_sequences * rings.key_rows // pages.PAGE_ROWS}
+    def _allocate(self, allocator: PageAllocator, rings: RingSizes) -> None:
+        """Add the pages that the allocator may hand out."""
+        self._window, self._ring, self._sizes = rings.window, rings.key_rows, rings.sizes(allocator)
+        counts = {"window": 1 + allocator.max_sequences * rings.key_rows // pages.PAGE_ROWS}
         if (ratio := self._ratio) is not None:
-            counts["entries"] = books.pools[ratio].size
-            counts["groups"] = books.max_sequences * rings.group_rows(ratio) // ratio
+            counts["entries"] = allocator.pools[ratio].size
+            counts["groups"] = allocator.max_sequences * rings.group_rows(ratio) // ratio
         for name, old in list(self.named_buffers(recurse=False)):
             new = old.new_zeros(counts[name], *old.shape[1:])
             new[: len(old)] = old
@@ -73,7 +77,7 @@ class LayerCache(nn.Module):
         out_dtype: torch.dtype,
     ) -> Tensor:
         self._check(ratio=ape.shape[0], channels=kv.shape[1] // (1 + overlap), overlap=overlap)
-        rows, plans = torch.cat([kv, score], dim=1).detach(), step._stream(self._ratio).plans
+        rows, plans = torch.cat([kv, score], dim=1).detach(), step._ratio_plan(self._ratio).plans
         pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
         options: dict[str, Any] = {"overlap": overlap, "out_dtype": out_dtype}
         entries = [
@@ -105,35 +109,39 @@ class LayerCache(nn.Module):
                 ValueError,
                 f"window must be at most the cache's {self._window}, got {as_text(call['window'])}",
             )
-        if ticket := _ticket_of(step):
-            self._served = ticket.number or self._served
+        if step_id := _id_of(step):
+            self._last_step = step_id.number or self._last_step
         q, kv = q.detach(), kv.detach()
         call["sink"] = None if call["sink"] is None else call["sink"].detach()
-        stream = (
-            step._stream(None) if entries is None else self._store_entries(step, "entries", entries)
+        plan = (
+            step._ratio_plan(None)
+            if entries is None
+            else self._store_entries(step, "entries", entries)
         )
-        if step._mixed is None or stream.short is None or stream.long is None:
+        if step._mixed is None or plan.short is None or plan.long is None:
             pages.write(self.window, step._key_rows, kv)
-            return self._decode(q, stream.whole, call)
+            return self._decode(q, plan.whole, call)
 
-        out, lse = self._prefill(q, kv, stream.long, step._mixed, call)
+        out, lse = self._prefill(q, kv, plan.long, step._mixed, call)
         pages.write(self.window, step._key_rows, kv)  # over the keys that `_prefill` read
         rows = step._mixed.short_rows
         call |= {
             name: call[name][rows] for name in ("cos", "sin", "indices") if call[name] is not None
         }
-        short_out, short_lse = self._decode(q[rows], stream.short, call)
+        short_out, short_lse = self._decode(q[rows], plan.short, call)
         # Each kernel gives zeros for the other's rows, and for the spare ones.
         return out.index_add_(0, rows, short_out), lse.index_add_(0, rows, short_lse)
 
-    def _decode(self, q: Tensor, part: Part, call: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _decode(
+        self, q: Tensor, part: PagedSequences, call: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
         listed = None if self.entries is None else part.pages
         return torch.ops.c128.decode(
             q, self.window, self.entries, part.table, listed, self._ring, **call
         )
 
     def _prefill(
-        self, q: Tensor, kv: Tensor, part: Part, mixed: Mixed, call: dict[str, Any]
+        self, q: Tensor, kv: Tensor, part: PagedSequences, mixed: MixedRows, call: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         earlier = pages.read(self.window, mixed.earlier_rows, self._channels, q.dtype)
         kv = torch.cat([earlier, pages.as_stored(self.window, kv)])[mixed.order]
@@ -142,12 +150,12 @@ class LayerCache(nn.Module):
             entries = pages.read(self.entries, pages.rows_of(part.pages), self._channels, q.dtype)
         return torch.ops.c128.attention_forward(q, kv, entries, part.table, **call)
 
-    def _store_entries(self, step: Any, name: str, entries: Tensor) -> Stream:
-        stream = step._stream(self._ratio)
+    def _store_entries(self, step: Any, name: str, entries: Tensor) -> RatioPlan:
+        plan = step._ratio_plan(self._ratio)
         hint = ", as compress returns them for this batch"
-        check_shape(name, entries, [stream.entry_rows.shape[0], self._channels], hint)
-        pages.write(self.entries, stream.entry_rows, entries.detach())
-        return stream
+        check_shape(name, entries, [plan.entry_rows.shape[0], self._channels], hint)
+        pages.write(self.entries, plan.entry_rows, entries.detach())
+        return plan
 
     def _check(self, **given: Any) -> None:
         own = {"ratio": self._ratio, "channels": self._channels, "overlap": self._overlap}
@@ -168,16 +176,16 @@ def check_cache(batch: object, cache: object) -> None:
         fail(TypeError, "offsets must be the batch that Cache.extend returned, beside a cache")
     elif batch._sizes != cache._sizes:
         fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")
-    elif ticket := _ticket_of(batch):
-        if ticket.origin is not cache._origin:
+    elif step_id := _id_of(batch):
+        if step_id.origin is not cache._origin:
             raise ValueError("offsets must be a batch of this cache, got one of another")
-        if ticket.number is not None and ticket.number <= cache._served:
+        if step_id.number is not None and step_id.number <= cache._last_step:
             raise ValueError(
                 "this layer has had this batch, or a later one: call Cache.extend for each step, "
                 "and use a layer once in a model"
             )
 
 
-def _ticket_of(step: Step) -> Ticket | None:
-    """A graph would be compiled again for each."""
-    return None if torch.compiler.is_compiling() else step._ticket
+def _id_of(step: Step) -> StepId | None:
+    """Compiled code skips the checks of the id, whose number would force a recompile every step."""
+    return None if torch.compiler.is_compiling() else step._id

@@ -8,29 +8,32 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._cache.books import Books, Held, integers
+from c128_inductor._cache.allocator import PageAllocator, SequenceState, integers
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._cache.step import Planner, Rings, Step, Ticket
+from c128_inductor._cache.plan import RingSizes, Step, StepId
+from c128_inductor._cache.planner import Planner
 from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
 from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
+from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8, SCALED_CHANNELS
 
-FORMAT = 1  # of `state_dict`
+FORMAT = 1  # the version of what `state_dict` saves
 
 
 class Cache(nn.Module):
-    """What every attention layer of a model keeps of the sequences that it generates.
+    """The keys and entries of the sequences that a model generates, for every attention layer.
 
     Args:
-        model: holds the layers: `CompressedAttention`s, and any module of yours with an
-            `AttentionConfig` as its `cache_config`. Each one's memory is on its own device.
-        max_sequences: a sequence lives in a slot, numbered from 0 to one less than this.
-        max_tokens: of all the sequences together.
+        model: a module that holds the layers. A layer is a `CompressedAttention`, or any module
+            with an `AttentionConfig` as its `cache_config`. Its memory is on its own device.
+        max_sequences: the number of slots. Each sequence lives in one, and they count from 0.
+        max_tokens: the most tokens that all the sequences hold together.
         max_rollback: how many tokens `rollback` can drop.
-        dtype: of the keys; by default each layer's. `torch.float8_e4m3fn` is FlashMLA's format.
+        dtype: the keys' dtype, by default each layer's own. `torch.float8_e4m3fn` stores them in
+            FlashMLA's format.
 
-    The books are on the host. A call that raises leaves the cache as it was.
+    Lengths and page tables are kept on the CPU. A call that raises leaves the cache as it was.
     """
 
     def __init__(
@@ -51,32 +54,34 @@ class Cache(nn.Module):
         _check_dtype(dtype, list(configs.values()))
 
         window = max(config.sliding_window for config in configs.values())
-        self._rings = Rings(window, max_rollback, _overlaps(list(configs.values())))
-        self._books = Books(self._rings.overlaps, max_sequences, max_tokens, max_rollback)
-        self._numbers = {layer: number for number, layer in enumerate(configs)}
+        self._rings = RingSizes(window, max_rollback, _overlaps(list(configs.values())))
+        self._allocator = PageAllocator(
+            self._rings.overlaps, max_sequences, max_tokens, max_rollback
+        )
+        self._layer_numbers = {layer: number for number, layer in enumerate(configs)}
         self.layers = nn.ModuleList()
         for layer, config in configs.items():
-            like = _largest_weight(layer)
+            like = _like_largest_weight(layer)
             self.layers.append(LayerCache(config, like, dtype or like.dtype))
-        self._origin, self._extends = object(), 0
-        for part in self._parts():
-            part._origin = self._origin
-            part._fit(self._books, self._rings)
+        self._origin, self._step_count = object(), 0
+        for memory in self._memories():
+            memory._origin = self._origin
+            memory._allocate(self._allocator, self._rings)
 
     def __getitem__(self, layer: nn.Module) -> Any:
-        """One layer's part, for the `cache` argument of the functions."""
-        if layer not in self._numbers:
+        """One layer's memory, for the `cache` argument of the functions."""
+        if layer not in self._layer_numbers:
             fail(
                 ValueError,
                 f"this {type(layer).__name__} is not a layer of the cache's model: to move a "
                 "cache, make one for this model and use load_state_dict",
             )
-        return self.layers[self._numbers[layer]]
+        return self.layers[self._layer_numbers[layer]]
 
     @property
     def lengths(self) -> dict[int, int]:
-        """The tokens of each slot that holds a sequence."""
-        return {slot: held.length for slot, held in sorted(self._books.held.items())}
+        """The token count of each slot that holds a sequence."""
+        return {slot: state.length for slot, state in sorted(self._allocator.sequences.items())}
 
     def extend(
         self,
@@ -97,24 +102,24 @@ class Cache(nn.Module):
             out: such a batch, to overwrite in place for a CUDA graph that captured it.
         """
         slots, counts = integers("slots", slots), integers("counts", counts)
-        rows, places = self._shape(slots, counts, pad_to, out)
-        self._books.extend(slots, counts)
-        step = Planner(self._books, self._rings, slots, counts, rows, places).step()
-        batch: Any = self._on_device(step) if out is None else _overwritten(out, step)
-        self._extends += 1
-        batch._ticket = Ticket(self._origin, self._extends if any(counts) else None)
+        rows, padded_sequences = self._shape(slots, counts, pad_to, out)
+        self._allocator.extend(slots, counts)
+        step = Planner(self._allocator, self._rings, slots, counts, rows, padded_sequences).step()
+        batch: Any = self._on_device(step) if out is None else _overwrite(out, step)
+        self._step_count += 1
+        batch._id = StepId(self._origin, self._step_count if any(counts) else None)
         return batch
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
-        """Drop each sequence's last tokens, to `max_rollback` below the most that it has held."""
-        self._books.rollback(integers("slots", slots), integers("counts", counts))
+        """Drop each sequence's last tokens, at most to `max_rollback` below its greatest length."""
+        self._allocator.rollback(integers("slots", slots), integers("counts", counts))
 
     def free(self, slots: Sequence[int]) -> None:
         """End the sequences, and return their pages to the pool."""
-        self._books.free(integers("slots", slots))
+        self._allocator.free(integers("slots", slots))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
-        """Start a copy of each of `sources` in the empty slot beside it in `slots`."""
+        """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty."""
         self._copy(sources, slots, replace=False)
 
     def reorder(self, sources: Sequence[int], slots: Sequence[int] | None = None) -> None:
@@ -123,11 +128,11 @@ class Cache(nn.Module):
         self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
 
     def get_extra_state(self) -> dict[str, Any]:
-        held = {
-            slot: [x.length, x.floor, {ratio: list(pages) for ratio, pages in x.pages.items()}]
-            for slot, x in self._books.held.items()
+        sequences = {
+            slot: [x.length, x.min_length, {ratio: list(pages) for ratio, pages in x.pages.items()}]
+            for slot, x in self._allocator.sequences.items()
         }
-        return {"format": FORMAT, "made with": self._description(), "sequences": held}
+        return {"format": FORMAT, "made with": self._description(), "sequences": sequences}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """This runs before any tensor is loaded, so a refusal leaves the cache as it was."""
@@ -140,38 +145,43 @@ class Cache(nn.Module):
                     f"the saved cache must be made as this one is, but its {name} is "
                     f"{saved.get(name)}, not {own.get(name)}"
                 )
-        held = {
-            slot: Held(length, floor, {ratio: array("i", x) for ratio, x in pages.items()})
-            for slot, (length, floor, pages) in state["sequences"].items()
+        sequences = {
+            slot: SequenceState(
+                length, min_length, {ratio: array("i", x) for ratio, x in pages.items()}
+            )
+            for slot, (length, min_length, pages) in state["sequences"].items()
         }
-        self._books.open(held, self._books.max_tokens)
+        self._allocator.rebuild(sequences, self._allocator.max_tokens)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(rename_attributes(Cache, state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy serves the same layers, or their copies if those were made first."""
+        """The copy serves the same layers, or their copies if this `deepcopy` has made any."""
         clone = memo[id(self)] = object.__new__(type(self))
-        state = copy.deepcopy(vars(self) | {"_numbers": None}, memo)
-        numbers = {memo.get(id(layer), layer): n for layer, n in self._numbers.items()}
-        vars(clone).update(state, _numbers=numbers)
+        state = copy.deepcopy(vars(self) | {"_layer_numbers": None}, memo)
+        numbers = {memo.get(id(layer), layer): n for layer, n in self._layer_numbers.items()}
+        vars(clone).update(state, _layer_numbers=numbers)
         return clone
 
     def _on_device(self, step: Step) -> Step:
         device = next(self.buffers()).device
-        step = map_tensors(lambda x: _sent(x, device), step)
+        step = map_tensors(lambda x: _to_device(x, device), step)
         return step if step._is_fixed else map_tensors(expect_other_rows, step)
 
     def _grow(self, max_sequences: int, max_tokens: int) -> None:
         """Raise the limits to at least these. Earlier batches no longer fit."""
-        books = self._books
-        if max_sequences > books.max_sequences or max_tokens > books.max_tokens:
-            books.max_sequences = max(max_sequences, books.max_sequences)
-            books.open(books.held, max(max_tokens, books.max_tokens))
-            for part in self._parts():
-                part._fit(books, self._rings)
+        allocator = self._allocator
+        if max_sequences > allocator.max_sequences or max_tokens > allocator.max_tokens:
+            allocator.max_sequences = max(max_sequences, allocator.max_sequences)
+            allocator.rebuild(allocator.sequences, max(max_tokens, allocator.max_tokens))
+            for memory in self._memories():
+                memory._allocate(allocator, self._rings)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")
         return {
-            **{name: getattr(self._books, name) for name in limits},
+            **{name: getattr(self._allocator, name) for name in limits},
             "window": self._rings.window,
             **{name: f"{x.dtype} {list(x.shape)}" for name, x in self.named_buffers()},
         }
@@ -179,18 +189,16 @@ class Cache(nn.Module):
     def _shape(
         self, slots: list[int], counts: list[int], pad_to: int | None, out: Step | None
     ) -> tuple[int, int | None]:
-        """The rows of a batch, and its places for sequences if it is padded."""
+        """The row count of a batch, and the sequence count to pad it to, if it is padded."""
         if out is not None:
-            if not isinstance(out, Step) or out._sizes != self._rings.sizes(self._books):
+            if not isinstance(out, Step) or out._sizes != self._rings.sizes(self._allocator):
                 raise TypeError("out must be a batch that this cache's extend returned")
             if not out._is_fixed or pad_to not in (None, out.rows):
                 raise ValueError(
                     "out must be a batch of short sequences, padded by the same pad_to"
                 )
-            if max(counts, default=0) > self._rings.drafts:
-                raise ValueError(
-                    f"counts must be at most {self._rings.drafts} beside out, got {max(counts)}"
-                )
+            if max(counts, default=0) > (most := self._rings.max_short_tokens):
+                raise ValueError(f"counts must be at most {most} beside out, got {max(counts)}")
             pad_to = out.rows
         if pad_to is None:
             return sum(counts), None
@@ -200,30 +208,30 @@ class Cache(nn.Module):
                 f"a batch padded to {pad_to} rows cannot hold {sum(counts)} tokens of "
                 f"{len(slots)} sequences"
             )
-        return pad_to, min(pad_to, self._books.max_sequences)
+        return pad_to, min(pad_to, self._allocator.max_sequences)
 
     def _copy(self, sources: Sequence[int], slots: Sequence[int], replace: bool) -> None:
         sources, slots = integers("sources", sources), integers("slots", slots)
-        moves = self._books.copy(sources, slots, replace=replace)
+        moves = self._allocator.copy(sources, slots, replace=replace)
         rings = [
             (source, slot) for source, slot in zip(sources, slots, strict=True) if source != slot
         ]
-        by_slot = (self._books.max_sequences, -1)
-        for part in self._parts():
-            if part.window is not None:
-                _move(part.window[1:].unflatten(0, by_slot), rings)
-            if part._ratio is not None:
-                _move(part.groups.unflatten(0, by_slot), rings)
-                _move(part.entries, moves[part._ratio])
+        by_slot = (self._allocator.max_sequences, -1)
+        for memory in self._memories():
+            if memory.window is not None:
+                _copy_rows(memory.window[1:].unflatten(0, by_slot), rings)
+            if memory._ratio is not None:
+                _copy_rows(memory.groups.unflatten(0, by_slot), rings)
+                _copy_rows(memory.entries, moves[memory._ratio])
 
-    def _parts(self) -> list[LayerCache]:
-        return [part for part in self.modules() if isinstance(part, LayerCache)]
+    def _memories(self) -> list[LayerCache]:
+        return [memory for memory in self.modules() if isinstance(memory, LayerCache)]
 
 
 def _configs(model: nn.Module) -> dict[nn.Module, AttentionConfig]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    # A wrapper such as torch.compile's passes attributes through, so it is told by its type.
+    # Not `hasattr(layer, ...)`: a wrapper such as torch.compile's forwards its module's attributes.
     configs = {
         layer: layer.cache_config
         for layer in model.modules()
@@ -255,30 +263,33 @@ def _check_dtype(dtype: torch.dtype | None, configs: list[AttentionConfig]) -> N
             )
 
 
-def _largest_weight(layer: nn.Module) -> Tensor:
-    """It has the layer's device and dtype: small weights may be kept wider, or others quantised."""
+def _like_largest_weight(layer: nn.Module) -> Tensor:
+    """An empty tensor with the device and dtype of the layer's largest floating-point weight.
+
+    Small weights may be kept in a wider dtype, and other weights may be quantised.
+    """
     weights = [x.detach() for x in layer.parameters() if x.dtype in FLOATS]
     largest = max(weights, key=Tensor.numel, default=torch.empty(0))
     return torch.empty(0, dtype=largest.dtype, device=largest.device)
 
 
-def _overwritten(out: Step, step: Step) -> Step:
+def _overwrite(out: Step, step: Step) -> Step:
     for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
         if isinstance(source, Tensor):
             target.copy_(_pinned(source, target.device), non_blocking=True)
     return out
 
 
-def _move(x: Tensor, moves: list[tuple[int, int]]) -> None:
+def _copy_rows(x: Tensor, moves: list[tuple[int, int]]) -> None:
     if moves:
-        sources, targets = _sent(torch.tensor(moves, device="cpu"), x.device).unbind(1)
+        sources, targets = _to_device(torch.tensor(moves, device="cpu"), x.device).unbind(1)
         x[targets] = x[sources]
 
 
-def _sent(x: Tensor, device: torch.device) -> Tensor:
+def _to_device(x: Tensor, device: torch.device) -> Tensor:
     return _pinned(x, device).to(device, non_blocking=True)
 
 
 def _pinned(x: Tensor, device: torch.device) -> Tensor:
-    """A copy from other memory would make the host wait."""
+    """A copy to a GPU makes the host wait, unless it is from pinned memory."""
     return x.pin_memory() if device.type == "cuda" else x

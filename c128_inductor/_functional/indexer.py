@@ -8,7 +8,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.collectives import check_mesh, gather
 from c128_inductor._batch.forms import Form, form_of
 from c128_inductor._cache.layer import LayerCache, check_cache
-from c128_inductor._cache.step import Step
+from c128_inductor._cache.plan import Step
 from c128_inductor._checks import FLOATS, INDICES, check_int, check_no_tangent, check_tensor
 from c128_inductor._compat import fail
 from c128_inductor._functional.compressed import query_options

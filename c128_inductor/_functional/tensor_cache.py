@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 class _Memo(NamedTuple):
     result: Any
-    versions: list[int]  # of the arguments' tensors, then of the result's
+    versions: list[int]  # the version counters of the arguments' tensors, then the result's
     watchers: list[weakref.ref[Tensor]]  # each drops the memo when its argument dies
 
 
@@ -63,7 +63,7 @@ def _is_capturing() -> bool:
 
 
 def _key(arguments: Any) -> Hashable | None:
-    """The modes are in it since they decide the result's dtype, and whether autograd can use it."""
+    """The key includes the grad and autocast modes, since the result depends on them."""
     leaves, structure = flatten(arguments)
     values = tuple((type(x), id(x) if isinstance(x, Tensor) else x) for x in leaves)
     autocast = [

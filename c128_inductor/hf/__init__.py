@@ -1,4 +1,4 @@
-"""One line that puts a transformers DeepSeek-V4 model on our attention. It needs transformers."""
+"""Runs a transformers DeepSeek-V4 model on our attention. Importing this needs transformers."""
 
 from c128_inductor.hf._patch import patch, unpatch
 

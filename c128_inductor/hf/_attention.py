@@ -1,4 +1,4 @@
-"""A patched attention module, and what the model tells it of a call."""
+"""A patched attention module, and the batch that its model hands to it."""
 
 import copy
 from typing import Any, Self
@@ -13,8 +13,11 @@ from c128_inductor._compat import fail, map_tensors
 from c128_inductor.nn import CompressedAttention
 
 
-class Plan:
-    """One call's batch. It takes the flattened `[B, T]` tokens, or those of them in `rows`."""
+class ForwardBatch:
+    """The batch of one call of the model, planned once for all its layers.
+
+    It describes the flattened `[B, T]` tokens, or only the ones that `rows` lists.
+    """
 
     def __init__(
         self, batch: Batch, cache: Cache | None = None, rows: Tensor | None = None
@@ -32,12 +35,12 @@ class Plan:
 
 
 class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignore[misc]
-    """The class that a `DeepseekV4Attention` takes on, so that its hooks and weights stay put."""
+    """`patch` sets a module's `__class__` to this, which keeps its hooks and weights in place."""
 
     original_config: Any
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *_: Any, c128_plan: Plan | None = None, **__: Any
+        self, hidden_states: Tensor, *_: Any, c128_plan: ForwardBatch | None = None, **__: Any
     ) -> tuple[Tensor, None]:
         if c128_plan is None:
             fail(TypeError, "a patched attention is called by its model, which plans the batch")
@@ -48,7 +51,10 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
         return y.view(hidden_states.shape), None
 
     def _entries(self, compressor: Any, *arguments: Any) -> Tensor:
-        """Accelerate loads an offloaded module's weights when it is called, which this is not."""
+        """Load an offloaded compressor's weights first.
+
+        Accelerate does that when a module is called, but we only read the compressor's attributes.
+        """
         if not compressor.position_bias.is_meta or not hasattr(compressor, "_hf_hook"):
             return super()._entries(compressor, *arguments)
         from accelerate.utils import align_module_device

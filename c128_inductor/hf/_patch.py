@@ -1,4 +1,4 @@
-"""Patches one model: the class of its attention modules, and a step before its `forward`."""
+"""Patches a model: swaps the class of its attention modules, and plans each call's batch."""
 
 import functools
 import inspect
@@ -13,15 +13,15 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Atten
 
 from c128_inductor._batch.batch import DEFAULT_RATIO
 from c128_inductor._compat import fail, skip_when_outermost
-from c128_inductor.hf._attention import PatchedAttention, Plan
-from c128_inductor.hf._generation import skipped, stored_in
-from c128_inductor.hf._sequences import Tokens
+from c128_inductor.hf._attention import ForwardBatch, PatchedAttention
+from c128_inductor.hf._cache import paged_layer_of, unfilled_cache
+from c128_inductor.hf._sequences import TokenLayout
 from c128_inductor.nn import CompressedAttention
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
-_CACHE_NAMES = ("cache", "past_key_values")  # by release, and the newer take both
+_CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
 _CACHE = next((name for name in _CACHE_NAMES if name in _PARAMETERS), "cache")
 
 
@@ -40,7 +40,7 @@ def patch(model: Model) -> Model:
         attention: _layer_for(attention) for body in bodies for attention in _attentions(body)
     }
 
-    for attention, layer in layers.items():  # nothing is changed before all are accepted
+    for attention, layer in layers.items():  # every layer is accepted before any is changed
         _set_class(attention, PatchedAttention)
         attention.original_config, attention.config = attention.config, layer.config
         attention.rotary_emb = layer.rotary_emb
@@ -72,7 +72,7 @@ def unpatch(model: Model) -> Model:
 
 def _forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
     """Plans the batch once for all the layers, and keeps transformers from building a mask."""
-    if not _is_patched(body):  # another library's wrapper has kept this one
+    if not _is_patched(body):  # unpatched, but another library's wrapper still calls this
         return inner(*args, **kwargs)
     arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     _check_options(body, arguments)
@@ -94,26 +94,29 @@ def _check_options(body: Any, arguments: dict[str, Any]) -> None:
         fail(ValueError, "a patched model is causal, got is_causal=False")
 
 
-def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[Plan, Any]:
-    """Configurations ask for a cache by default, also of calls that can have none."""
-    tokens, use_cache = Tokens(arguments), arguments.get("use_cache")
+def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch, Any]:
+    """The batch and the cache for a call that was given no cache.
+
+    `use_cache` is on by default, also in calls that cannot fill one. Those get an unfilled cache.
+    """
+    layout, use_cache = TokenLayout(arguments), arguments.get("use_cache")
     use_cache = body.config.use_cache if use_cache is None else use_cache
     can_store = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if use_cache and can_store and tokens.starts().sum(1).max() <= 1:
+    if use_cache and can_store and layout.starts().sum(1).max() <= 1:
         return _cached_plan(body, cache := DynamicCache(), arguments), cache
     ratios = {attention.config._ratio or DEFAULT_RATIO for attention in _attentions(body)}
-    return Plan(tokens.batch(sorted(ratios))), skipped() if use_cache else None
+    return ForwardBatch(layout.batch(sorted(ratios))), unfilled_cache() if use_cache else None
 
 
-@torch.compiler.disable  # pages are handed out on the host
-def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> Plan:
+@torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
+def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     _check_options(body, arguments)  # before the cache counts the tokens
-    stored = stored_in(cache, body, Tokens.given(arguments).device)
-    return stored.plan(Tokens(arguments, stored.columns))
+    layer = paged_layer_of(cache, body, TokenLayout.main_input(arguments).device)
+    return layer.plan(TokenLayout(arguments, layer.columns))
 
 
 def _prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
-    """`generate` calls this just before `forward`, and so outside any compiled graph."""
+    """Plan a `generate` step here, just before `forward` and so outside any compiled graph."""
     inputs = inner(*args, **kwargs)
     if _is_patched(body) and inputs.get(_CACHE) is not None:
         inputs["c128_plan"] = _cached_plan(body, inputs[_CACHE], inputs)
@@ -122,7 +125,7 @@ def _prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: 
 
 @skip_when_outermost
 def _plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A hook, which runs before the graph of a compiled model or `forward` begins."""
+    """Plan a cached call in a forward pre-hook, which runs before any compiled graph begins."""
     arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
     cache = arguments.get(_CACHE, arguments.get("past_key_values"))
     if cache is None or "c128_plan" in kwargs or not hasattr(body, "c128_hook"):

@@ -17,11 +17,11 @@ _NO_GAPS = (
 )
 
 
-class Tokens:
-    """A call's arguments that say where its sequences lie. `past` columns are in a cache."""
+class TokenLayout:
+    """Reads where a call's sequences lie from its arguments. A cache holds `past` more columns."""
 
     def __init__(self, arguments: dict[str, Any], past: int = 0) -> None:
-        given = self.given(arguments)
+        given = self.main_input(arguments)
         self.rows, self.columns, self.device = given.shape[0], given.shape[1], given.device
         self.mask = arguments.get("attention_mask")
         self.bounds: Any = arguments.get("cu_seq_lens_q")
@@ -39,52 +39,52 @@ class Tokens:
                     "padding, and position_ids that restart for packed documents",
                 )
             check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
-            runs = _rises(self.mask != 0).sum(1)
+            runs = _run_starts(self.mask != 0).sum(1)
             torch.ops.c128.require(
                 self.mask >= 0, "attention_mask must not be negative or additive"
             )
             torch.ops.c128.require(runs <= 1, _NO_GAPS)
 
     @staticmethod
-    def given(arguments: dict[str, Any]) -> Any:
+    def main_input(arguments: dict[str, Any]) -> Any:
         ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
         if (ids is None) == (embeddings is None):
             fail(ValueError, "exactly one of input_ids and inputs_embeds must be given")
         return embeddings if ids is None else ids
 
     def batch(self, ratios: Sequence[int]) -> Batch:
-        """It reads one number from the device, the count of sequences, unless that is known."""
+        """The packed batch. Unless the count of sequences is known, it is read from the device."""
         total = self.rows * self.columns
         if self.mask is None and self.bounds is not None:
             return Batch(self._checked_bounds(), total, ratios=ratios)
-        live, starts = self.live().flatten(), self.starts().flatten().cumsum(0)
+        is_token, starts = self.is_token().flatten(), self.starts().flatten().cumsum(0)
         if self.positions is None and self.numbers is None and self.mask is None:
             count = self.rows
         else:
             count = torch.ops.c128.read_size(starts[-1])
         offsets = torch.searchsorted(starts, torch.arange(count + 1, device=self.device) + 1)
-        lengths = F.pad(live.cumsum(0), (1, 0))[offsets].diff()
+        lengths = F.pad(is_token.cumsum(0), (1, 0))[offsets].diff()
         return Batch(offsets, total, ratios=ratios, lengths=lengths)
 
-    def live(self) -> Tensor:
-        """`[B, T]`: which are tokens and not padding."""
+    def is_token(self) -> Tensor:
+        """`[B, T]`: true for a token, and false for padding."""
         if self.mask is None:
             return torch.ones(self.rows, self.columns, dtype=torch.bool, device=self.device)
         return self.mask.narrow(1, self.mask.shape[1] - self.columns, self.columns) != 0
 
     def starts(self) -> Tensor:
-        """`[B, T]`: which begin a sequence, or a row's part of one."""
-        live = self.live()
-        starts = _rises(live)
+        """`[B, T]`: true for a token that begins a sequence, and for each row's first token."""
+        is_token = self.is_token()
+        starts = _run_starts(is_token)
         if self.positions is not None:
-            starts = starts | (_steps(self.positions) != 1)
+            starts = starts | (_increments(self.positions) != 1)
         for numbers in self.mask, self.numbers:  # some collators number the documents in the mask
             if numbers is not None:
-                starts = starts | (_steps(numbers).narrow(1, -self.columns, self.columns) != 0)
+                starts = starts | (_increments(numbers).narrow(1, -self.columns, self.columns) != 0)
         if self.bounds is not None:
             marks = F.pad(starts.flatten(), (0, 1)).index_fill(0, self._checked_bounds().long(), 1)
             starts = marks[:-1].view(self.rows, self.columns)
-        return starts & live
+        return starts & is_token
 
     def _checked_bounds(self) -> Tensor:
         check_tensor("cu_seq_lens_q", self.bounds, INDICES)
@@ -94,10 +94,10 @@ class Tokens:
         return self.bounds.to(self.device)
 
 
-def _rises(flags: Tensor) -> Tensor:
-    return _steps(flags) > 0
+def _run_starts(flags: Tensor) -> Tensor:
+    return _increments(flags) > 0
 
 
-def _steps(x: Tensor) -> Tensor:
-    """From the column before, or from 0."""
+def _increments(x: Tensor) -> Tensor:
+    """Each column less the one before it. The first column is compared with 0."""
     return F.pad(x.long(), (1, 0)).diff()

@@ -12,7 +12,7 @@ from c128_inductor.kernels.common.formulas import widen
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` that also trains on a NestedTensor made inside a compiled graph.
 
-    It keeps its input's dtype beside a weight of another, as under autocast.
+    The result has the input's dtype even if the weight has another, as happens under autocast.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ class RMSNorm(nn.RMSNorm):
             values = form.pack("x", x, *dims)
             if form.batch.lengths is None:
                 return form.unpack(self._normalize(values))
-            # A NaN in a hole, of x or of the result's gradient, would reach the weight's.
+            # Zero the holes both ways, or a NaN there would reach the weight's gradient.
             live = form.batch._locate()[1].view(-1, *[1] * len(dims))
             return form.unpack(self._normalize(values.where(live, 0)).where(live, 0))
         return self._normalize(x)
@@ -45,7 +45,7 @@ class GroupedLinear(nn.Linear):
 
 
 class Compressor(nn.Module):
-    """A compressor's weights. The layer calls them, as it does those of transformers' class."""
+    """Holds a compressor's weights. It has no `forward`, since the layer calls its submodules."""
 
     def __init__(self, config: AttentionConfig, ratio: int, channels: int) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Compressor(nn.Module):
 
 
 class Indexer(Compressor):
-    """The weights of a compressor for the indexer's keys, of its queries, and of its heads."""
+    """Holds a compressor for the indexer's keys, and projections for its queries and weights."""
 
     def __init__(self, config: AttentionConfig, ratio: int) -> None:
         heads, channels = config.index_n_heads, config.index_head_dim

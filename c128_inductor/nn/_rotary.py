@@ -41,16 +41,16 @@ class RotaryEmbedding(nn.Module):
         return angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move and cast passes here: take the device, and undo a cast or a `to_empty`."""
+        """Every move and cast calls this. Follow a move, but restore the fp32 frequencies."""
         super()._apply(fn, recurse)
         self.reset_parameters()
         return self
 
 
 def _frequencies(config: AttentionConfig) -> tuple[Tensor, float]:
-    """The angle a position for each pair of channels, and the factor on cos and sin.
+    """Each channel pair's angle per position, and the factor that scales cos and sin.
 
-    They are rounded as in transformers, since a last bit shows after a million positions.
+    They are rounded exactly as in transformers, since the last bit matters at a million positions.
     """
     rope = config._rope
     channels = int(config.head_dim * rope["partial_rotary_factor"])

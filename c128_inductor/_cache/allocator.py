@@ -1,4 +1,4 @@
-"""What each sequence holds. Every method checks all its arguments before it changes anything."""
+"""The page allocator. It keeps each sequence's length and page table on the CPU."""
 
 import operator
 from array import array
@@ -7,20 +7,27 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 
 
 @dataclass
-class Held:
-    """One sequence. `pages` lists those of its entries, for each ratio."""
+class SequenceState:
+    """One sequence in the cache. `pages` lists the pages of its entries, for each ratio."""
 
     length: int = 0
-    floor: int = 0  # the shortest that a rollback can make it: the rings have lost the rest
+    min_length: int = 0  # a rollback stops here, since the rings have overwritten earlier tokens
     pages: dict[int, array] = field(default_factory=dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(rename_attributes(SequenceState, state))
 
-class Pool:
-    """The page numbers of all the layers with one ratio. Page 0 is never handed out."""
+
+class PagePool:
+    """Reference-counted page numbers, shared by all the layers of one ratio.
+
+    Page 0 is never handed out: padding is written there.
+    """
 
     def __init__(self, size: int, used: Iterable[int]) -> None:
         self.size, self._users = size, Counter(used)
@@ -31,7 +38,7 @@ class Pool:
         return pages
 
     def resize(self, pages: array, count: int) -> None:
-        """Take or return pages at the end of a list."""
+        """Allocate or release pages at the end of `pages`, until it has `count`."""
         while len(pages) < count:
             pages.append(self._free.pop())
             self._users[pages[-1]] = 1
@@ -42,74 +49,84 @@ class Pool:
                 self._free.append(page)
 
 
-class Books:
+class PageAllocator:
+    """Gives pages to sequences. A method checks all its arguments before it changes anything."""
+
     def __init__(
         self, ratios: Iterable[int], max_sequences: int, max_tokens: int, max_rollback: int
     ) -> None:
         self.ratios = sorted(ratios)
         self.max_sequences, self.max_rollback = max_sequences, max_rollback
-        self.open({}, max_tokens)
+        self.rebuild({}, max_tokens)
 
-    def open(self, held: dict[int, Held], max_tokens: int) -> None:
-        """Each pool has enough pages however the tokens are split, so only those are counted."""
-        self.held, self.max_tokens = held, max_tokens
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(rename_attributes(PageAllocator, state))
+
+    def rebuild(self, sequences: dict[int, SequenceState], max_tokens: int) -> None:
+        """Make new pools, in which only the pages of `sequences` are in use.
+
+        A pool has enough pages however `max_tokens` is split among the sequences, so the other
+        methods check the token count and never the free pages.
+        """
+        self.sequences, self.max_tokens = sequences, max_tokens
         self.pools = {
-            ratio: Pool(
+            ratio: PagePool(
                 1 + max_tokens // ratio // PAGE_ROWS + self.max_sequences,
-                (page for sequence in held.values() for page in sequence.pages[ratio]),
+                (page for sequence in sequences.values() for page in sequence.pages[ratio]),
             )
             for ratio in self.ratios
         }
 
     @property
     def tokens(self) -> int:
-        return sum(sequence.length for sequence in self.held.values())
+        return sum(sequence.length for sequence in self.sequences.values())
 
     def extend(self, slots: list[int], counts: list[int]) -> None:
-        self._check_slots(slots, held=False)
+        self._check_slots(slots, must_exist=False)
         _check_counts(slots, counts)
         self._check_room(sum(counts))
         for slot, count in zip(slots, counts, strict=True):
-            sequence = self.held.get(slot) or self._start(slot)
+            sequence = self.sequences.get(slot) or self._start(slot)
             self._resize(sequence, sequence.length + count)
-            sequence.floor = max(sequence.floor, sequence.length - self.max_rollback)
+            sequence.min_length = max(sequence.min_length, sequence.length - self.max_rollback)
 
     def rollback(self, slots: list[int], counts: list[int]) -> None:
         self._check_slots(slots)
         _check_counts(slots, counts)
         for slot, count in zip(slots, counts, strict=True):
-            if count > (most := self.held[slot].length - self.held[slot].floor):
+            if count > (most := self.sequences[slot].length - self.sequences[slot].min_length):
                 raise ValueError(
                     f"slot {slot} can roll back {most} tokens at most, got {count}: it holds "
-                    f"{self.held[slot].length}, and max_rollback={self.max_rollback} counts from "
-                    "the most that it has held"
+                    f"{self.sequences[slot].length}, and max_rollback={self.max_rollback} "
+                    "counts from the most that it has held"
                 )
         for slot, count in zip(slots, counts, strict=True):
-            self._resize(self.held[slot], self.held[slot].length - count)
+            self._resize(self.sequences[slot], self.sequences[slot].length - count)
 
     def free(self, slots: list[int]) -> None:
         self._check_slots(slots)
         for slot in slots:
-            self._resize(self.held.pop(slot), 0)
+            self._resize(self.sequences.pop(slot), 0)
 
     def copy(
         self, sources: list[int], slots: list[int], *, replace: bool
     ) -> dict[int, list[tuple[int, int]]]:
-        """Make each slot hold what its source holds now, and list the pages to copy for that.
+        """Copy each source's sequence to its slot. Return the page copies that the caller must do.
 
-        Pages that no rollback can reach are never written again, so those are shared.
+        They are `(source page, target page)` pairs, by ratio. Pages that no rollback can reach are
+        never written again, so those are shared and not copied.
         """
-        self._check_slots(slots, held=False)
+        self._check_slots(slots, must_exist=False)
         self._check_slots(list(set(sources)))
         if len(sources) != len(slots):
             raise ValueError(
                 f"sources must have {len(slots)} items, one a slot, got {len(sources)}"
             )
-        if replace and (empty := set(slots) - self.held.keys()):
+        if replace and (empty := set(slots) - self.sequences.keys()):
             raise ValueError(f"slot {min(empty)} holds no sequence: fork copies to an empty slot")
-        if not replace and (taken := self.held.keys() & slots):
+        if not replace and (taken := self.sequences.keys() & slots):
             raise ValueError(f"slot {min(taken)} holds a sequence: free it first")
-        lengths = {slot: sequence.length for slot, sequence in self.held.items()}
+        lengths = {slot: sequence.length for slot, sequence in self.sequences.items()}
         self._check_room(
             sum(map(lengths.__getitem__, sources)) - sum(lengths.get(s, 0) for s in slots)
         )
@@ -117,39 +134,39 @@ class Books:
         copies, unshared = {}, []
         for source, slot in zip(sources, slots, strict=True):
             if source != slot:
-                original = self.held[source]
-                copies[slot] = Held(original.length, original.floor)
+                original = self.sequences[source]
+                copies[slot] = SequenceState(original.length, original.min_length)
                 for ratio, pages in original.pages.items():
-                    settled = original.floor // ratio // PAGE_ROWS
-                    copies[slot].pages[ratio] = self.pools[ratio].share(pages[:settled])
-                    unshared.append((ratio, pages[settled:], copies[slot].pages[ratio]))
-        self.free([slot for slot in copies if slot in self.held])
-        self.held |= copies
+                    shared = original.min_length // ratio // PAGE_ROWS
+                    copies[slot].pages[ratio] = self.pools[ratio].share(pages[:shared])
+                    unshared.append((ratio, pages[shared:], copies[slot].pages[ratio]))
+        self.free([slot for slot in copies if slot in self.sequences])
+        self.sequences |= copies
 
         moves: dict[int, list[tuple[int, int]]] = {ratio: [] for ratio in self.ratios}
         for ratio, old, pages in unshared:
-            settled = len(pages)
-            self.pools[ratio].resize(pages, settled + len(old))
-            moves[ratio] += zip(old, pages[settled:], strict=True)
+            shared = len(pages)
+            self.pools[ratio].resize(pages, shared + len(old))
+            moves[ratio] += zip(old, pages[shared:], strict=True)
         return moves
 
-    def _start(self, slot: int) -> Held:
-        self.held[slot] = Held(pages={ratio: array("i") for ratio in self.ratios})
-        return self.held[slot]
+    def _start(self, slot: int) -> SequenceState:
+        self.sequences[slot] = SequenceState(pages={ratio: array("i") for ratio in self.ratios})
+        return self.sequences[slot]
 
-    def _resize(self, sequence: Held, length: int) -> None:
+    def _resize(self, sequence: SequenceState, length: int) -> None:
         sequence.length = length
         for ratio, pages in sequence.pages.items():
             self.pools[ratio].resize(pages, -(-(length // ratio) // PAGE_ROWS))
 
-    def _check_slots(self, slots: list[int], held: bool = True) -> None:
+    def _check_slots(self, slots: list[int], must_exist: bool = True) -> None:
         for slot in slots:
             if not 0 <= slot < self.max_sequences:
                 raise ValueError(
                     f"a slot must be in 0..{self.max_sequences - 1}, as max_sequences is "
                     f"{self.max_sequences}, got {slot}"
                 )
-            if held and slot not in self.held:
+            if must_exist and slot not in self.sequences:
                 raise ValueError(f"slot {slot} holds no sequence")
         if len(set(slots)) < len(slots):
             slot, times = Counter(slots).most_common(1)[0]
@@ -164,7 +181,7 @@ class Books:
 
 
 def integers(name: str, values: Any) -> list[int]:
-    """A list, a range or an array on the host. A tensor on a GPU would make the host wait."""
+    """`values` as a list of ints. A GPU tensor is refused: reading it would wait for the GPU."""
     if not getattr(values, "is_cpu", True):
         raise TypeError(f"{name} must be a list of ints, got a tensor on {values.device}")
     try:

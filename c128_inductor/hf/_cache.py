@@ -8,40 +8,45 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from c128_inductor._cache.model import Cache
 from c128_inductor._compat import fail
-from c128_inductor.hf._attention import Plan
-from c128_inductor.hf._sequences import Tokens
+from c128_inductor.hf._attention import ForwardBatch
+from c128_inductor.hf._sequences import TokenLayout
 
 MAX_ROLLBACK = 32  # assisted generation drafts up to 20 tokens by default
 
 
-class Stored(DynamicLayer):
-    """The one layer of such a `DynamicCache`, which stands for all of the model's."""
+class PagedCacheLayer(DynamicLayer):
+    """The only layer of such a `DynamicCache`. It holds the memory of all the model's layers."""
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
         self.cache, self.columns, self.ends_in_padding = cache, 0, False
 
-    def plan(self, tokens: Tokens) -> Plan:
-        live, lengths = tokens.live(), list(self.cache.lengths.values()) or [0] * tokens.rows
-        if len(lengths) != tokens.rows:
-            raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {tokens.rows}")
-        counts = live.sum(1)
+    def plan(self, layout: TokenLayout) -> ForwardBatch:
+        is_token, lengths = (
+            layout.is_token(),
+            list(self.cache.lengths.values()) or [0] * layout.rows,
+        )
+        if len(lengths) != layout.rows:
+            raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
+        counts = is_token.sum(1)
         earlier = torch.full_like(counts, self.columns)
-        if tokens.mask is not None:
-            earlier = tokens.mask.ne(0).sum(1) - counts
-        starts, earlier, new = torch.stack([tokens.starts().sum(1), earlier, counts]).tolist()
+        if layout.mask is not None:
+            earlier = layout.mask.ne(0).sum(1) - counts
+        starts, earlier, new = torch.stack([layout.starts().sum(1), earlier, counts]).tolist()
         if max(starts) > 1:
             raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
         if earlier != lengths:
             raise ValueError(
                 f"attention_mask must mark the {lengths} tokens that the cache holds, got {earlier}"
             )
-        self._make_room(tokens.rows, self.columns + tokens.columns)
-        is_dense = sum(new) == live.numel()
-        batch = self.cache.extend(range(tokens.rows), new, pad_to=sum(new) if is_dense else None)
-        self.columns += tokens.columns
-        self.ends_in_padding = not is_dense and not live[:, -1].all()
-        return Plan(batch, self.cache, None if is_dense else live.flatten().nonzero()[:, 0])
+        self._make_room(layout.rows, self.columns + layout.columns)
+        is_dense = sum(new) == is_token.numel()
+        batch = self.cache.extend(range(layout.rows), new, pad_to=sum(new) if is_dense else None)
+        self.columns += layout.columns
+        self.ends_in_padding = not is_dense and not is_token[:, -1].all()
+        return ForwardBatch(
+            batch, self.cache, None if is_dense else is_token.flatten().nonzero()[:, 0]
+        )
 
     def get_seq_length(self) -> int:
         return self.columns
@@ -54,7 +59,7 @@ class Stored(DynamicLayer):
         self.columns = 0
 
     def crop(self, tokens_to_remove: int) -> None:
-        """A negative number is a count. A positive one, in older releases, is what to keep."""
+        """A negative argument is the count to drop. Older transformers pass the length to keep."""
         count = int(tokens_to_remove)
         count = -count if count <= 0 else max(self.columns - count, 0)
         if count and self.ends_in_padding:
@@ -84,22 +89,22 @@ class Stored(DynamicLayer):
         self.batch_select_indices(torch.arange(len(self.cache.lengths)).repeat_interleave(repeats))
 
     def _make_room(self, rows: int, columns: int) -> None:
-        """In powers of two, since a graph is compiled for the cache's sizes."""
+        """Grow in powers of two, since each new size of the cache compiles a new graph."""
         self.cache._grow(rows, rows * max(4096, 1 << (columns - 1).bit_length()))
 
 
-class Skipped(DynamicLayer):
-    """Stands where a call kept nothing, so that no later call mistakes that for an empty cache."""
+class UnfilledCacheLayer(DynamicLayer):
+    """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
 
 
-def skipped() -> DynamicCache:
+def unfilled_cache() -> DynamicCache:
     cache = DynamicCache()
-    cache.layers, cache.layer_class_to_replicate = [Skipped()], None
+    cache.layers, cache.layer_class_to_replicate = [UnfilledCacheLayer()], None
     return cache
 
 
-def stored_in(cache: Any, model: nn.Module, device: torch.device) -> Stored:
-    """An empty cache is taken over in place, since its owner may pass it again."""
+def paged_layer_of(cache: Any, model: nn.Module, device: torch.device) -> PagedCacheLayer:
+    """Our layer in `cache`. An empty cache gets one in place, as its owner may pass it again."""
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "an offloaded one" if type(cache) is DynamicCache else type(cache).__name__
         fail(
@@ -108,19 +113,19 @@ def stored_in(cache: Any, model: nn.Module, device: torch.device) -> Stored:
             f"cache_implementation, got {kind}",
         )
     first = next(iter(cache.layers), None)
-    if isinstance(first, Skipped) or torch.is_grad_enabled():
+    if isinstance(first, UnfilledCacheLayer) or torch.is_grad_enabled():
         fail(
             ValueError,
             "a patched model fills and reads a cache only under torch.no_grad(), and not for "
             "packed documents; a compiled one must be given a DynamicCache from its first call on",
         )
-    if isinstance(first, Stored):
+    if isinstance(first, PagedCacheLayer):
         return first
     if cache.get_seq_length():
         fail(ValueError, "the cache must be empty or filled by the patched model, not by another")
-    stored = Stored(Cache(model, 1, 1, MAX_ROLLBACK))
-    for part in stored.cache.layers:
-        if next(part.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
-            part.to_empty(device=device)
-    cache.layers, cache.layer_class_to_replicate = [stored], None
-    return stored
+    layer = PagedCacheLayer(Cache(model, 1, 1, MAX_ROLLBACK))
+    for memory in layer.cache.layers:
+        if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
+            memory.to_empty(device=device)
+    cache.layers, cache.layer_class_to_replicate = [layer], None
+    return layer

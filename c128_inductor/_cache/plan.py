@@ -1,0 +1,143 @@
+"""A step's plan: where its tokens are stored in the cache, and what they read.
+
+A sequence with a few new tokens is *short*: it stores them and attends to the pages, with the
+decode kernel. A *long* one copies its earlier keys out of the pages, and uses the training kernel.
+
+An exported decode step takes a `Step` as its input. So the fields of the dataclasses that make up a
+`Step`, their meanings and their serialized type names are a stored format, and must not change.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from c128_inductor._batch.batch import Batch
+from c128_inductor._cache.allocator import PageAllocator
+from c128_inductor._compat import as_text, fail
+from c128_inductor._old_names import add_safe_global
+from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.compressor.paged.records import span_of
+
+
+@dataclass(frozen=True)
+class RingSizes:
+    """The sizes of the ring buffers in which each slot keeps its last tokens."""
+
+    window: int  # the widest of the layers' windows
+    rollback: int
+    overlaps: dict[int, bool]  # for each ratio, whether its compressor's groups overlap
+
+    @property
+    def max_short_tokens(self) -> int:
+        """The most new tokens that a short sequence has."""
+        return max(self.rollback + 1, 16)
+
+    @property
+    def key_rows(self) -> int:
+        """The rows in a slot's ring of window keys."""
+        return _round_up(self.window + self.max_short_tokens - 1, PAGE_ROWS)
+
+    def sizes(self, allocator: PageAllocator) -> list[int]:
+        """The sizes on which a step and the cache that runs it must agree."""
+        return [self.window, self.rollback, allocator.max_sequences, allocator.max_tokens]
+
+    def history(self, ratio: int) -> int:
+        """How many of a sequence's last tokens the compressor may have to read again."""
+        return span_of(ratio, self.overlaps[ratio]) - 1 + self.rollback
+
+    def group_rows(self, ratio: int) -> int:
+        """The rows in a slot's ring of compressor inputs."""
+        return _round_up(self.history(ratio) + 1, ratio)
+
+
+@dataclass
+class PagedSequences:
+    """Some of a step's sequences: their table, and the page that holds each 64 of their entries."""
+
+    table: Tensor
+    pages: Tensor
+
+
+@dataclass
+class RatioPlan:
+    """The part of the plan that all the layers of one ratio share."""
+
+    whole: PagedSequences
+    short: PagedSequences | None  # this and `long` are None if every sequence is short
+    long: PagedSequences | None
+    plans: list[list[Tensor]]  # the compressor's `plan_c` and `plan_w`, for each MAX_TOKENS rows
+    entry_rows: Tensor  # the pool row in which each of the compressor's results is stored
+    entry_positions: Tensor
+
+
+@dataclass
+class MixedRows:
+    """The row numbers that split a step with long sequences between the two kernels."""
+
+    short_rows: Tensor  # the batch's rows that belong to short sequences
+    earlier_rows: Tensor  # the pool's rows that hold the long sequences' earlier window keys
+    order: Tensor  # gathers the training kernel's `kv` from those keys followed by the batch's
+
+
+@dataclass(frozen=True)
+class StepId:
+    """Says which cache planned a step, and at which call of `extend`."""
+
+    origin: object
+    number: int | None  # None for a step without tokens, which is safe to run any number of times
+
+
+@dataclass(eq=False, repr=False)
+class Step(Batch):
+    """The batch that `Cache.extend` returns. It is the same for every layer of the model."""
+
+    offsets: Tensor
+    _key_rows: Tensor  # the pool row in which each token's key is stored
+    _streams: dict[int, RatioPlan]  # by ratio
+    _mixed: MixedRows | None
+    _sizes: list[int]  # `RingSizes.sizes` of the cache that planned it
+    _is_fixed: bool  # whether its row count decides all its shapes
+
+    lengths = None
+    _id = None  # a `StepId`; not a field, so that graphs and exported programs do not see it
+
+    @property
+    def rows(self) -> int:  # type: ignore[override]
+        return self._key_rows.shape[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the id, which means nothing in another process."""
+        return {name: value for name, value in vars(self).items() if name != "_id"}
+
+    def _ratio_plan(self, ratio: int | None) -> RatioPlan:
+        """The plan for `ratio`. A caller that reads no entries passes None, and gets any plan."""
+        if ratio is None:
+            return next(iter(self._streams.values()))
+        if ratio not in self._streams:
+            fail(
+                ValueError, f"the cache that made this batch has no layer of ratio {as_text(ratio)}"
+            )
+        return self._streams[ratio]
+
+    def _table(self, ratio: int | None = None) -> Tensor:
+        return self._ratio_plan(ratio).whole.table
+
+    def _entry_positions(self, ratio: int) -> Tensor:
+        return self._ratio_plan(ratio).entry_positions
+
+
+_SERIALIZED_NAMES: dict[type, str] = {
+    PagedSequences: "c128.Part",
+    RatioPlan: "c128.Stream",
+    MixedRows: "c128.Mixed",
+    Step: "c128.Step",
+}
+for _kind, _name in _SERIALIZED_NAMES.items():
+    torch.export.register_dataclass(_kind, serialized_type_name=_name)
+    add_safe_global(_kind)
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
