@@ -37,6 +37,7 @@ from benchmarks import (
 from benchmarks.measure import Case, Measurement, ceilings
 from benchmarks.workloads import CHANNELS, ON_GPU, RATIO
 from c128_inductor.kernels.attention.compressed import cuda as attention_kernel
+from c128_inductor.kernels.attention.shared import cuda as hopper
 from c128_inductor.kernels.compressor.compress import cuda as compress_kernel
 from c128_inductor.kernels.planning.plan import cuda as plan_kernel
 from c128_inductor.kernels.runtime import nvcc
@@ -104,9 +105,7 @@ def _build_in_background(with_peers: bool) -> None:
     """A row that needs a library waits for its lock, and reports its failure."""
     pool = ThreadPoolExecutor()
     pool.submit(nvcc.build, plan_kernel.SOURCE)
-    pool.submit(
-        nvcc.build, attention_kernel.SOURCE, **attention_kernel.defines(torch.bfloat16, CHANNELS)
-    )
+    pool.submit(nvcc.build, attention_kernel.SOURCE, **hopper.defines(torch.bfloat16, CHANNELS))
     for dtype in torch.bfloat16, torch.float32:
         defines = compress_kernel.defines(RATIO, False, CHANNELS, dtype, dtype, dtype)
         pool.submit(nvcc.build, compress_kernel.SOURCE, **defines)

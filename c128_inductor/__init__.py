@@ -33,8 +33,8 @@ from c128_inductor._functional.positions import (
 )
 from c128_inductor._functional.sdpa import route_sdpa
 from c128_inductor._functional.tensor_cache import tensor_cache
-from c128_inductor._ops import composite as _front_ops  # noqa: F401 (they register on import)
 from c128_inductor._ops.decompositions import decompositions
+from c128_inductor._ops.registry import trace_hooks as _trace_hooks
 from c128_inductor.kernels.runtime.backends import use_backend
 
 __version__ = "0.1.0"
@@ -66,6 +66,16 @@ __all__ = [
     "tensor_cache",
     "use_backend",
 ]
+
+
+def _install_lowerings() -> None:
+    """This imports Inductor, so it waits until an op is traced."""
+    from c128_inductor import lowerings
+
+    lowerings.install()
+
+
+_trace_hooks.append(_install_lowerings)
 
 
 def __getattr__(name: str) -> ModuleType:

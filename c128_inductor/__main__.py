@@ -7,7 +7,6 @@ import platform
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ from torch import Tensor
 import c128_inductor as c128
 from c128_inductor._config import SPARSE
 from c128_inductor._explain import Call
-from c128_inductor._ops.registry import KernelOp, listeners
-from c128_inductor.kernels.runtime import backends, nvcc
+from c128_inductor._ops.registry import Arguments, KernelOp, listeners
+from c128_inductor.kernels.runtime import nvcc
 
 # DeepSeek-V4-Flash's head sizes, with narrow projections to keep the check quick.
 CONFIG = c128.nn.AttentionConfig(hidden_size=64, q_lora_rank=32, o_lora_rank=16)
@@ -63,10 +62,9 @@ def _other_calls(x: Tensor, offsets: Tensor) -> list[Call]:
     """
     calls: dict[str, Call] = {}
 
-    def note(op: KernelOp, arguments: dict[str, Any]) -> None:
-        kernel, inputs, _ = op.request(arguments)
-        choice = backends.choose(kernel, inputs)
-        calls.setdefault(kernel, Call(kernel, choice.backend, choice.declined))
+    def note(op: KernelOp, arguments: Arguments) -> None:
+        name, choice = op.kernel.name, op.kernel.choose(arguments.inputs)
+        calls.setdefault(name, Call(name, choice.backend, choice.declined))
 
     layer = c128.nn.CompressedAttention(replace(CONFIG, layer_type=SPARSE)).to(x.device, x.dtype)
     cache, heads = c128.Cache(layer, 1, 1), x.unsqueeze(1)

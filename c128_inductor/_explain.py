@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from c128_inductor._ops.registry import KernelOp, listeners
-from c128_inductor.kernels.runtime.backends import choose
+from c128_inductor._ops.helpers import sdpa_listeners
+from c128_inductor._ops.registry import Arguments, KernelOp, listeners
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,6 @@ class Report:
 
 _report: ContextVar[Report] = ContextVar("report")
 
-# An item for each running `explain`. Dynamo guards on it, so no other graph holds a note.
-_explaining: list[None] = []
-
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Report what `torch.compile(fn, backend="c128")` does with these arguments.
@@ -66,31 +63,19 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     fresh = FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     report = Report()
     token = _report.set(report)
-    _explaining.append(None)
+    sdpa_listeners.append(_note_sdpa)
     try:
         with torch.compiler.set_stance(force_backend=_observed):  # over any compile inside `fn`
             torch.compile(fresh, backend=_observed, dynamic=False)()
     finally:
-        _explaining.pop()
+        sdpa_listeners.remove(_note_sdpa)
         _report.reset(token)
     return report
 
 
-def note_declined_sdpa(reason: str) -> None:
-    """Tell `explain`, if it is running, that a routed module's call goes to PyTorch."""
-    if _explaining:
-        torch.ops.c128.note_sdpa(reason)
-
-
-@torch.library.custom_op("c128::note_sdpa", mutates_args=())
 def _note_sdpa(reason: str) -> None:
-    """An op, so that it takes its turn among the calls when the graph runs."""
     if report := _report.get(None):
         report.calls.append(Call("sdpa", "pytorch", {"jagged_attention": reason}))
-
-
-_note_sdpa.register_fake(lambda reason: None)
-torch.fx.has_side_effect(torch.ops.c128.note_sdpa.default)
 
 
 def _observed(module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -110,10 +95,10 @@ def _observed(module: GraphModule, _: Any) -> Callable[..., Any]:
     return run
 
 
-def _note(op: KernelOp, arguments: dict[str, Any]) -> None:
+def _note(op: KernelOp, arguments: Arguments) -> None:
     from c128_inductor.lowerings import loops
 
     if report := _report.get(None):  # other threads have none
-        choice = choose(*op.request(arguments))
+        choice = op.kernel.choose(arguments.inputs, arguments.backend)
         backend = "inductor" if loops.serves(op, arguments) else choice.backend
-        report.calls.append(Call(op.kernel, backend, choice.declined))
+        report.calls.append(Call(op.kernel.name, backend, choice.declined))

@@ -9,8 +9,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._inductor import config
 
-import c128_inductor
-from c128_inductor._ops.registry import KERNEL_OPS
+from c128_inductor._ops import registry
 from c128_inductor.kernels.runtime import backends, nvcc, tilelang_host
 from c128_inductor.lowerings import launch, loops
 from c128_inductor.lowerings.passes import grouped_gradient, pooling
@@ -39,7 +38,7 @@ def _guard_the_forced_backend() -> None:
 
 @functools.cache
 def _register() -> None:
-    for op in KERNEL_OPS:
+    for op in registry.KERNEL_OPS:
         launch.register(op)
     grouped_gradient.register()
     loops.register()
@@ -48,7 +47,7 @@ def _register() -> None:
 @functools.cache
 def _fingerprint() -> str:
     """Of the Python sources and the toolchain. A CUDA source is read when a graph runs."""
-    package = Path(c128_inductor.__file__).parent
+    package = Path(registry.__file__).parents[1]
     folders = (package, package / "kernels", package / "lowerings")  # rglob skips links
     digest = hashlib.sha256(repr(nvcc.why_unavailable()).encode())
     for source in sorted({file for folder in folders for file in folder.rglob("*.py")}):

@@ -9,50 +9,60 @@ from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from c128_inductor._ops.registry import KernelOp
+from c128_inductor.kernels.runtime.backends import device_of
 
 
 class Launch(ir.ExternKernel):
-    """`launcher(*inputs, **outputs)`: a node with no result, which writes to `outputs` and to
-    the inputs that are `mutated`."""
+    """`launcher(Inputs(**inputs), **keywords)`: a node with no result that mutates `written`."""
 
     def __init__(
         self,
+        op: KernelOp,
         module: str,
-        launcher: str,
-        inputs: list[Any],
-        outputs: dict[str, Any],
-        mutated: list[Any],
+        device: torch.device,
+        inputs: dict[str, Any],
+        keywords: dict[str, Any],
+        written: list[Any],
     ) -> None:
-        values = [*inputs, *outputs.values()]
-        buffers = self.unwrap_storage([x for x in values if isinstance(x, ir.IRNode)])
-        constants = [x for x in values if not isinstance(x, ir.IRNode)]
-        device = inputs[0].get_device()
-        super().__init__(None, ir.NoneLayout(device=device), buffers, constants)
-        self.module, self.launcher = module, launcher
-        self.is_buffer = [isinstance(x, ir.IRNode) for x in values]
-        self.prefixes = [""] * len(inputs) + [f"{name}=" for name in outputs]
+        values = inputs | keywords
+        buffers = {name: x for name, x in values.items() if isinstance(x, ir.IRNode)}
+        constants = {name: x for name, x in values.items() if name not in buffers}
+        layout = ir.NoneLayout(device=device)
+        super().__init__(
+            None, layout, self.unwrap_storage([*buffers.values()]), [*constants.values()]
+        )
+        self.kernel_op, self.module = op, module
+        self.value_names = [*buffers, *constants]
+        self.field_names, self.keyword_names = [*inputs], [*keywords]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [
-            ir.MutationOutput(ir.NoneLayout(device=device), output, self)
-            for output in [*mutated, *outputs.values()]
-            if output is not None
+            ir.MutationOutput(layout, x, self) for x in written if x is not None
         ]
 
     def should_allocate(self) -> bool:
         return False
 
     def codegen(self, wrapper: Any) -> None:
-        buffers, constants = iter(self.inputs), iter(self.constant_args)
-        arguments = [
-            prefix + wrapper.val_to_arg_str(next(buffers if is_buffer else constants))
-            for prefix, is_buffer in zip(self.prefixes, self.is_buffer, strict=True)
-        ]
-        # The generated file imports the launcher itself, since a later process may load it from
-        # the cache without lowering anything.
-        alias = "_".join(["c128", *self.module.split(".")[-2:]])
-        wrapper.add_import_once(f"import {self.module} as {alias}")
-        wrapper.writeline(f"{alias}.{self.launcher}({', '.join(arguments)})")
+        values = dict(zip(self.value_names, [*self.inputs, *self.constant_args], strict=True))
+
+        def by_name(names: list[str]) -> list[str]:
+            return [f"{name}={wrapper.val_to_arg_str(values[name])}" for name in names]
+
+        record = self.kernel_op.record
+        inputs = ", ".join(by_name(self.field_names))
+        inputs = f"{_imported(wrapper, record.__module__)}.{record.__name__}({inputs})"
+        arguments = ", ".join([inputs, *by_name(self.keyword_names)])
+        launcher = f"{_imported(wrapper, self.module)}.{self.kernel_op.launcher}"
+        wrapper.writeline(f"{launcher}({arguments})")
+
+
+def _imported(wrapper: Any, module: str) -> str:
+    """The name of `module` in the generated file. That file imports what it calls, since a later
+    process may load it from the cache without lowering anything."""
+    alias = "_".join(["c128", *module.split(".")[-2:]])
+    wrapper.add_import_once(f"import {module} as {alias}")
+    return alias
 
 
 def register(op: KernelOp) -> None:
@@ -62,12 +72,16 @@ def register(op: KernelOp) -> None:
         if V.graph.cpp_wrapper:  # C++ cannot call a Python launcher
             return fallback_handler(op.overload, add_to_fallback_set=False)(*args)
 
-        examples = op.bind(torch.fx.map_arg(node.args, lambda x: x.meta["val"]))
+        examples, _, backend = op.bind(torch.fx.map_arg(node.args, lambda x: x.meta["val"]))
+        module = op.kernel.launcher_module(examples, backend).__name__
         arguments = op.bind(args)
-        inputs = [_realize(arguments[name], name in op.contiguous) for name in op.inputs]
+        inputs, given = (
+            {name: _realize(x, name in op.contiguous) for name, x in values.items()}
+            for values in (vars(arguments.inputs), op.for_launcher(arguments))
+        )
         outputs = {name: _allocate(x) for name, x in op.name_results(node.meta.get("val")).items()}
-        mutated = [x for name, x in zip(op.inputs, inputs, strict=True) if name in op.mutated]
-        Launch(op.backend(examples).__name__, op.launcher, inputs, outputs, mutated)
+        written = [*(inputs[name] for name in op.mutated), *outputs.values()]
+        Launch(op, module, device_of(examples), inputs, given | outputs, written)
         results = tuple(outputs.values())
         return results[0] if len(results) == 1 else results or None
 

@@ -14,9 +14,11 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register
 from torch._inductor.virtualized import V, ops
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from c128_inductor._ops.attention import compress_backward, compress_forward
-from c128_inductor._ops.registry import KernelOp
+from c128_inductor._ops.compressor import compress_backward, compress_forward
+from c128_inductor._ops.registry import Arguments, KernelOp
 from c128_inductor.kernels.compressor.compress import torch as pooling
+from c128_inductor.kernels.compressor.compress.inputs import Inputs
+from c128_inductor.kernels.compressor.shared import torch_pooling
 
 _FP32 = torch.float32
 
@@ -33,9 +35,9 @@ Rows = list[tuple[int, Any]]  # each a half of the span, and a row in that
 Value = Any  # of Inductor's `ops`
 
 
-def serves(op: KernelOp, arguments: dict[str, Any]) -> bool:
+def serves(op: KernelOp, arguments: Arguments) -> bool:
     """Whether a compiled call becomes loops. One with a forced backend gets that backend."""
-    return op in _FORMULAS and arguments["kv"].is_cpu and arguments["backend"] is None
+    return op in _FORMULAS and arguments.inputs.kv.is_cpu and arguments.backend is None
 
 
 def register() -> None:
@@ -49,28 +51,29 @@ def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
     def applies(match: Match) -> bool:
         return serves(op, op.bind(torch.fx.map_arg(match.args, lambda x: x.meta["val"])))
 
+    def traced(*args: Any) -> Any:
+        return op.apply(replacement, *args)
+
     def replace(match: Match, *args: Any) -> None:
-        match.replace_by_example(replacement, list(args), run_functional_passes=False)
+        match.replace_by_example(traced, list(args), run_functional_passes=False)
 
     pattern = CallFunctionVarArgs(op.overload)
     register_graph_pattern(pattern, applies, pass_dict=pass_patterns[0])(replace)
 
 
-def _forward(
-    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, rows: int, out_dtype: str, overlap: bool
-) -> Tensor:
-    groups = pooling.groups(table, ape.shape[0], overlap, slice(0, rows))
+def _forward(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
+    kv, score, ape = inputs.kv, inputs.score, inputs.ape
+    groups = pooling.groups(inputs, slice(0, rows))
     pool = _formula if kv.dtype == torch.float64 else _pool
     return pool(_indexable(kv), _indexable(score), ape, *groups).to(getattr(torch, out_dtype))
 
 
-def _backward(
-    grad_entries: Tensor, kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+def _backward(inputs: Inputs, *, grad_entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    kv, score, ape, overlap = inputs.kv, inputs.score, inputs.ape, inputs.overlap
     ratio, entries = ape.shape[0], grad_entries.shape[0]
-    members, present = pooling.groups(table, ratio, overlap, slice(0, entries))
+    members, present = pooling.groups(inputs, slice(0, entries))
     spans = pooling.spans(_indexable(kv), _indexable(score), ape, members, present)
-    of_kv, of_score = pooling.gradient_formula(grad_entries, *spans)
+    of_kv, of_score = torch_pooling.pool_gradients(grad_entries, *spans)
 
     # Each row, or each half of one, finds its place among the members, since scattering gradients
     # would not fuse.
@@ -105,7 +108,7 @@ def _indexable(x: Tensor) -> Tensor:
 
 
 def _formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, present: Tensor) -> Tensor:
-    return pooling.formula(*pooling.spans(kv, score, ape, members, present))
+    return torch_pooling.pool(*pooling.spans(kv, score, ape, members, present))
 
 
 # The formula in fp32, as one node. Traced, a formula as long as `_exp` would be stored.

@@ -1,16 +1,15 @@
 """Runs each test that takes `target` on every device and backend that this machine has."""
 
 import os
-from dataclasses import dataclass
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import c128_inductor as c128
-from c128_inductor.kernels.runtime import backends
-
-pytest.register_assert_rewrite("tests.support")
+from c128_inductor._ops.attention import attention_forward
+from c128_inductor.kernels.runtime.device import why_not_hopper
+from tests.support.targets import DEVICES, skipped_if_declined, targets_of
 
 settings.register_profile(
     "seeded",
@@ -25,42 +24,14 @@ settings.load_profile("seeded")
 _workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 torch.set_num_threads(max(1, torch.get_num_threads() // _workers))
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-
-@dataclass(frozen=True)
-class Target:
-    device: str
-    backend: str
-
-    @property
-    def dtype(self):
-        """The dtype that models use on this device."""
-        return torch.float32 if self.device == "cpu" else torch.bfloat16
-
-    def __str__(self):
-        return f"{self.device}-{self.backend}"
-
-
-TARGETS = [
-    Target(device, backend)
-    for device in DEVICES
-    for backend in backends.backends_of("attention")
-    if backends.BACKENDS[backend] in (None, device)
-]
-
-
-@pytest.fixture(params=TARGETS, ids=str)
+@pytest.fixture(params=targets_of(attention_forward), ids=str)
 def target(request):
     """Forces the backend, so that no test passes by falling to another."""
     with c128.use_backend(request.param.backend):
         q = torch.zeros(1, 1, 8, 128, device=request.param.device, dtype=request.param.dtype)
-        try:
+        with skipped_if_declined():
             c128.compressed_attention(q, q[:, :, 0])
-        except ValueError as error:
-            if "cannot serve" not in str(error):
-                raise
-            pytest.skip(str(error))
         yield request.param
 
 
@@ -80,8 +51,8 @@ def gpu():
 @pytest.fixture
 def fast_gpu(gpu):
     """A GPU on which the hand-written kernels serve every op."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if reason := why_not_hopper(torch.device(gpu)):
+        pytest.skip(reason)
     with c128.use_backend("cuda"):
         yield gpu
 

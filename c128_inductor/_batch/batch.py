@@ -9,9 +9,8 @@ from torch import Tensor
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
 from c128_inductor._compat import as_text, expect_true, fail, is_dynamic, is_traced, mark_any_rows
 from c128_inductor._old_names import add_safe_global
-from c128_inductor._ops import attention as _ops  # noqa: F401 (registers torch.ops.c128.plan)
+from c128_inductor._ops.planning import plan
 from c128_inductor.kernels.common.table import Sequences, entry_bound, owners
-from c128_inductor.kernels.runtime import backends
 
 DEFAULT_RATIO = 128
 
@@ -66,7 +65,7 @@ class Batch:
             # Tracing would rule out a table of one row, so two empty sequences follow the last.
             offsets = torch.cat([offsets, offsets[-1].expand(2)])
             lengths = None if lengths is None else F.pad(lengths, (0, 2))
-        return torch.ops.c128.plan(offsets, lengths, self.rows, ratio, backends.forced_backend)
+        return plan(offsets=offsets, lengths=lengths, rows=self.rows, ratio=ratio)
 
     def _locate(self) -> tuple[Tensor, Tensor]:
         """Each row's position in its sequence (0 for padding), and whether it holds a token."""

@@ -1,5 +1,6 @@
 """One layer's memory in a cache, and what the functions do with it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from c128_inductor._compat import as_text, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor._functional.paged import compress_prefill
 from c128_inductor._old_names import rename_attributes
-from c128_inductor._ops import attention as _ops  # noqa: F401 (registers the ops)
-from c128_inductor._ops import indexer as _indexer_ops  # noqa: F401 (registers the ops)
+from c128_inductor._ops.attention import attention_forward, decode
+from c128_inductor._ops.indexer import topk
+from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
-from c128_inductor.kernels.runtime import backends
 
 
 class LayerCache(nn.Module):
@@ -93,26 +94,32 @@ class LayerCache(nn.Module):
             fail(ValueError, "cache must be an indexer's: pass cache[layer].indexer")
         self._check(ratio=ratio, channels=q.shape[2])
         whole = self._store_entries(step, "index_keys", keys).whole
-        return torch.ops.c128.topk(
-            q, self.entries, weights, whole.table, whole.pages, ratio, k, backends.forced_backend
+        return topk(
+            q=q,
+            keys=self.entries,
+            weights=weights,
+            table=whole.table,
+            pages=whole.pages,
+            ratio=ratio,
+            k=k,
         )
 
     def _attend(
-        self, step: Any, q: Tensor, kv: Tensor, entries: Tensor | None, **call: Any
+        self, step: Any, q: Tensor, kv: Tensor, entries: Tensor | None, options: Options
     ) -> tuple[Tensor, Tensor]:
-        """`call` holds the attention op's arguments after the table."""
         if self.window is None:
             fail(ValueError, "cache must be a layer's, got an indexer's")
-        self._check(ratio=None if entries is None else call["ratio"], channels=q.shape[2])
-        if call["window"] > self._window:
+        self._check(ratio=None if entries is None else options.ratio, channels=q.shape[2])
+        if options.window > self._window:
             fail(
                 ValueError,
-                f"window must be at most the cache's {self._window}, got {as_text(call['window'])}",
+                f"window must be at most the cache's {self._window}, got {as_text(options.window)}",
             )
         if step_id := _id_of(step):
             self._last_step = step_id.number or self._last_step
         q, kv = q.detach(), kv.detach()
-        call["sink"] = None if call["sink"] is None else call["sink"].detach()
+        if options.sink is not None:
+            options = replace(options, sink=options.sink.detach())
         plan = (
             step._ratio_plan(None)
             if entries is None
@@ -120,35 +127,36 @@ class LayerCache(nn.Module):
         )
         if step._mixed is None or plan.short is None or plan.long is None:
             pages.write(self.window, step._key_rows, kv)
-            return self._decode(q, plan.whole, call)
+            return self._decode(q, plan.whole, options)
 
-        out, lse = self._prefill(q, kv, plan.long, step._mixed, call)
+        out, lse = self._prefill(q, kv, plan.long, step._mixed, options)
         pages.write(self.window, step._key_rows, kv)  # over the keys that `_prefill` read
         rows = step._mixed.short_rows
-        call |= {
-            name: call[name][rows] for name in ("cos", "sin", "indices") if call[name] is not None
-        }
-        short_out, short_lse = self._decode(q[rows], plan.short, call)
+        short_out, short_lse = self._decode(q[rows], plan.short, options.for_rows(rows))
         # Each kernel gives zeros for the other's rows, and for the spare ones.
         return out.index_add_(0, rows, short_out), lse.index_add_(0, rows, short_lse)
 
-    def _decode(
-        self, q: Tensor, part: PagedSequences, call: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
+    def _decode(self, q: Tensor, part: PagedSequences, options: Options) -> tuple[Tensor, Tensor]:
         listed = None if self.entries is None else part.pages
-        return torch.ops.c128.decode(
-            q, self.window, self.entries, part.table, listed, self._ring, **call
+        return decode(
+            options,
+            q=q,
+            window_pool=self.window,
+            entry_pool=self.entries,
+            table=part.table,
+            pages=listed,
+            ring=self._ring,
         )
 
     def _prefill(
-        self, q: Tensor, kv: Tensor, part: PagedSequences, mixed: MixedRows, call: dict[str, Any]
+        self, q: Tensor, kv: Tensor, part: PagedSequences, mixed: MixedRows, options: Options
     ) -> tuple[Tensor, Tensor]:
         earlier = pages.read(self.window, mixed.earlier_rows, self._channels, q.dtype)
         kv = torch.cat([earlier, pages.as_stored(self.window, kv)])[mixed.order]
         entries = None
         if self.entries is not None:
             entries = pages.read(self.entries, pages.rows_of(part.pages), self._channels, q.dtype)
-        return torch.ops.c128.attention_forward(q, kv, entries, part.table, **call)
+        return attention_forward(options, q=q, kv=kv, entries=entries, table=part.table)
 
     def _store_entries(self, step: Any, name: str, entries: Tensor) -> RatioPlan:
         plan = step._ratio_plan(self._ratio)

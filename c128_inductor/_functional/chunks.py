@@ -1,32 +1,11 @@
-"""The planners for kernels that work on a packed batch in chunks, and the op behind them."""
-
-from typing import Any
+"""The planners for kernels that work on a packed batch in chunks."""
 
 import torch
 from torch import Tensor
 
 from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
 from c128_inductor._compat import as_text, expect_true, fail
-from c128_inductor._ops.registry import kernel_op
-from c128_inductor.kernels.planning.chunks import torch as definition
-from c128_inductor.kernels.runtime import backends
-
-
-@kernel_op(
-    "chunks",
-    "planning/chunks",
-    "(Tensor offsets, SymInt chunk_size, SymInt tokens, SymInt rows, str? backend=None) "
-    "-> (Tensor lengths, Tensor chunk_offsets, Tensor indices)",
-)
-def chunks(offsets: Tensor, rows: int, **_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    bounds = offsets.shape[0]
-    return offsets.new_empty(bounds - 1), offsets.new_empty(bounds), offsets.new_empty(rows, 2)
-
-
-@chunks.decomposition
-def _(offsets: Tensor, chunk_size: int, tokens: int, rows: int, **_: Any) -> tuple[Tensor, ...]:
-    definition.check(offsets, tokens)
-    return tuple(x.to(offsets.dtype) for x in definition.formula(offsets, chunk_size, rows))
+from c128_inductor._ops.planning import chunks
 
 
 def prepare_lens(offsets: Tensor) -> Tensor:
@@ -74,7 +53,7 @@ def _plan(
     offsets: Tensor, chunk_size: int, num_tokens: int | None, rows: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens = MAX_ROWS if num_tokens is None else num_tokens
-    return torch.ops.c128.chunks(offsets, chunk_size, tokens, rows, backends.forced_backend)
+    return chunks(offsets=offsets, chunk_size=chunk_size, tokens=tokens, rows=rows)
 
 
 def _check(offsets: Tensor, chunk_size: int, num_tokens: int | None) -> None:

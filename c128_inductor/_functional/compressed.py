@@ -25,8 +25,11 @@ from c128_inductor._checks import (
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
+from c128_inductor._ops import composite
+from c128_inductor._ops.attention import attention_forward
+from c128_inductor._ops.compressor import compress_forward
+from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.compressor.paged.records import span_of
-from c128_inductor.kernels.runtime import backends
 
 
 def compress(
@@ -80,10 +83,18 @@ def compress(
     check_no_tangent(kv=kv, score=score, ape=ape)
     if cache is not None:
         return cache._compress(form.batch, kv, score, ape, bool(overlap), out_dtype)
-    options = str(out_dtype).removeprefix("torch."), bool(overlap), backends.forced_backend
+    dtype_name = str(out_dtype).removeprefix("torch.")
 
     def pool(kv: Tensor, score: Tensor, table: Tensor, rows: int) -> Tensor:
-        return torch.ops.c128.compress_forward(kv, score, ape, table, rows, *options)
+        return compress_forward(
+            kv=kv,
+            score=score,
+            ape=ape,
+            table=table,
+            rows=rows,
+            out_dtype=dtype_name,
+            overlap=bool(overlap),
+        )
 
     span = span_of(ratio, bool(overlap))
     entries = form.batch._pool(pool, kv, score, ratio, span, form.entry_rows(ratio))
@@ -158,22 +169,21 @@ def compressed_attention(
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
     check_no_tangent(q=q, kv=kv, entries=entries, sink=sink)
 
-    call = {
-        "sink": sink,
-        "cos": cos,
-        "sin": sin,
-        "ratio": 1 if ratio is None else ratio,
-        "window": min(window, MAX_ROWS),
-        "scale": scale,
-        "q_norm_eps": q_norm_eps,
-        "indices": indices,
-        "backend": backends.forced_backend,
-    }
+    options = Options(
+        sink=sink,
+        cos=cos,
+        sin=sin,
+        ratio=1 if ratio is None else ratio,
+        window=min(window, MAX_ROWS),
+        scale=scale,
+        q_norm_eps=q_norm_eps,
+        indices=indices,
+    )
     if cache is not None:
-        out, lse = cache._attend(form.batch, q, kv, entries, **call)
+        out, lse = cache._attend(form.batch, q, kv, entries, options)
     else:
         kv, table = form.batch._keys(kv, window - 1, ratio)
-        out, lse = torch.ops.c128.attention_forward(q, kv, entries, table, *call.values())
+        out, lse = attention_forward(options, q=q, kv=kv, entries=entries, table=table)
     return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
 
 
@@ -201,3 +211,18 @@ def query_options(
         sin = form.pack("sin", rope[1], cos.shape[1]).detach()
         check_rotary_width(cos.shape[1], channels)
     return cos, sin, channels**-0.5 if scale is None else scale
+
+
+def rope_of(cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The `rope` argument, from the two that stand for it in a schema."""
+    if (cos is None) != (sin is None):
+        raise ValueError("cos and sin must be given together, got one of them")
+    return None if cos is None or sin is None else (cos, sin)
+
+
+def _attention_op(cos: Tensor | None, sin: Tensor | None, **arguments: Any) -> Any:
+    return compressed_attention(**arguments, rope=rope_of(cos, sin), return_lse=True)
+
+
+composite.implement("compress", compress)
+composite.implement("compressed_attention", _attention_op)

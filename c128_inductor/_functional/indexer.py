@@ -1,5 +1,7 @@
 """The lightning indexer: it picks the entries that each token attends to, and learns to."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,9 +13,9 @@ from c128_inductor._cache.layer import LayerCache, check_cache
 from c128_inductor._cache.plan import Step
 from c128_inductor._checks import FLOATS, INDICES, check_int, check_no_tangent, check_tensor
 from c128_inductor._compat import fail
-from c128_inductor._functional.compressed import query_options
-from c128_inductor._ops import indexer as _indexer_ops  # noqa: F401 (registers the ops)
-from c128_inductor.kernels.runtime import backends
+from c128_inductor._functional.compressed import query_options, rope_of
+from c128_inductor._ops import composite
+from c128_inductor._ops.indexer import scores_forward, target, topk
 
 
 def index_topk(
@@ -48,8 +50,10 @@ def index_topk(
     q, keys, weights = (x.detach() for x in inputs)
     if cache is not None:
         return cache._select(form.batch, q, keys, weights, ratio, k)
-    table, backend = form.batch._table(ratio), backends.forced_backend
-    return form.unpack(torch.ops.c128.topk(q, keys, weights, table, None, ratio, k, backend))
+    table = form.batch._table(ratio)
+    return form.unpack(
+        topk(q=q, keys=keys, weights=weights, table=table, pages=None, ratio=ratio, k=k)
+    )
 
 
 def indexer_loss(
@@ -84,7 +88,7 @@ def indexer_loss(
     """
     if isinstance(offsets, Step):
         fail(ValueError, "the indexer's loss takes no batch of a cache, which has no gradients")
-    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    form, (index_q, index_keys, weights) = _pack(index_q, index_keys, weights, ratio, offsets)
     check_tensor("indices", indices, INDICES, index_q.device)
     check_tensor("q", q, FLOATS, index_q.device)
     check_tensor("entries", entries, [q.dtype], index_q.device)
@@ -93,17 +97,28 @@ def indexer_loss(
     entries = form.pack_entries("entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
-    check_no_tangent(index_q=inputs[0], index_keys=inputs[1], weights=inputs[2])
+    check_no_tangent(index_q=index_q, index_keys=index_keys, weights=weights)
 
-    table, backend = form.batch._table(ratio), backends.forced_backend
-    scores = torch.ops.c128.scores_forward(*inputs, indices, table, ratio, backend)
-    target = torch.ops.c128.target(
-        q, entries, lse, indices, table, cos, sin, ratio, scale, q_norm_eps, backend
+    table = form.batch._table(ratio)
+    scores = scores_forward(
+        q=index_q, keys=index_keys, weights=weights, indices=indices, table=table, ratio=ratio
+    )
+    log_weights = target(
+        q=q,
+        entries=entries,
+        lse=lse,
+        indices=indices,
+        table=table,
+        cos=cos,
+        sin=sin,
+        ratio=ratio,
+        scale=scale,
+        q_norm_eps=q_norm_eps,
     )
     if head_mesh is not None:
         check_mesh(head_mesh)
-        target = gather(target.unsqueeze(0), head_mesh).logsumexp(0)
-    return form.unpack(_divergence(target.to(scores.dtype), scores))
+        log_weights = gather(log_weights.unsqueeze(0), head_mesh).logsumexp(0)
+    return form.unpack(_divergence(log_weights.to(scores.dtype), scores))
 
 
 def _pack(
@@ -124,3 +139,11 @@ def _divergence(target: Tensor, scores: Tensor) -> Tensor:
     lowest = torch.finfo(scores.dtype).min
     log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
     return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)
+
+
+def _loss_op(cos: Tensor | None, sin: Tensor | None, **arguments: Any) -> Tensor:
+    return indexer_loss(**arguments, rope=rope_of(cos, sin))
+
+
+composite.implement("index_topk", index_topk)
+composite.implement("indexer_loss", _loss_op)

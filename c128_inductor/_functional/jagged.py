@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
@@ -18,9 +17,9 @@ from c128_inductor._checks import (
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
-from c128_inductor._ops import jagged as _jagged_ops  # noqa: F401 (registers torch.ops.c128.jagged_forward)
+from c128_inductor._ops import composite
+from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.common.table import Sequences, table_of
-from c128_inductor.kernels.runtime import backends
 
 
 def jagged_attention(
@@ -104,17 +103,16 @@ def attend(
     check_no_tangent(q=q, k=k, v=v, sink=sink)
 
     table, kv_table = _tables(form.batch, kv_form.batch)
-    out, lse = torch.ops.c128.jagged_forward(
-        q,
-        k,
-        v,
-        _ending_with(table, kv_table) if causal and align_ends and not shared else table,
-        kv_table,
-        sink,
-        causal,
-        None if window is None else min(window, MAX_ROWS),
-        channels**-0.5 if scale is None else scale,
-        backends.forced_backend,
+    out, lse = jagged_forward(
+        q=q,
+        k=k,
+        v=v,
+        table=_ending_with(table, kv_table) if causal and align_ends and not shared else table,
+        kv_table=kv_table,
+        sink=sink,
+        causal=causal,
+        window=None if window is None else min(window, MAX_ROWS),
+        scale=channels**-0.5 if scale is None else scale,
     )
     return form.unpack(out), form.unpack(lse)
 
@@ -146,3 +144,6 @@ def _ending_with(table: Tensor, kv_table: Tensor) -> Tensor:
     queries, keys = Sequences(*table.unbind(1)), Sequences(*kv_table.unbind(1))
     position = keys.position + keys.length - queries.length
     return table_of(queries._replace(position=position))
+
+
+composite.implement("jagged_attention", attend)

@@ -1,10 +1,9 @@
-"""The compressor for serving, whose state and plans are in SGLang's formats, and its two ops.
+"""The compressor for serving, whose state and plans are in SGLang's formats.
 
 B sequences, N new tokens in all, ratio R and D channels. W is D, or 2D with `overlap`.
 """
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,44 +18,15 @@ from c128_inductor._checks import (
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail, is_traced
-from c128_inductor._ops.registry import kernel_op
+from c128_inductor._ops.compressor import paged_decode, paged_prefill
 from c128_inductor.kernels.common import table as tables
 from c128_inductor.kernels.compressor.paged import planning
-from c128_inductor.kernels.compressor.paged import torch as definition
 from c128_inductor.kernels.compressor.paged.records import (
     GROUP_BYTES,
     MAX_TOKENS,
     WRITE_BYTES,
     span_of,
 )
-from c128_inductor.kernels.runtime import backends
-
-_SCHEMA = (
-    "(Tensor(a!) kv_buffer, Tensor kv_input, Tensor ape, {plans}, Tensor(b!) out, bool overlap, "
-    "bool zero_rest, str? backend=None) -> ()"
-)
-
-
-@kernel_op(
-    "paged_prefill", "compressor/paged", _SCHEMA.format(plans="Tensor plan_c, Tensor plan_w")
-)
-def paged_prefill(**_: Any) -> None:
-    """`out` is always an argument: a result could not keep the rows that no record fills."""
-
-
-@paged_prefill.decomposition
-def _(backend: str | None, **inputs: Any) -> None:
-    definition.prefill(**inputs)
-
-
-@kernel_op("paged_decode", "compressor/paged", _SCHEMA.format(plans="Tensor plan_d"))
-def paged_decode(**_: Any) -> None:
-    pass
-
-
-@paged_decode.decomposition
-def _(backend: str | None, **inputs: Any) -> None:
-    definition.decode(**inputs)
 
 
 def compress_prefill(
@@ -89,8 +59,16 @@ def compress_prefill(
     _check_plan("plan_c", plan_c, "C", GROUP_BYTES, kv_input.device)
     _check_plan("plan_w", plan_w, "*", WRITE_BYTES, kv_input.device)
     result = _output(out, out_dtype, plan_c.shape[0], kv_input, overlap)
-    options = overlap, out is None, backends.forced_backend
-    torch.ops.c128.paged_prefill(kv_buffer, kv_input, ape, plan_c, plan_w, result, *options)
+    paged_prefill(
+        kv_buffer=kv_buffer,
+        kv_input=kv_input,
+        ape=ape,
+        plan_c=plan_c,
+        plan_w=plan_w,
+        out=result,
+        overlap=overlap,
+        zero_rest=out is None,
+    )
     return result
 
 
@@ -113,8 +91,15 @@ def compress_decode(
     _check_state(kv_buffer, kv_input, ape, overlap)
     _check_plan("plan_d", plan_d, kv_input.shape[0], GROUP_BYTES, kv_input.device)
     result = _output(out, out_dtype, kv_input.shape[0], kv_input, overlap)
-    options = overlap, out is None, backends.forced_backend
-    torch.ops.c128.paged_decode(kv_buffer, kv_input, ape, plan_d, result, *options)
+    paged_decode(
+        kv_buffer=kv_buffer,
+        kv_input=kv_input,
+        ape=ape,
+        plan_d=plan_d,
+        out=result,
+        overlap=overlap,
+        zero_rest=out is None,
+    )
     return result
 
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from c128_inductor import _explain as _report
 from c128_inductor._compat import function_modes, ragged_dim
 from c128_inductor._functional.jagged import attend
+from c128_inductor._ops.helpers import note_declined_sdpa
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -57,7 +57,7 @@ class _Router(TorchFunctionMode):
             reason = _declines(*args, **kwargs)
             if reason is None:
                 return _serve(*args, **kwargs)
-            _report.note_declined_sdpa(reason)
+            note_declined_sdpa(reason)
         elif torch.compiler.is_dynamo_compiling() and func is Tensor.unflatten:
             # Handed this method as a function, Dynamo in torch 2.11 fails on its `super()`.
             return args[0].unflatten(*args[1:], **kwargs)

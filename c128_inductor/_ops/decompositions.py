@@ -1,13 +1,14 @@
 """Each op as standard ATen ops: the formula of its `torch` backend, over all rows at once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from c128_inductor._ops.composite import COMPOSITES
-from c128_inductor._ops.registry import KERNEL_OPS, KernelOp
+from c128_inductor._ops.registry import KERNEL_OPS
 from c128_inductor.kernels.common import table as tables
 
 
@@ -21,9 +22,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         **COMPOSITES,
         torch.ops.c128.require.default: tables.require,
         torch.ops.c128.read_size.default: Tensor.item,
-        **{op.overload: _by_name(op, op.formula) for op in KERNEL_OPS if op.formula},
+        **{op.overload: partial(op.apply, op.formula) for op in KERNEL_OPS if op.formula},
     }
-
-
-def _by_name(op: KernelOp, formula: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: formula(**op.bind(args))

@@ -1,10 +1,8 @@
-"""Turns one declaration into an op: its registration, its choice of backend and its lowering."""
+"""Turns one declaration into an op: its registration, its choice of backend and its gradient."""
 
-import importlib
-import inspect
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,65 +10,121 @@ from torch import Tensor
 from c128_inductor._compat import decompose_in_place, define_op, mutated_arguments, schema_of
 from c128_inductor.kernels.runtime import backends
 
+
+class Arguments(NamedTuple):
+    """The arguments of one call of an op."""
+
+    inputs: Any  # the kernel's record
+    others: dict[
+        str, Any
+    ]  # for a forward, what sizes its results; for a backward, what it is given
+    backend: str | None  # the forced one
+
+
 KERNEL_OPS: list["KernelOp"] = []
 
-# Each is told of every op that runs through the dispatcher, and its arguments.
-listeners: list[Callable[["KernelOp", dict[str, Any]], None]] = []
+# Each is told of every op that runs through the dispatcher.
+listeners: list[Callable[["KernelOp", Arguments], None]] = []
+
+# Each runs whenever an op is traced. Every compile does that before it reads a cache, and no eager
+# call does.
+trace_hooks: list[Callable[[], None]] = []
 
 
 class KernelOp:
-    """`torch.ops.c128.<name>`, which allocates its results and has a launcher fill them.
+    """`torch.ops.c128.<name>`, which allocates its results and has a backend's launcher fill them.
 
-    `allocate` takes the op's arguments and returns empty results, so it is the fake
-    implementation too. The launcher gets the arguments that its `torch` backend names.
-    It updates in place those that the schema marks with `!`.
+    The launcher updates in place the inputs that the schema marks with `!`.
     """
 
     def __init__(
         self,
         name: str,
-        folder: str,
+        record: type,
         schema: str,
         allocate: Callable[..., Any],
         contiguous: Sequence[str],
     ) -> None:
-        self.kernel, _, direction = name.partition("_")
-        backends.OPS[self.kernel] = folder
-        self.launcher = direction or "forward"
-        self.allocate = allocate
-        self.contiguous = contiguous
+        kernel, _, launcher = name.partition("_")
+        self.kernel = backends.Kernel(kernel, package=record.__module__.rpartition(".")[0])
+        self.launcher = launcher or "forward"
+        self.record, self.allocate, self.contiguous = record, allocate, contiguous
         self.formula: Callable[..., Any] | None = None
         self.mutated = mutated_arguments(name + schema)
-        self.definition = define_op(
+        self._definition = define_op(
             f"c128::{name}", self._run, schema=schema, mutates_args=self.mutated
         )
-        self.definition.register_fake(self._trace)
+        self._definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
 
-        declared = schema_of(self.overload)
-        self.defaults = {argument.name: argument.default_value for argument in declared.arguments}
-        self.outputs = [result.name for result in declared.returns]
-        self.inputs = _positional_names(self.kernel, self.launcher)
-        forward = "forward" if self.launcher == "backward" else self.launcher
-        self.forward_inputs = _positional_names(self.kernel, forward)
+        self._defaults = defaults_of(self.overload)
+        known = {"backend", *(field.name for field in fields(record))}
+        self._others = [name for name in self._defaults if name not in known]
+        self.outputs = [result.name for result in schema_of(self.overload).returns]
+        KERNEL_OPS.append(self)
 
-    def decomposition(self, formula: Callable[..., Any]) -> Callable[..., Any]:
-        """Declare the op in standard ATen ops, with no loop. It gets the arguments by name."""
+    def __call__(self, options: Any = None, /, **arguments: Any) -> Any:
+        """Call the op with arguments by name, and with the fields of a record of `options`."""
+        if options is not None:  # Dynamo in torch 2.11 cannot trace `vars` of a record
+            arguments |= {name: getattr(options, name) for name in options.__dataclass_fields__}
+        return self.overload(**arguments, backend=backends.forced_backend)
+
+    def decomposition(self, formula: Callable[..., Any]) -> None:
+        """Declare the op in standard ATen ops, with no loop. It is called as `allocate` is."""
         self.formula = formula
         if self.mutated:
             decompose_in_place(self.overload)
-        return formula
 
-    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
-        """Arguments by name. The dispatcher drops trailing ones that equal their defaults."""
-        return self.defaults | dict(zip(self.defaults, args, strict=False))
+    def gradient(self, schema: str, contiguous: Sequence[str] = ()) -> "KernelOp":
+        """Declare `<kernel>_backward`, and make it this op's gradient.
 
-    def request(self, arguments: dict[str, Any]) -> tuple[str, list[Any], str | None]:
-        """What a backend is chosen by: the kernel, its forward's inputs and the forced backend."""
-        return self.kernel, [arguments[name] for name in self.forward_inputs], arguments["backend"]
+        The two are connected by name. The backward takes any of this op's arguments and results,
+        and `grad_<result>` for each result. It returns `grad_<input>` for some of the inputs.
+        """
 
-    def backend(self, arguments: dict[str, Any]) -> ModuleType:
-        return backends.launcher_module(*self.request(arguments))
+        def allocate(inputs: Any, **_: Any) -> tuple[Tensor | None, ...]:
+            tensors = (getattr(inputs, name.removeprefix("grad_")) for name in backward.outputs)
+            return tuple(None if x is None else x.new_empty(x.shape) for x in tensors)
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            known = by_name(self._defaults, inputs) | self.name_results(output)
+            needed = {name: known[name] for name in backward._defaults if name in known}
+            ctx.names = [name for name, value in needed.items() if isinstance(value, Tensor)]
+            ctx.save_for_backward(*(needed.pop(name) for name in ctx.names))
+            ctx.constants = needed
+            ctx.set_materialize_grads(False)
+
+        def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            if all(grad is None for grad in grads):
+                return (None,) * len(ctx.needs_input_grad)
+            arguments = ctx.constants | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+            if grads[0] is None:  # the schemas make only the later results' gradients optional
+                grads = (torch.zeros_like(arguments[self.outputs[0]]), *grads[1:])
+            arguments |= {f"grad_{name}": g for name, g in zip(self.outputs, grads, strict=True)}
+            results = backward.name_results(backward.overload(**arguments))
+            passed = zip(self._defaults, ctx.needs_input_grad, strict=False)
+            return tuple(results.get(f"grad_{name}") for name, _ in passed)
+
+        name = f"{self.kernel.name}_backward"
+        backward = KernelOp(name, self.record, schema, allocate, contiguous)
+        self._definition.register_autograd(gradients, setup_context=save)
+        return backward
+
+    def bind(self, args: Sequence[Any]) -> Arguments:
+        """The arguments that the dispatcher gave in the schema's order."""
+        named = by_name(self._defaults, args)
+        others = {name: named.pop(name) for name in self._others}
+        backend = named.pop("backend")
+        return Arguments(self.record(**named), others, backend)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function(inputs, **others)`, given the arguments in the schema's order."""
+        inputs, others, _ = self.bind(args)
+        return function(inputs, **others)
+
+    def for_launcher(self, arguments: Arguments) -> dict[str, Any]:
+        """What the launcher reads beside the record. A forward's results show their own sizes."""
+        return arguments.others if self.launcher == "backward" else {}
 
     def name_results(self, results: Any) -> dict[str, Any]:
         if len(self.outputs) < 2:
@@ -78,69 +132,43 @@ class KernelOp:
         return dict(zip(self.outputs, results, strict=True))
 
     def _run(self, *args: Any) -> Any:
-        arguments = self.bind(args)
-        for listener in listeners:
+        inputs, others, backend = arguments = self.bind(args)
+        for listener in dict.fromkeys(listeners):  # two threads may have added the same one
             listener(self, arguments)
-        launch = getattr(self.backend(arguments), self.launcher)
-        results = self.allocate(**arguments)
-        launch(*(arguments[name] for name in self.inputs), **self.name_results(results))
+        launch = getattr(self.kernel.launcher_module(inputs, backend), self.launcher)
+        results = self.allocate(inputs, **others)
+        launch(inputs, **self.for_launcher(arguments), **self.name_results(results))
         return results
 
     def _trace(self, *args: Any) -> Any:
-        """Every compile passes here before it reads a cache, and no eager call does."""
-        from c128_inductor import lowerings
-
-        arguments = self.bind(args)
-        self.backend(arguments)  # for its warning or error, which a cached graph would skip
-        lowerings.install()
-        return self.allocate(**arguments)
+        inputs, others, backend = self.bind(args)
+        # A graph from a cache is not lowered again, so this is where it warns or fails.
+        self.kernel.launcher_module(inputs, backend)
+        for hook in trace_hooks:
+            hook()
+        return self.allocate(inputs, **others)
 
 
 def kernel_op(
-    name: str, folder: str, schema: str, contiguous: Sequence[str] = ()
+    name: str, record: type, schema: str, contiguous: Sequence[str] = ()
 ) -> Callable[[Callable[..., Any]], KernelOp]:
-    """Declare `<kernel>_<launcher>`, or `<kernel>` if its only launcher is `forward`.
+    """Declare an op by decorating `allocate(inputs, **others)`, which returns its empty results.
 
-    Launchers take any strides, but the fast ones would copy the arguments named in `contiguous`,
-    so Inductor is asked to produce those in that layout.
+    Args:
+        name: `<kernel>_<launcher>`, or `<kernel>` if the only launcher is `forward`.
+        record: the dataclass of the inputs. The folder that defines it holds the op's backends.
+        schema: an argument for each field of the record, `backend`, and any others.
+        contiguous: the inputs that the fast launchers would copy if they had other strides.
+            Inductor is asked to make them contiguous.
     """
-
-    def declare(allocate: Callable[..., Any]) -> KernelOp:
-        KERNEL_OPS.append(KernelOp(name, folder, schema, allocate, contiguous))
-        return KERNEL_OPS[-1]
-
-    return declare
+    return lambda allocate: KernelOp(name, record, schema, allocate, contiguous)
 
 
-def empty_gradients(*inputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(None if x is None else x.new_empty(x.shape) for x in inputs)
+def defaults_of(overload: Any) -> dict[str, Any]:
+    """An op's arguments in the schema's order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in schema_of(overload).arguments}
 
 
-def differentiate(forward: KernelOp, backward: KernelOp) -> None:
-    """Connect two ops by name: `backward` takes and returns `grad_<name>` for `forward`'s."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        known = forward.bind(inputs) | forward.name_results(output)
-        needed = {name: known[name] for name in backward.defaults if name in known}
-        ctx.names = [name for name, value in needed.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*(needed.pop(name) for name in ctx.names))
-        ctx.constants = needed
-        ctx.set_materialize_grads(False)
-
-    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.needs_input_grad)
-        arguments = ctx.constants | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        if grads[0] is None:  # only a later result's gradient is optional
-            grads = (torch.zeros_like(arguments[forward.outputs[0]]), *grads[1:])
-        arguments |= {f"grad_{name}": g for name, g in zip(forward.outputs, grads, strict=True)}
-        results = backward.name_results(backward.overload(**arguments))
-        passed = zip(forward.defaults, ctx.needs_input_grad, strict=False)
-        return tuple(results.get(f"grad_{name}") for name, _ in passed)
-
-    forward.definition.register_autograd(gradients, setup_context=save)
-
-
-def _positional_names(kernel: str, launcher: str) -> list[str]:
-    definition = importlib.import_module(backends.module_name(kernel, "torch"))
-    return inspect.getfullargspec(getattr(definition, launcher)).args
+def by_name(defaults: dict[str, Any], args: Sequence[Any]) -> dict[str, Any]:
+    """The dispatcher drops the trailing arguments that equal their defaults, so this adds them."""
+    return defaults | dict(zip(defaults, args, strict=False))

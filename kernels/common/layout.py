@@ -21,6 +21,18 @@ def dense(x: Tensor) -> Tensor:
     return _kept_if(x.is_contiguous(), x)
 
 
+def dense_floats(x: Tensor | None) -> Tensor | None:
+    """An optional tensor as dense fp32."""
+    return None if x is None else dense(x.float())
+
+
+def dense_int32(indices: Tensor) -> Tensor:
+    """Indices as contiguous int32. One that is out of range stays out of range."""
+    if indices.dtype != torch.int32:
+        indices = indices.clamp(-1, 2**31 - 1).int()
+    return indices.contiguous()
+
+
 def regular_rows(x: Tensor) -> Tensor:
     """A tensor that is dense, or whose aligned rows lie multiples of 16 elements apart.
 

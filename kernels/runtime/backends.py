@@ -1,40 +1,49 @@
-"""Which kernel serves a call.
+"""Chooses the backend that serves a call.
 
-A backend of an op is the module `<backend>.py` in its folder, imported on first use. It has
+A kernel is a folder. Its `inputs.py` has the record of its inputs, and each of its backends is a
+module `<backend>.py`, which is imported on first use and has these functions:
 
-    declines(*inputs) -> str | None
-        Why it cannot serve these inputs of `forward`, or None. It reads devices, dtypes and the
-        static sizes alone: the tensors may be fake, and their row counts symbolic. It is asked
-        only about tensors on its own kind of device, and the answer covers `backward` too.
-    forward(*inputs, **outputs) -> None
-    backward(*gradients, *results, *inputs, **outputs) -> None
+    declines(inputs) -> str | None
+        Why it cannot serve these inputs, or None. It reads only devices, dtypes and static sizes,
+        since the tensors may be fake and their row counts symbolic. It is asked only about tensors
+        on its own kind of device, and its answer covers `backward` too.
+    forward(inputs, *, out, ...) -> None
+    backward(inputs, *, grad_out, ..., out, ..., grad_q, ...) -> None
 
-Launchers take inputs of any strides and alignment, and fill every element of the contiguous
-outputs that they are given. Any row count may be zero. The `torch` backend of each op is its
-definition, and its signatures are the ones to match.
+`forward` and `backward` are the launchers. They take inputs of any strides and alignment, and fill
+every element of the contiguous results that they are given. Any row count may be zero. A gradient
+has the dtype of its tensor, and is None where the tensor is. The `torch` backend defines what the
+results must be.
 """
 
 import contextlib
 import functools
 import importlib
 import importlib.util
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from c128_inductor.kernels.runtime import nvcc, tilelang_host, triton_host
 
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
 
-# The folder under `kernels/` of each op, as its declaration names it.
-OPS: dict[str, str] = {}
-
-# A global, since Dynamo guards on those. It reaches the ops as an argument, and so the backward
-# pass and the compile caches.
+# This is a global because Dynamo guards on globals. It is passed to each op as an argument, which
+# carries it to the backward pass and into the keys of the compile caches.
 forced_backend: str | None = None
+
+_open_blocks: dict[object, str] = {}  # of `use_backend` on all threads, oldest first
+_lock = threading.Lock()
+
+
+class BackendDeclinedError(ValueError):
+    """The backend that `use_backend` forces cannot serve a call."""
 
 
 @contextlib.contextmanager
@@ -42,17 +51,21 @@ def use_backend(name: str) -> Iterator[None]:
     """Serve every op called in the block, on any thread, and its backward, with one backend.
 
     A call that the backend's kernel cannot serve raises ValueError with the reason. An op for which
-    the backend has no kernel at all is served as usual, so the block can hold a whole model.
+    the backend has no kernel at all is served as usual, so the block can hold a whole model. Where
+    blocks overlap, on one thread or several, the one entered last holds until it is left.
     """
     global forced_backend
-    known = [backend for backend in BACKENDS if any(backend in backends_of(op) for op in OPS)]
-    if name not in known:
-        raise ValueError(f"the backend must be one of {known}, got {name!r}")
-    previous, forced_backend = forced_backend, name
+    if name not in tuple(BACKENDS):
+        raise ValueError(f"the backend must be one of {list(BACKENDS)}, got {name!r}")
+    block = object()
+    with _lock:
+        _open_blocks[block] = forced_backend = name
     try:
         yield
     finally:
-        forced_backend = previous
+        with _lock:
+            del _open_blocks[block]
+            forced_backend = next(reversed(_open_blocks.values()), None)
 
 
 @dataclass(frozen=True)
@@ -68,47 +81,61 @@ class Choice:
         return "; ".join(f"{backend}: {reason}" for backend, reason in self.declined.items())
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """A folder of backends that compute the same thing."""
+
+    name: str  # as messages and `explain` give it
+    package: str
+
+    @functools.cached_property
+    def backends(self) -> tuple[str, ...]:
+        """Those that the folder has, best first."""
+        return tuple(x for x in BACKENDS if importlib.util.find_spec(f"{self.package}.{x}"))
+
+    def module(self, backend: str) -> ModuleType:
+        return _import(self.package, backend)
+
+    def choose(self, inputs: Any, forced: str | None = None) -> Choice:
+        """The best backend for these inputs, or the `forced` one if the folder has it."""
+        device, declined = device_of(inputs), dict[str, str]()
+        for backend in (forced,) if forced and forced in self.backends else self.backends:
+            reason = _why_unavailable(backend, device) or self.module(backend).declines(inputs)
+            if reason is None:
+                return Choice(backend, self.module(backend), declined)
+            declined[backend] = reason
+        raise BackendDeclinedError(f"the {backend} backend cannot serve {self.name}: {reason}")
+
+    def launcher_module(self, inputs: Any, forced: str | None = None) -> ModuleType:
+        """The chosen backend's module. This warns once for each reason that leaves a GPU on the
+        slow backend, and once for a broken toolchain, however many ops Triton serves instead."""
+        choice = self.choose(inputs, forced)
+        if choice.backend == "torch" and choice.declined and device_of(inputs).type == "cuda":
+            _warn_once(f"c128: {self.name} runs on the slow torch backend ({choice.reasons})")
+        elif choice.backend == "triton":
+            for reason in choice.declined.values():
+                if reason in (nvcc.why_unavailable(), tilelang_host.import_failure):
+                    _warn_once(
+                        f"c128: Triton kernels serve in place of faster ones, since {reason}"
+                    )
+        return choice.module
+
+
+def device_of(inputs: Any) -> torch.device:
+    """The device that all the tensors of a record are on."""
+    return next(x.device for x in vars(inputs).values() if isinstance(x, torch.Tensor))
+
+
+def _why_unavailable(backend: str, device: torch.device) -> str | None:
+    """What can be known before the backend's module is imported, which may need Triton."""
+    if BACKENDS[backend] not in (None, device.type):
+        return f"it needs {BACKENDS[backend]} tensors, and these are on {device.type}"
+    return triton_host.why_unavailable(device) if backend == "triton" else None
+
+
 @functools.cache
-def backends_of(op: str) -> tuple[str, ...]:
-    """The backends that implement `op`, best first."""
-    return tuple(name for name in BACKENDS if importlib.util.find_spec(module_name(op, name)))
-
-
-def choose(op: str, inputs: Sequence[Any], forced: str | None = None) -> Choice:
-    """Pick the best backend for the inputs of `op`'s forward, or else the `forced` one."""
-    declined: dict[str, str] = {}
-    for backend in [name for name in backends_of(op) if name == forced] or backends_of(op):
-        reason = next(filter(None, _objections(op, backend, inputs)), None)
-        if reason is None:
-            return Choice(backend, importlib.import_module(module_name(op, backend)), declined)
-        declined[backend] = reason
-    raise ValueError(f"the {backend} backend cannot serve {op}: {reason}")
-
-
-def launcher_module(op: str, inputs: Sequence[Any], forced: str | None = None) -> ModuleType:
-    """The module to launch. Warns once for each reason that leaves a GPU on the slow backend,
-    and once for a broken toolchain, however many ops Triton serves in its place."""
-    choice = choose(op, inputs, forced)
-    if choice.backend == "torch" and choice.declined and inputs[0].is_cuda:
-        _warn_once(f"c128: {op} runs on the slow torch backend ({choice.reasons})")
-    elif choice.backend == "triton":
-        for reason in choice.declined.values():
-            if reason in (nvcc.why_unavailable(), tilelang_host.import_failure):
-                _warn_once(f"c128: Triton kernels serve in place of faster ones, since {reason}")
-    return choice.module
-
-
-def _objections(op: str, backend: str, inputs: Sequence[Any]) -> Iterator[str | None]:
-    """Lazy, so that a backend is imported only when the cheaper checks pass."""
-    if BACKENDS[backend] not in (None, inputs[0].device.type):
-        yield f"it needs {BACKENDS[backend]} tensors, and these are on {inputs[0].device.type}"
-    if backend == "triton":  # whose modules cannot be imported without it
-        yield triton_host.why_unavailable(inputs[0].device)
-    yield importlib.import_module(module_name(op, backend)).declines(*inputs)
-
-
-def module_name(op: str, backend: str) -> str:
-    return f"c128_inductor.kernels.{OPS[op].replace('/', '.')}.{backend}"
+def _import(package: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"{package}.{backend}")
 
 
 @functools.cache

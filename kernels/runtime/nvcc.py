@@ -23,6 +23,8 @@ from typing import TYPE_CHECKING
 import torch
 from filelock import FileLock
 
+from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
+
 if TYPE_CHECKING:
     import tvm_ffi
 
@@ -68,9 +70,9 @@ def load(source: Path, device: torch.device | None = None, /, **defines: Define)
 
 
 def arch_of(device: torch.device | None) -> str:
-    """What follows `sm_` in the device's target."""
-    major, minor = torch.cuda.get_device_capability(device)
-    return HOPPER if (major, minor) == (9, 0) else f"{major}{minor}"
+    """What follows `sm_` in the target of `device`, by default the current one."""
+    device = device or torch.device("cuda", torch.cuda.current_device())
+    return "{}{}".format(*properties_of(device).capability) if why_not_hopper(device) else HOPPER
 
 
 def build(

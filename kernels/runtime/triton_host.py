@@ -10,10 +10,12 @@ import importlib
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from c128_inductor.kernels.runtime.device import properties_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -22,21 +24,6 @@ ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 # Constants of a kernel, with its `num_warps` and `num_stages`.
 Tile = Mapping[str, Any]
-
-
-class Card(NamedTuple):
-    """What tiles and grids are chosen by."""
-
-    capability: tuple[int, int]
-    shared_memory: int  # the bytes that one block may take
-    processors: int
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    found: Any = torch.cuda.get_device_properties(device)
-    shared_memory = found.shared_memory_per_block_optin
-    return Card((found.major, found.minor), shared_memory, found.multi_processor_count)
 
 
 @functools.cache
@@ -50,7 +37,7 @@ def why_unavailable(device: torch.device) -> str | None:
         return f"Triton failed to import: {type(error).__name__}: {error}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler, and there is no $CC, gcc or clang"
-    if (capability := card_of(device).capability) < (8, 0):
+    if (capability := properties_of(device).capability) < (8, 0):
         return "it needs compute capability 8.0 or later, not {}.{}".format(*capability)
     return None
 

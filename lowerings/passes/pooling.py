@@ -18,9 +18,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
 
 from c128_inductor._checks import FLOATS
-from c128_inductor._functional.compressed import compress
+from c128_inductor._ops.compressor import compress_forward
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
-from c128_inductor.kernels.runtime import backends
+from c128_inductor.kernels.common.table import Sequences
+from c128_inductor.kernels.compressor.compress.inputs import Inputs
 
 # The target of a method call is its name.
 _SUMS = ("sum", torch.sum)
@@ -52,7 +53,7 @@ def pool(kv: Tensor, score: Tensor, ape: Tensor, dtype: torch.dtype, keepdim: bo
     """What stands in for the sum: all the groups, as one dense sequence."""
     shape = *kv.shape[:-2], kv.shape[-1]
     kv, score, ape = (x.flatten(0, -2) for x in (kv, score, ape))
-    entries = compress(kv[None], score[None], ape, out_dtype=dtype).view(shape)
+    entries = torch.ops.c128.compress(kv[None], score[None], ape, out_dtype=dtype).view(shape)
     return entries.unsqueeze(-2) if keepdim else entries
 
 
@@ -140,8 +141,10 @@ def _has_a_fast_backend(found: _Candidate) -> bool:
     """On a GPU, Inductor's own code beats the `torch` backend."""
     kv, score, ape = (_value(x) for x in (found.kv, found.score, found.ape))
     with kv.fake_mode:
-        inputs = [x.flatten(0, -2) for x in (kv, score, ape)]
-    return kv.is_cpu or backends.choose("compress", [*inputs, None, False]).backend != "torch"
+        kv, score, ape = (x.flatten(0, -2) for x in (kv, score, ape))
+        table = kv.new_empty(1, len(Sequences._fields), dtype=torch.int32)
+    inputs = Inputs(kv=kv, score=score, ape=ape, table=table, overlap=False)
+    return kv.is_cpu or compress_forward.kernel.choose(inputs).backend != "torch"
 
 
 def _operands(node: Any, targets: tuple[Any, ...]) -> list[tuple[Any, Any]]:

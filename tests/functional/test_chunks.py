@@ -14,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
+from c128_inductor._ops.planning import chunks
 from c128_inductor.kernels.planning.chunks import tilelang as tilelang_backend
 from c128_inductor.kernels.runtime import backends, nvcc, tilelang_host, triton_host
 from tests.support.harness import offsets_of, python
@@ -120,13 +121,14 @@ def test_a_tilelang_that_fails_to_import_falls_back_with_a_warning(monkeypatch):
     monkeypatch.setattr(tilelang_host, "why_unavailable", tilelang_host.why_unavailable.__wrapped__)
     monkeypatch.setattr(triton_host, "why_unavailable", lambda device: None)
     with FakeTensorMode():
-        inputs = torch.empty(3, device="cuda", dtype=torch.int32), 64, 100
+        offsets = torch.empty(3, device="cuda", dtype=torch.int32)
+    inputs = chunks.record(offsets=offsets, chunk_size=64, tokens=100)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert backends.launcher_module("chunks", inputs, "cuda").__name__.endswith(".triton")
+        assert chunks.kernel.launcher_module(inputs, "cuda").__name__.endswith(".triton")
     assert "in place of faster ones, since TileLang failed to import" in str(caught[0].message)
-    with pytest.raises(ValueError, match="tilelang backend cannot serve chunks: TileLang failed"):
-        backends.launcher_module("chunks", inputs, "tilelang")
+    with pytest.raises(backends.BackendDeclinedError, match="chunks: TileLang failed"):
+        chunks.kernel.launcher_module(inputs, "tilelang")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import c128_inductor as c128
 from c128_inductor.kernels.attention.compressed import torch as torch_backend
+from c128_inductor.kernels.attention.compressed.inputs import Inputs
 from c128_inductor.kernels.common import formulas
 from tests.support import reference
 from tests.support.harness import (
@@ -141,8 +142,9 @@ def test_the_torch_backend_makes_no_temporary_that_grows_faster_than_the_tokens(
     table = c128.Batch(offsets_of([rows], "cpu"), rows)._table(4)
     out, lse = torch.empty(rows, 1, 4), torch.empty(rows, 1)
     with LargestTensor() as largest:
-        options = (None, None, None, 4, 128, 1.0, None, None)
-        torch_backend.forward(*inputs.values(), table, *options, out=out, lse=lse)
+        unused = dict.fromkeys(["sink", "cos", "sin", "q_norm_eps", "indices"])
+        record = Inputs(**inputs, **unused, table=table, ratio=4, window=128, scale=1.0)
+        torch_backend.forward(record, out=out, lse=lse)
     assert 0 < largest.elements < rows * (rows // 4) / 32
 
 

@@ -10,8 +10,10 @@ from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
 from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.indexer.shared.cuda import declines_query
 from c128_inductor.kernels.indexer.topk import cuda as hopper
 from c128_inductor.kernels.indexer.topk import torch as torch_backend
+from c128_inductor.kernels.indexer.topk.inputs import Inputs
 from tests.support import reference
 from tests.support.harness import (
     LargestTensor,
@@ -20,51 +22,18 @@ from tests.support.harness import (
     deterministic,
     offsets_of,
     random_indices,
-    random_inputs,
     run,
 )
+from tests.support.indexer import (
+    RATIO,
+    attention_results,
+    indexer_inputs,
+    loss,
+    plain_loss,
+    small_integers,
+)
 
-RATIO = 4
 HOPPER_SIZES = [(torch.bfloat16, 64, 128), (torch.float16, 64, 64), (torch.bfloat16, 19, 128)]
-
-
-def indexer_inputs(rows, device, dtype, heads=8, channels=64, draw=torch.randn):
-    shapes = {
-        "index_q": (rows, heads, channels),
-        "index_keys": (rows // RATIO + 2, channels),
-        "weights": (rows, heads),
-    }
-    return {name: draw(shape).to(device, dtype) for name, shape in shapes.items()}
-
-
-def small_integers(shape):
-    """Scores made of these are exact in any order of the sums, and often tie."""
-    return torch.randint(-1, 2, shape)
-
-
-def attention_results(lengths, rows, indices, dtype, **sizes):
-    """The constant arguments of the loss."""
-    inputs = random_inputs(rows, indices.device, dtype, **sizes)
-    q, kv, entries, sink, cos, sin = (
-        inputs[n] for n in ("q", "kv", "values", "sink", "cos", "sin")
-    )
-    options = {"ratio": RATIO, "window": 8, "q_norm_eps": 1e-6}
-    wide = (x.to(cos.dtype) for x in (q, kv, entries))
-    lse = reference.attention(lengths, *wide, sink, cos, sin, indices, **options)[1]
-    return {"indices": indices, "q": q, "entries": entries, "lse": lse, "cos": cos, "sin": sin}
-
-
-def loss(offsets, index_q, index_keys, weights, *, cos, sin, **constants):
-    options = {"ratio": RATIO, "offsets": offsets, "q_norm_eps": 1e-6, "rope": (cos, sin)}
-    return c128.indexer_loss(index_q, index_keys, weights, **constants, **options)
-
-
-def plain_loss(lengths, constants, **inputs):
-    dtype = inputs["index_q"].dtype
-    cast = {name: constants[name].to(dtype) for name in ("q", "entries")}
-    return reference.indexer_loss(
-        lengths, **inputs, **constants | cast, ratio=RATIO, q_norm_eps=1e-6
-    )
 
 
 @given(lengths=st.lists(st.integers(0, 90), max_size=4), k=st.sampled_from([1, 5, 40]))
@@ -90,8 +59,10 @@ def test_the_selection_makes_no_temporary_that_grows_faster_than_the_tokens():
     inputs = indexer_inputs(rows, "cpu", torch.float32, heads=2, channels=4)
     table = c128.Batch(offsets_of([rows], "cpu"), rows)._table(RATIO)
     indices = torch.empty(rows, 8, dtype=torch.int32)
+    q, keys, weights = inputs.values()
+    record = Inputs(q=q, keys=keys, weights=weights, table=table, pages=None, ratio=RATIO, k=8)
     with LargestTensor() as largest:
-        torch_backend.forward(*inputs.values(), table, None, RATIO, 8, indices=indices)
+        torch_backend.forward(record, indices=indices)
     assert 0 < largest.elements < rows * (rows // RATIO) / 8
 
 
@@ -221,8 +192,8 @@ def test_hopper_gives_the_loss_of_long_lists_and_repeats_its_bits(fast_gpu, dtyp
 
 @pytest.mark.parametrize(("heads", "channels"), [(65, 64), (8, 32)])
 def test_hopper_declines_other_sizes_with_a_reason(heads, channels):
-    q, keys, _ = indexer_inputs(4, "cpu", torch.bfloat16, heads, channels).values()
-    assert hopper.declines(q, keys).endswith(f"not {heads} of {channels}")
+    q = torch.zeros(4, heads, channels, dtype=torch.bfloat16)
+    assert declines_query(q).endswith(f"not {heads} of {channels}")
 
 
 def test_bad_arguments_are_named():

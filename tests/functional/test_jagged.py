@@ -10,24 +10,18 @@ from torch.export import Dim
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
+from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.attention.jagged import torch as torch_backend
 from c128_inductor.kernels.common import formulas
-from c128_inductor.kernels.runtime import backends
-from tests.conftest import DEVICES, Target
 from tests.support.harness import LargestTensor, assert_matches, assert_same_bits, offsets_of, run
-from tests.support.jagged import check, inputs_for, packed, plain
+from tests.support.jagged import check, inputs_for, packed, plain, self_attention
+from tests.support.targets import skipped_if_declined, targets_of
 
 LENGTHS, KV_LENGTHS = [37, 0, 130, 5, 1], [150, 9, 70, 0, 1]
 MASKS = [{}, {"causal": True}, {"causal": True, "window": 20}]
-TARGETS = [
-    Target(device, backend)
-    for device in DEVICES
-    for backend in backends.backends_of("jagged")
-    if backends.BACKENDS[backend] in (None, device)
-]
 
 
-@pytest.fixture(params=TARGETS, ids=str)
+@pytest.fixture(params=targets_of(jagged_forward), ids=str)
 def target(request):
     """In place of the usual one, whose backends are those of compressed attention."""
     with c128.use_backend(request.param.backend):
@@ -41,10 +35,8 @@ def inputs_on(target, rows=180, kv_rows=240, **sizes):
 
 
 def skip_if_declined(target, q):
-    try:
-        backends.choose("jagged", [q, q, q, None, None, None, False, None, 1.0], target.backend)
-    except ValueError as error:
-        pytest.skip(str(error))
+    with skipped_if_declined():
+        jagged_forward.kernel.choose(self_attention(q), target.backend)
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
@@ -89,7 +81,7 @@ def test_the_torch_backend_makes_no_temporary_that_grows_faster_than_the_tokens(
     q, table = torch.randn(4096, 1, 4), c128.Batch(offsets_of([4096], "cpu"), 4096)._table()
     out, lse = torch.empty_like(q), torch.empty(4096, 1)
     with LargestTensor() as largest:
-        torch_backend.forward(q, q, q, table, table, None, True, None, 1.0, out=out, lse=lse)
+        torch_backend.forward(self_attention(q, table=table, causal=True), out=out, lse=lse)
     assert 0 < largest.elements < 4096**2 / 8
 
 

@@ -294,7 +294,7 @@ def test_compiled_code_hands_the_launchers_the_callers_buffer(target):
     _, (source,) = run_and_get_code(assert_steps_as_eager, step, target, BATCHES[:1])
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_steps_as_eager(step, target, BATCHES[1:])
-    (buffer,) = set(re.findall(r"c128_paged_\w+\.\w+\((arg\d+_1),", source))
+    (buffer,) = set(re.findall(r"c128_paged_\w+\.\w+\([\w.]+\(kv_buffer=(arg\d+_1),", source))
     users = re.findall(rf"^ +([\w.]+)\(.*\b{buffer}\b", source, re.MULTILINE)
     launches = [f"c128_paged_{target.backend}.{launcher}" for launcher in LAUNCHERS]
     assert [user for user in users if not user.startswith("assert_")] == launches

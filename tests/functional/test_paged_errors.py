@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import c128_inductor as c128
+from tests.support.bad_plans import BAD_PLANS, bad_call
 from tests.support.harness import assert_same_bits, python
-from tests.support.paged import HEAVY, LAUNCHERS, SPARSE, columns
-from tests.support.paged_reference import COMPRESS, DECODE, WRITE, pack
+from tests.support.paged import HEAVY, LAUNCHERS, columns
+from tests.support.paged_reference import COMPRESS, WRITE, pack
 
 eager_and_compiled = pytest.mark.parametrize(
     "wrap",
@@ -39,30 +40,6 @@ def test_more_than_65536_tokens_are_refused(wrap):
         wrap(c128.plan_prefill)(*columns([(1, 1, 0)], 3, "cpu"), num_tokens=65_537)
 
 
-# For 10 input rows and 10 pages of 4 rows, with overlap.
-BAD_PLANS = [
-    ("prefill", [(8, 9, 9, 0, 1)], [], "buffer_len over"),
-    ("prefill", [(8, 9, 1, 10, 1)], [], "reads a page outside kv_buffer"),
-    ("prefill", [(8, 9, 5, 0, -1)], [], "reads a page outside kv_buffer"),
-    ("prefill", [(8, 10, 0, 0, 1)], [], "reads a row outside kv_input"),
-    ("prefill", [(8, 5, 1, 0, 1)], [], "reads a row outside kv_input"),
-    ("prefill", [], [(0, 0), (10, 1)], "reads a row outside kv_input"),
-    ("prefill", [], [(0, 0), (2**31, 1)], "reads a row outside kv_input"),
-    ("prefill", [], [(0, 0), (1, 40)], "writes outside kv_buffer"),
-    ("prefill", [], [(0, 0), (1, -1)], "writes outside kv_buffer"),
-    ("decode", [(1, 40, 0, 10)], None, "writes outside kv_buffer"),
-    ("decode", [(8, 7, 10, 1)], None, "reads a page outside kv_buffer"),
-    ("decode", [(8, 7, 0, 2)], None, "closes a group in a page that it does not write"),
-]
-
-
-def bad_call(launcher, groups, writes, device="cpu"):
-    if launcher == "decode":
-        return *SPARSE.random_state(1, device, torch.float32), pack(DECODE, groups, device)
-    plans = pack(COMPRESS, groups, device), pack(WRITE, writes, device)
-    return *SPARSE.random_state(10, device, torch.float32), *plans
-
-
 @pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS)
 def test_a_bad_record_is_named_and_nothing_is_written(launcher, groups, writes, message):
     kv_buffer, *inputs = bad_call(launcher, groups, writes)
@@ -80,8 +57,8 @@ def test_a_bad_record_trips_a_device_assertion(gpu, target, launcher, groups, wr
         pytest.skip("the CPU raises ValueError")
     script = f"""if True:
         import torch, c128_inductor as c128
-        from tests.functional import test_paged_errors
-        call = test_paged_errors.bad_call("{launcher}", {groups}, {writes}, "cuda")
+        from tests.support.bad_plans import bad_call
+        call = bad_call("{launcher}", {groups}, {writes}, "cuda")
         with c128.use_backend("{target.backend}"):
             c128.compress_{launcher}(*call, overlap=True)
         torch.cuda.synchronize()"""

@@ -51,7 +51,7 @@ def test_the_generated_code_calls_the_launchers_for_any_lengths(target):
     _, sources = run_and_get_code(check, [128, 130], offsets)
     assert set(launches(sources)) == {f"plan_{target.backend}.forward"} | {
         f"{op}_{target.backend}.{launcher}"
-        for op in ("compress", "attention")
+        for op in ("compress", "compressed")
         for launcher in ("forward", "backward")
     }
     assert not re.search(r"= torch\.ops\.c128", "\n".join(sources))
@@ -77,10 +77,12 @@ def test_a_jagged_batch_trains_in_one_graph_that_copies_nothing_as_large_as_q(ta
         check([300, 0, 1, 129])
 
     # Forward q and out, backward their gradients: only BLAS and the launchers touch them.
-    for source, large in zip(sources, [(0, "out"), (0, "grad_q")], strict=True):
+    for source, large in zip(sources, [("q", "out"), ("grad_out", "grad_q")], strict=True):
         calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
-        (launch,) = (call for call in calls if ast.unparse(call).startswith("c128_compressed"))
-        arguments = dict(enumerate(launch.args)) | {k.arg: k.value for k in launch.keywords}
+        (launch,) = (
+            call for call in calls if re.match(r"c128_compressed_\w+\.\w+ward", ast.unparse(call))
+        )
+        arguments = {k.arg: k.value for k in launch.args[0].keywords + launch.keywords}
         wide = set.union(*(buffers(arguments[key]) for key in large))
         fused = [call for call in calls if re.match("cpp_fused|triton_", ast.unparse(call))]
         assert fused
@@ -113,7 +115,7 @@ def test_layers_that_share_a_batch_plan_once(target):
     offsets = offsets_of([130, 70], target.device)
     out, sources = run_and_get_code(torch.compile(model, fullgraph=True), q, offsets)
     assert launches(sources) == [
-        f"{op}_{target.backend}.forward" for op in ["plan"] + ["attention"] * 3
+        f"{op}_{target.backend}.forward" for op in ["plan"] + ["compressed"] * 3
     ]
     assert_same_bits(out, model(q, offsets))
 
@@ -134,9 +136,9 @@ def test_the_launchers_read_and_write_inductors_buffers_in_place():
     assert_expected_inline(
         "\n".join(calls).replace("reinterpret_tensor", "view"),
         """\
-c128_plan_torch.forward(arg1_1, None, 9, 4, table=buf0)
-c128_compress_torch.forward(view(arg2_1, (9, 8), (16, 1), 0), view(arg2_1, (9, 8), (16, 1), 8), arg3_1, buf0, False, entries=buf3)
-c128_compressed_torch.forward(arg0_1, view(arg0_1, (9, 8), (16, 1), 0), buf3, buf0, None, None, None, 4, 128, 1.0, None, None, out=buf6, lse=buf7)""",  # noqa: E501
+c128_plan_torch.forward(c128_plan_inputs.Inputs(offsets=arg1_1, lengths=None, rows=9, ratio=4), table=buf0)
+c128_compress_torch.forward(c128_compress_inputs.Inputs(kv=view(arg2_1, (9, 8), (16, 1), 0), score=view(arg2_1, (9, 8), (16, 1), 8), ape=arg3_1, table=buf0, overlap=False), entries=buf3)
+c128_compressed_torch.forward(c128_compressed_inputs.Inputs(sink=None, cos=None, sin=None, ratio=4, window=128, scale=1.0, q_norm_eps=None, indices=None, q=arg0_1, kv=view(arg0_1, (9, 8), (16, 1), 0), entries=buf3, table=buf0), out=buf6, lse=buf7)""",  # noqa: E501
     )
 
 
@@ -187,7 +189,7 @@ def test_a_change_misses_the_caches_forward_and_backward(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "name"),
-    [("kernels/compressor/compress/torch.py", "formula"), ("lowerings/loops.py", "_formula")],
+    [("kernels/compressor/shared/torch_pooling.py", "pool"), ("lowerings/loops.py", "_formula")],
 )
 def test_an_edited_kernel_or_lowering_runs_in_the_next_process(tmp_path, file, name):
     package = shutil.copytree(ROOT / "c128_inductor", tmp_path / "c128_inductor")

@@ -10,7 +10,6 @@ from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
 from c128_inductor.kernels.attention.compressed import cuda as attention
-from tests.conftest import Target
 from tests.support.harness import (
     assert_layer_matches,
     assert_same_bits,
@@ -23,6 +22,7 @@ from tests.support.harness import (
     small_layer,
     spy,
 )
+from tests.support.targets import Target
 
 
 @pytest.fixture

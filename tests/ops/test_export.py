@@ -11,8 +11,8 @@ from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch.export import Dim
 
 import c128_inductor as c128
+from c128_inductor._ops.planning import plan
 from c128_inductor._ops.registry import KERNEL_OPS
-from c128_inductor.kernels.runtime import backends
 from tests.support.harness import (
     ROOT,
     assert_accurate,
@@ -154,7 +154,7 @@ def test_layers_that_share_a_batch_plan_once_in_eager_compiled_and_exported_code
     kinds = ["sliding_attention"] + ["heavily_compressed_attention"] * 2
     model = Stack([small_layer(target, layer_type=kind) for kind in kinds])
     batch = batch_of([130, 70], target)
-    planner = backends.launcher_module("plan", [batch[1], None, 200, 128], target.backend)
+    planner = plan.kernel.module(target.backend)
     with spy(planner, "forward") as launcher:
         expected = model(*batch)
     assert launcher.call_count == 1

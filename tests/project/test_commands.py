@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from c128_inductor.kernels.runtime import backends
+from c128_inductor._ops.registry import KERNEL_OPS
 from tests.support.harness import ROOT, python
 
 TRAIN, GENERATE = (ROOT / "examples" / name for name in ("train.py", "generate.py"))
@@ -16,7 +16,7 @@ def test_the_self_check_names_the_backends_and_passes():
     process = python("-m", "c128_inductor")
     assert process.returncode == 0, process.stderr
     assert re.search(rf"^torch +{re.escape(torch.__version__.split('+')[0])}", process.stdout, re.M)
-    for op in backends.OPS:
+    for op in {op.kernel.name for op in KERNEL_OPS}:
         assert re.search(rf"^{op} +\w+( \(.+\))?$", process.stdout, re.M), op
     assert process.stdout.splitlines()[-1].startswith("ok: ")
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import c128_inductor as c128
+from c128_inductor.kernels.attention.jagged.inputs import Inputs
 from tests.support.harness import assert_matches, offsets_of
 from tests.support.reference import join
 
@@ -47,3 +48,18 @@ def packed(lengths, kv_lengths, q, k, v, **options):
 def check(lengths, kv_lengths, inputs, **options):
     ours, theirs = (partial(f, lengths, kv_lengths, **options) for f in (packed, plain))
     assert_matches(ours, theirs, inputs)
+
+
+def self_attention(q, table=None, causal=False, scale=1.0):
+    """The record for a backend. To decline it, a backend needs no table."""
+    return Inputs(
+        q=q,
+        k=q,
+        v=q,
+        table=table,
+        kv_table=table,
+        sink=None,
+        causal=causal,
+        window=None,
+        scale=scale,
+    )

@@ -18,29 +18,23 @@ import pytest
 import torch
 
 import c128_inductor as c128
-from c128_inductor.kernels.runtime import backends, triton_host
-from c128_inductor.kernels.runtime.triton_host import Card
+from c128_inductor.kernels.runtime import backends
+from tests.support.targets import GPUS, pretending_to_be
 
 triton = pytest.importorskip("triton")
 tl = triton.language
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 jit = pytest.importorskip("triton.runtime.jit")
 
-CARDS = {
-    "sm_80": Card((8, 0), 163 * 1024, 108),
-    "sm_86": Card((8, 6), 99 * 1024, 84),
-    "sm_90": Card((9, 0), 227 * 1024, 132),
-    "sm_120": Card((12, 0), 99 * 1024, 170),
-}
 # For `parametrize`. A compile takes seconds, so `make test` takes only the smallest card.
-ARCHITECTURES = [pytest.param(x, marks=[] if x == "sm_86" else [pytest.mark.slow]) for x in CARDS]
+ARCHITECTURES = [pytest.param(x, marks=[] if x == "sm_86" else [pytest.mark.slow]) for x in GPUS]
 
 
 @contextlib.contextmanager
 def _standing_in_for(card, run):
     with (
         mock.patch.dict(backends.BACKENDS, triton="cpu"),
-        mock.patch.object(triton_host, "card_of", lambda device: card),
+        pretending_to_be(card),
         mock.patch.object(jit.JITFunction, "run", run),
         c128.use_backend("triton"),
     ):
@@ -48,7 +42,7 @@ def _standing_in_for(card, run):
 
 
 @contextlib.contextmanager
-def interpreted(card=CARDS["sm_86"]):
+def interpreted(card=GPUS["sm_86"]):
     """Run kernels in the interpreter, each with its first tile, and stricter than a card would.
 
     `new_empty` gives NaN or huge integers. An access outside the kernel's tensors fails, and so
@@ -83,7 +77,7 @@ def compiled_for(architecture):
 
     A tile that exceeds the card's shared memory is refused, as the driver would refuse it.
     """
-    card, launches, run = CARDS[architecture], [], jit.JITFunction.run
+    card, launches, run = GPUS[architecture], [], jit.JITFunction.run
     target = triton.backends.compiler.GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,

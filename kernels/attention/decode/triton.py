@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from c128_inductor.kernels.attention.compressed.triton import describe
+from c128_inductor.kernels.attention.decode.inputs import Inputs
 from c128_inductor.kernels.attention.shared.flash import tiles
 from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Queries
 from c128_inductor.kernels.attention.shared.flash.keys import Extent
-from c128_inductor.kernels.attention.shared.flash.launch import MOST_SPLITS
+from c128_inductor.kernels.attention.shared.flash.launch import MOST_SPLITS, Attention
 from c128_inductor.kernels.attention.shared.flash.queries import cells
 from c128_inductor.kernels.common import pages as formats
 from c128_inductor.kernels.common.layout import dense
-from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.runtime.device import properties_of
 
 _PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
 _SCALED = tl.constexpr(formats.SCALED_CHANNELS)
@@ -27,27 +27,17 @@ _SCALED = tl.constexpr(formats.SCALED_CHANNELS)
 _DETERMINISTIC_SPLITS = 8
 
 
-def declines(q: Tensor, *inputs: object) -> str | None:
-    return tiles.declines(q, values=False)
+def declines(inputs: Inputs) -> str | None:
+    return tiles.declines(inputs.q, values=False)
 
 
-def forward(
-    q: Tensor,
-    window_pool: Tensor,
-    entry_pool: Tensor | None,
-    table: Tensor,
-    pages: Tensor | None,
-    ring: int,
-    *options: Any,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
-    tokens, entries = Pool.of(window_pool, ring=ring), None
-    if entry_pool is not None and pages is not None:
-        entries = Pool.of(entry_pool, pages=dense(pages))
-    attention = describe(q, tokens, entries, table, *options)
+def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
+    tokens, entries = Pool.of(inputs.window_pool, ring=inputs.ring), None
+    if inputs.entry_pool is not None and inputs.pages is not None:
+        entries = Pool.of(inputs.entry_pool, pages=dense(inputs.pages))
+    attention = Attention.compressed(inputs.q, tokens, entries, inputs.table, inputs)
     kind = "attend_fp8" if tokens.IS_FP8.value else "attend"
-    attention.forward_in_splits(out, lse, 1 if entries is None else _splits(q), _read, kind)
+    attention.forward_in_splits(out, lse, 1 if entries is None else _splits(inputs.q), _read, kind)
 
 
 def _splits(q: Tensor) -> int:
@@ -55,7 +45,7 @@ def _splits(q: Tensor) -> int:
     if torch.are_deterministic_algorithms_enabled():
         return _DETERMINISTIC_SPLITS
     programs = max(len(q) * triton.cdiv(q.shape[1], 32), 1)
-    return min(triton.cdiv(2 * triton_host.card_of(q.device).processors, programs), MOST_SPLITS)
+    return min(triton.cdiv(2 * properties_of(q.device).multiprocessors, programs), MOST_SPLITS)
 
 
 class Fp8(NamedTuple):
@@ -68,7 +58,7 @@ class Fp8(NamedTuple):
 
     @classmethod
     def of(cls, pool: Tensor) -> Self:
-        has_type = triton_host.card_of(pool.device).capability >= (8, 9)
+        has_type = properties_of(pool.device).capability >= (8, 9)
         data = pool.view(formats.FP8 if has_type else torch.int8)
         return cls(data, pool.view(torch.bfloat16), pool, pool.stride(0))
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c128_inductor.kernels.attention.jagged.inputs import Inputs
 from c128_inductor.kernels.attention.jagged.tiling import STATISTICS, TILINGS, plan_shape
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.runtime import nvcc, tilelang_host
-from c128_inductor.kernels.runtime.triton_host import card_of
+from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -30,62 +31,30 @@ _PASSES = {
 }
 
 
-def declines(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float,
-) -> str | None:
+def declines(inputs: Inputs) -> str | None:
+    q, scale = inputs.q, inputs.scale
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
     if q.shape[2] not in tuple(TILINGS):
         return f"it takes heads of 64, 128 or 256 channels, not {q.shape[2]}"
     if scale <= 0:
         return f"it takes a positive scale, not {scale}"
-    if torch.cuda.get_device_capability(q.device) != (9, 0):
-        return f"it needs a Hopper GPU, not {torch.cuda.get_device_name(q.device)}"
-    return tilelang_host.why_unavailable()
+    return why_not_hopper(q.device) or tilelang_host.why_unavailable()
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float,
-    *,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
+def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if out.numel():
-        tensors = *_inputs(q, k, v, table, kv_table, sink, lse), out, lse
-        _launch("forward", tensors, sink is not None, causal, window, scale)
+        tensors = *_tensors(inputs, lse), out, lse
+        _launch("forward", inputs, tensors, inputs.sink is not None)
 
 
 def backward(
+    inputs: Inputs,
+    *,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float,
-    *,
     grad_q: Tensor,
     grad_k: Tensor,
     grad_v: Tensor,
@@ -95,10 +64,10 @@ def backward(
     sink_terms = torch.empty_like(lse)
     if out.numel():
         results = dense(grad_out), lse if grad_lse is None else dense(grad_lse), dense(out), lse
-        inputs = _inputs(q, k, v, table, kv_table, sink, lse)
+        given = _tensors(inputs, lse)
         statistics = lse.new_empty(*lse.shape, STATISTICS)
-        tensors = *results, *inputs, statistics, grad_q, _some(grad_k), _some(grad_v), sink_terms
-        _launch("backward", tensors, grad_lse is not None, causal, window, scale)
+        tensors = *results, *given, statistics, grad_q, _some(grad_k), _some(grad_v), sink_terms
+        _launch("backward", inputs, tensors, grad_lse is not None)
     else:
         grad_k.zero_()
         grad_v.zero_()
@@ -118,34 +87,22 @@ def build(direction: str, dtype: torch.dtype, channels: int) -> Any:
 
 
 def _launch(
-    direction: str,
-    tensors: tuple[Tensor, ...],
-    has_optional: bool,
-    causal: bool,
-    window: int | None,
-    scale: float,
+    direction: str, inputs: Inputs, tensors: tuple[Tensor, ...], has_optional: bool
 ) -> None:
-    first = tensors[0]
-    reach = min(window or _NO_WINDOW, _NO_WINDOW) if causal else 0
-    with torch.cuda.device(first.device):
-        kernel = build(direction, first.dtype, first.shape[2])
-        kernel(*tensors, int(has_optional), reach, float(scale), card_of(first.device).processors)
+    q = inputs.q
+    window = min(inputs.window or _NO_WINDOW, _NO_WINDOW) if inputs.causal else 0
+    multiprocessors = properties_of(q.device).multiprocessors
+    with torch.cuda.device(q.device):
+        kernel = build(direction, q.dtype, q.shape[2])
+        kernel(*tensors, int(has_optional), window, float(inputs.scale), multiprocessors)
 
 
-def _inputs(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    lse: Tensor,
-) -> tuple[Tensor, ...]:
+def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
     """As the kernels read them, and room for a plan. Without a sink, any floats stand in."""
-    q, k, v = (_aligned_heads(_some(x)) for x in (q, k, v))
-    table, kv_table = dense(_some(table)), dense(_some(kv_table))
+    q, k, v = (_aligned_heads(_some(x)) for x in (inputs.q, inputs.k, inputs.v))
+    table, kv_table = dense(_some(inputs.table)), dense(_some(inputs.kv_table))
     plan = table.new_empty(plan_shape(max(len(q), len(k)), len(table)))
-    sink = lse[0] if sink is None else dense(sink.float())
+    sink = lse[0] if inputs.sink is None else dense(inputs.sink.float())
     return q, k, v, table, kv_table, sink, plan
 
 

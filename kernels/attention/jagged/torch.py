@@ -1,80 +1,52 @@
-"""Ordinary attention in plain PyTorch.
-
-q, out            [N, H, D]
-k, v              [M, G, D]   q's dtype; G divides H, and head h reads `h // (H / G)`
-table, kv_table   [B, 5]      of the queries and of the keys; `query_row`, `length`, `position`
-sink              [H]         any floating dtype, or None
-lse               [N, H]      fp32, or fp64 for fp64; 0 in padding
-
-With `causal`, a query sees the keys of its sequence whose position is at most its own, and less
-than `window` before it. A position may be negative. Without `causal` it sees them all. A query
-that sees no key has an `out` of zero, and its sink or -inf as its `lse`.
-"""
+"""Ordinary attention in plain PyTorch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from c128_inductor.kernels.attention.jagged.inputs import Inputs
 from c128_inductor.kernels.common.formulas import blocks, widen
 from c128_inductor.kernels.common.table import Sequences
 
 
-def declines(q: Tensor, *inputs: object) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float,
-    *,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
-    attention = Attention(q, k, v, table, kv_table, sink, causal, window, scale)
+def formula(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    out, lse = Block(inputs, slice(0, inputs.q.shape[0]), slice(0, inputs.k.shape[0])).results()
+    return out.to(inputs.q.dtype).contiguous(), lse.contiguous()
+
+
+def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     out.zero_()
     lse.zero_()
-    with torch.autocast(q.device.type, enabled=False):
-        for rows, keys in attention.blocks():
-            out[rows], lse[rows] = Block(attention, rows, keys).results()
+    with torch.autocast(inputs.q.device.type, enabled=False):
+        for rows, keys in _blocks(inputs):
+            out[rows], lse[rows] = Block(inputs, rows, keys).results()
 
 
 def backward(
+    inputs: Inputs,
+    *,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Tensor,
-    kv_table: Tensor,
-    sink: Tensor | None,
-    causal: bool,
-    window: int | None,
-    scale: float,
-    *,
     grad_q: Tensor,
     grad_k: Tensor,
     grad_v: Tensor,
     grad_sink: Tensor | None,
 ) -> None:
     """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
-    attention = Attention(q, k, v, table, kv_table, sink, causal, window, scale)
-    k_sum, v_sum, sink_sum = (lse.new_zeros(shape) for shape in (k.shape, v.shape, q.shape[1:2]))
+    k_sum, v_sum = lse.new_zeros(grad_k.shape), lse.new_zeros(grad_v.shape)
+    sink_sum = lse.new_zeros(lse.shape[1])
     grad_q.zero_()
-    with torch.autocast(q.device.type, enabled=False):
-        for rows, keys in attention.blocks():
-            grad_q[rows], of_k, of_v, of_sink = Block(attention, rows, keys).gradients(
+    with torch.autocast(inputs.q.device.type, enabled=False):
+        for rows, keys in _blocks(inputs):
+            grad_q[rows], of_k, of_v, of_sink = Block(inputs, rows, keys).gradients(
                 grad_out[rows], None if grad_lse is None else grad_lse[rows]
             )
             k_sum[keys] += of_k
@@ -85,32 +57,19 @@ def backward(
             grad.copy_(total)
 
 
-@dataclass
-class Attention:
-    """A call's inputs."""
+def _blocks(inputs: Inputs) -> Iterator[tuple[slice, slice]]:
+    """Rows of q that cover every sequence, each with rows of k that hold all they see."""
+    for (row, length), (key_row, keys) in _extents(inputs):
+        for block in blocks(length, inputs.q.shape[1] * keys, inputs.q.device):
+            yield slice(row + block.start, row + block.stop), slice(key_row, key_row + keys)
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    table: Tensor
-    kv_table: Tensor
-    sink: Tensor | None
-    causal: bool
-    window: int | None
-    scale: float
 
-    def blocks(self) -> Iterator[tuple[slice, slice]]:
-        """Rows of q that cover every sequence, each with rows of k that hold all they see."""
-        for (row, length), (key_row, keys) in self._extents():
-            for block in blocks(length, self.q.shape[1] * keys, self.q.device):
-                yield slice(row + block.start, row + block.stop), slice(key_row, key_row + keys)
-
-    def _extents(self) -> Iterator[tuple[list[int], list[int]]]:
-        """First rows and counts. To tell the sequences apart on a GPU, the host would wait."""
-        if self.q.is_cpu:
-            yield from zip(self.table[:, :2].tolist(), self.kv_table[:, :2].tolist(), strict=True)
-        else:
-            yield [0, len(self.q)], [0, len(self.k)]
+def _extents(inputs: Inputs) -> Iterator[tuple[list[int], list[int]]]:
+    """First rows and counts. To tell the sequences apart on a GPU, the host would wait."""
+    if inputs.q.is_cpu:
+        yield from zip(inputs.table[:, :2].tolist(), inputs.kv_table[:, :2].tolist(), strict=True)
+    else:
+        yield [0, len(inputs.q)], [0, len(inputs.k)]
 
 
 class Block:
@@ -119,17 +78,15 @@ class Block:
     Per-query tensors are `[G, H / G, n, ...]`, and per-key ones `[G, m, D]`.
     """
 
-    def __init__(self, attention: Attention, rows: slice, keys: slice) -> None:
-        self.attention = attention
+    def __init__(self, inputs: Inputs, rows: slice, keys: slice) -> None:
+        self.inputs = inputs
         self._find_keys(rows, keys)
-        self.query = self._by_head(attention.q[rows]) * attention.scale
-        self.keys, self.values = (
-            widen(x[keys]).transpose(0, 1) for x in (attention.k, attention.v)
-        )
+        self.query = self._by_head(inputs.q[rows]) * inputs.scale
+        self.keys, self.values = (widen(x[keys]).transpose(0, 1) for x in (inputs.k, inputs.v))
 
-        sink = attention.sink
+        sink = inputs.sink
         if sink is None:
-            sink = self.query.new_full(attention.q.shape[1:2], -torch.inf)
+            sink = self.query.new_full(inputs.q.shape[1:2], -torch.inf)
         sink = self._by_head(sink.to(self.query.dtype)[None, :, None])
         # `_mix` drops a value's NaN, so it takes this way to the queries that see it.
         poison = (0 * self.values).sum(-1)[:, None, None]
@@ -153,17 +110,17 @@ class Block:
             shift = shift - self._by_head(grad_lse[..., None])
         grad_logits = (self.weights * (grad_weights - shift)).where(self.visible, 0)
         return (
-            _by_token(_mix(grad_logits, self.keys)) * self.attention.scale,
+            _by_token(_mix(grad_logits, self.keys)) * self.inputs.scale,
             _spread(grad_logits, self.query),
             _spread(self.weights, grad_out),
             grad_logits[..., -1].sum(-1).flatten(),
         )
 
     def _find_keys(self, rows: slice, keys: slice) -> None:
-        attention, device = self.attention, self.attention.q.device
+        inputs, device = self.inputs, self.inputs.q.device
         row = torch.arange(rows.start, rows.stop, device=device)[..., None]
         # Sequence 0 is an empty one, for the rows before the first.
-        tables = [F.pad(x.long(), (0, 0, 1, 0)) for x in (attention.table, attention.kv_table)]
+        tables = [F.pad(x.long(), (0, 0, 1, 0)) for x in (inputs.table, inputs.kv_table)]
         sequence = torch.searchsorted(tables[0][:, 0].contiguous(), row, right=True) - 1
         own, other = (Sequences(*table[sequence].unbind(-1)) for table in tables)
 
@@ -171,15 +128,15 @@ class Block:
         key_index = torch.arange(keys.start, keys.stop, device=device) - other.query_row
         self.live = index < own.length
         seen = self.live & (key_index >= 0) & (key_index < other.length)
-        if attention.causal:
+        if inputs.causal:
             back = (own.position + index) - (other.position + key_index)
             seen = seen & (back >= 0)
-            if attention.window is not None:
-                seen = seen & (back < attention.window)
+            if inputs.window is not None:
+                seen = seen & (back < inputs.window)
         self.visible = torch.cat([seen, self.live], dim=-1)
 
     def _by_head(self, x: Tensor) -> Tensor:
-        groups = self.attention.k.shape[1]
+        groups = self.inputs.k.shape[1]
         return widen(x).transpose(0, 1).unflatten(0, (groups, x.shape[1] // groups))
 
     def _with_sink(self, of_keys: Tensor, of_sink: Tensor, hidden: float) -> Tensor:

@@ -17,6 +17,7 @@ from c128_inductor.kernels.common.triton_table import (
     owner,
     tile_count,
 )
+from c128_inductor.kernels.compressor.compress.inputs import Inputs
 from c128_inductor.kernels.compressor.shared.triton_pooling import (
     cells,
     logits_of,
@@ -26,57 +27,56 @@ from c128_inductor.kernels.compressor.shared.triton_pooling import (
     tile_of,
 )
 from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.runtime.device import properties_of
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 
 _RESIDENT_WARPS = 8  # of the backward, on each processor
 _ZEROING = {"ROWS": 32, "SLICE": 128, "num_warps": 4}
 
 
-def declines(kv: Tensor, *inputs: object) -> str | None:
-    return triton_host.declines_dtype(kv)
+def declines(inputs: Inputs) -> str | None:
+    return triton_host.declines_dtype(inputs.kv)
 
 
-def forward(
-    kv: Tensor, score: Tensor, ape: Tensor, table: Tensor, overlap: bool, *, entries: Tensor
-) -> None:
-    tile = tile_of(ape, overlap)
+def forward(inputs: Inputs, *, entries: Tensor) -> None:
+    tile = tile_of(inputs.ape, inputs.overlap)
     grid = [len(entries) * slices_of(tile)]
-    batch = table, len(table), len(entries)
     launch(
-        _forward, grid, [tile], kv.device, *_inputs(kv, score, ape), *batch, entries, **ASSERTING
+        _forward,
+        grid,
+        [tile],
+        entries.device,
+        *_arguments(inputs),
+        len(entries),
+        entries,
+        **ASSERTING,
     )
 
 
 def backward(
-    grad_entries: Tensor,
-    kv: Tensor,
-    score: Tensor,
-    ape: Tensor,
-    table: Tensor,
-    overlap: bool,
-    *,
-    grad_kv: Tensor,
-    grad_score: Tensor,
-    grad_ape: Tensor,
+    inputs: Inputs, *, grad_entries: Tensor, grad_kv: Tensor, grad_score: Tensor, grad_ape: Tensor
 ) -> None:
-    tile, (rows, width) = tile_of(ape, overlap, backward=True), kv.shape
+    kv, ape, table = inputs.kv, inputs.ape, inputs.table
+    tile, (rows, width) = tile_of(ape, inputs.overlap, backward=True), kv.shape
     grid = tile_count(rows, len(table), _ZEROING["ROWS"]), triton.cdiv(width, _ZEROING["SLICE"])
     arguments = grad_kv, grad_score, table, len(table), rows, tile["RATIO"], tile["SPAN"], width
     launch(_zero_tails, grid, [_ZEROING], kv.device, *arguments)
 
     slices, blocks = slices_of(tile), triton.cdiv(tile["SPAN"], tile["ROWS"])
-    programs = triton_host.card_of(kv.device).processors * _RESIDENT_WARPS // tile["num_warps"]
+    programs = properties_of(kv.device).multiprocessors * _RESIDENT_WARPS // tile["num_warps"]
     shares = min(len(grad_entries), max(1, programs // max(1, slices * blocks)))
     ape_shares = ape.new_empty(shares, *ape.shape, dtype=torch.float32)
-    inputs = dense(grad_entries), *_inputs(kv, score, ape), table, len(table), len(grad_entries)
+    given = dense(grad_entries), *_arguments(inputs), len(grad_entries)
     results = grad_kv, grad_score, ape_shares, shares
-    launch(_backward, [shares * slices, blocks], [tile], kv.device, *inputs, *results)
+    launch(_backward, [shares * slices, blocks], [tile], kv.device, *given, *results)
     grad_ape.copy_(ape_shares.sum(0))
 
 
-def _inputs(kv: Tensor, score: Tensor, ape: Tensor) -> tuple[object, ...]:
-    kv, score = regular_rows(kv), regular_rows(score)
-    return (kv, kv.stride(0), score, score.stride(0)), dense(ape)
+def _arguments(inputs: Inputs) -> tuple[object, ...]:
+    """Those that both kernels take."""
+    kv, score = regular_rows(inputs.kv), regular_rows(inputs.score)
+    projections = kv, kv.stride(0), score, score.stride(0)
+    return projections, dense(inputs.ape), inputs.table, len(inputs.table)
 
 
 @triton.jit

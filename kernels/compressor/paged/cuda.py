@@ -6,45 +6,27 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.common.layout import aligned_rows, dense, updated
-from c128_inductor.kernels.compressor.compress.cuda import DTYPES
+from c128_inductor.kernels.compressor.paged.inputs import DecodeInputs, Inputs, PrefillInputs
+from c128_inductor.kernels.compressor.shared.cuda import declines_dtypes
 from c128_inductor.kernels.runtime import nvcc
 
 SOURCE = Path(__file__).with_name("paged.cu")
 
 
-def declines(kv_buffer: Tensor, kv_input: Tensor, *inputs: Tensor) -> str | None:
-    *_, out, _overlap, _zero_rest = inputs
-    for x in kv_buffer, kv_input, out:
-        if x.dtype not in DTYPES:
-            return f"it takes float32, bfloat16 and float16, not {x.dtype}"
-    if out.shape[1] % 64:
-        return f"it takes a multiple of 64 channels, not {out.shape[1]}"
+def declines(inputs: Inputs) -> str | None:
+    if reason := declines_dtypes(inputs.kv_buffer, inputs.kv_input, inputs.out):
+        return reason
+    if inputs.out.shape[1] % 64:
+        return f"it takes a multiple of 64 channels, not {inputs.out.shape[1]}"
     return nvcc.why_unavailable()
 
 
-def prefill(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_c: Tensor,
-    plan_w: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    _launch("prefill", kv_buffer, kv_input, ape, [plan_c, plan_w], out, overlap, zero_rest)
+def prefill(inputs: PrefillInputs) -> None:
+    _launch("prefill", inputs, [inputs.plan_c, inputs.plan_w])
 
 
-def decode(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_d: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    _launch("decode", kv_buffer, kv_input, ape, [plan_d], out, overlap, zero_rest)
+def decode(inputs: DecodeInputs) -> None:
+    _launch("decode", inputs, [inputs.plan_d])
 
 
 def defines(ratio: int, overlap: bool, *dtypes: torch.dtype) -> dict[str, nvcc.Define]:
@@ -53,18 +35,10 @@ def defines(ratio: int, overlap: bool, *dtypes: torch.dtype) -> dict[str, nvcc.D
     return {"RATIO": ratio, "OVERLAP": overlap, **dict(types)}
 
 
-def _launch(
-    name: str,
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plans: list[Tensor],
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    dtypes = (x.dtype for x in (kv_buffer, kv_input, ape, out))
-    library = nvcc.load(SOURCE, ape.device, **defines(len(ape), overlap, *dtypes))
-    inputs = aligned_rows(kv_input), aligned_rows(ape), *map(dense, plans)
-    with updated(kv_buffer) as pages, updated(out) as entries:
-        getattr(library, name)(pages, *inputs, entries, zero_rest)
+def _launch(name: str, inputs: Inputs, plans: list[Tensor]) -> None:
+    ape = inputs.ape
+    dtypes = (x.dtype for x in (inputs.kv_buffer, inputs.kv_input, ape, inputs.out))
+    library = nvcc.load(SOURCE, ape.device, **defines(len(ape), inputs.overlap, *dtypes))
+    tensors = aligned_rows(inputs.kv_input), aligned_rows(ape), *map(dense, plans)
+    with updated(inputs.kv_buffer) as pages, updated(inputs.out) as entries:
+        getattr(library, name)(pages, *tensors, entries, inputs.zero_rest)

@@ -1,13 +1,6 @@
-"""The paged compressor in plain PyTorch.
+"""The paged compressor in plain PyTorch."""
 
-kv_buffer   [pages, R, 2W]   a row is kv and then score; W is D, or 2D with overlap
-kv_input    [N, 2W]
-ape         [R, W]           the input's dtype, or fp32
-out         [C, D]           a row for each compress or decode record
-
-The buffer and `out` are updated in place, and have any strides. Rows of `out` that no record
-fills are zeroed if `zero_rest`, and otherwise left as they are.
-"""
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,55 +8,39 @@ from torch import Tensor
 from c128_inductor._compat import is_traced
 from c128_inductor.kernels.common.formulas import blocks, widen
 from c128_inductor.kernels.common.table import require
-from c128_inductor.kernels.compressor.compress.torch import formula
 from c128_inductor.kernels.compressor.paged import records
+from c128_inductor.kernels.compressor.paged.inputs import DecodeInputs, Inputs, PrefillInputs
 from c128_inductor.kernels.compressor.paged.records import Groups, Writes
+from c128_inductor.kernels.compressor.shared.torch_pooling import pool
 
 
-def declines(*inputs: object) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def prefill(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_c: Tensor,
-    plan_w: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    groups, writes = records.unpack_prefill(plan_c, plan_w)
-    _check_groups("plan_c", groups, kv_buffer, kv_input, overlap)
-    _check_writes("plan_w", writes, kv_buffer, kv_input)
-    kv_input = _with_a_row(kv_input)
-    _pool(groups, kv_buffer, kv_input, ape, out, overlap, zero_rest)
-    _store(writes, kv_buffer, kv_input)
+def prefill(inputs: PrefillInputs) -> None:
+    groups, writes = records.unpack_prefill(inputs.plan_c, inputs.plan_w)
+    _check_groups("plan_c", groups, inputs)
+    _check_writes("plan_w", writes, inputs)
+    inputs = replace(inputs, kv_input=_with_a_row(inputs.kv_input))
+    _pool(groups, inputs)
+    _store(writes, inputs)
 
 
-def decode(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_d: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    ratio = ape.shape[0]
-    groups, writes = records.unpack_decode(plan_d, ratio, records.span_of(ratio, overlap))
-    _check_writes("plan_d", writes, kv_buffer, kv_input)
+def decode(inputs: DecodeInputs) -> None:
+    ratio = inputs.ape.shape[0]
+    span = records.span_of(ratio, inputs.overlap)
+    groups, writes = records.unpack_decode(inputs.plan_d, ratio, span)
+    _check_writes("plan_d", writes, inputs)
     in_its_page = writes.write_loc // ratio == groups.read_page_1
     require(in_its_page | ~groups.exists, "plan_d closes a group in a page that it does not write")
-    _check_groups("plan_d", groups, kv_buffer, kv_input, overlap)
-    _store(writes, kv_buffer, kv_input)
-    _pool(groups, kv_buffer, kv_input, ape, out, overlap, zero_rest)
+    _check_groups("plan_d", groups, inputs)
+    _store(writes, inputs)
+    _pool(groups, inputs)
 
 
-def _check_groups(
-    plan: str, groups: Groups, kv_buffer: Tensor, kv_input: Tensor, overlap: bool
-) -> None:
+def _check_groups(plan: str, groups: Groups, inputs: Inputs) -> None:
+    kv_buffer, kv_input, overlap = inputs.kv_buffer, inputs.kv_input, inputs.overlap
     pages, ratio, _ = kv_buffer.shape
     span, skipped = records.span_of(ratio, overlap), ~groups.exists
     require(skipped | (groups.buffer_len <= span), f"{plan} has a buffer_len over {span}")
@@ -72,7 +49,8 @@ def _check_groups(
     require(~in_input | _below(row, kv_input.shape[0]), f"{plan} reads a row outside kv_input")
 
 
-def _check_writes(plan: str, writes: Writes, kv_buffer: Tensor, kv_input: Tensor) -> None:
+def _check_writes(plan: str, writes: Writes, inputs: Inputs) -> None:
+    kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
     skipped, locations = ~writes.exists, kv_buffer.shape[0] * kv_buffer.shape[1]
     has_row = writes.ragged_id < kv_input.shape[0]
     require(skipped | has_row, f"{plan} reads a row outside kv_input")
@@ -95,10 +73,10 @@ def _sources(groups: Groups, ratio: int, overlap: bool) -> tuple[Tensor, ...]:
     return j % ratio, in_buffer, in_input, page_1.where(is_own, page_0), ragged_id + (j - span + 1)
 
 
-def _entries(
-    groups: Groups, kv_buffer: Tensor, kv_input: Tensor, ape: Tensor, overlap: bool
-) -> Tensor:
+def _entries(groups: Groups, inputs: Inputs) -> Tensor:
     """Gathers each span, and pools it as one group that does not overlap."""
+    kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
+    ape, overlap = inputs.ape, inputs.overlap
     ratio, halves = ape.shape[0], 2 if overlap else 1
     place, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
     j = torch.arange(halves * ratio, device=ape.device)
@@ -111,23 +89,16 @@ def _entries(
         return old.where(in_buffer.unsqueeze(2), new)
 
     logits = widen(gather(1, -torch.inf)) + ape.unflatten(1, (halves, -1))[place, half]
-    return formula(gather(0, 0), logits, in_buffer | in_input)
+    return pool(gather(0, 0), logits, in_buffer | in_input)
 
 
-def _pool(
-    groups: Groups,
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    if zero_rest:
+def _pool(groups: Groups, inputs: Inputs) -> None:
+    out = inputs.out
+    if inputs.zero_rest:
         out.zero_()
-    for chosen in _portions(groups.exists, ape.numel()):
+    for chosen in _portions(groups.exists, inputs.ape.numel()):
         some = Groups(*(x[chosen] for x in groups))
-        entries = _entries(some, kv_buffer, kv_input, ape, overlap).to(out.dtype)
+        entries = _entries(some, inputs).to(out.dtype)
         out[chosen] = entries.where(some.exists.unsqueeze(1), out[chosen])
 
 
@@ -140,9 +111,10 @@ def _portions(exists: Tensor, row_elements: int) -> list[Tensor]:
     return [rows[block] for block in blocks(len(rows), row_elements, exists.device)]
 
 
-def _store(writes: Writes, kv_buffer: Tensor, kv_input: Tensor) -> None:
+def _store(writes: Writes, inputs: Inputs) -> None:
     """An indexed store has no mask. So a skipped record repeats one that is not, and if all are
     skipped they store what row 0 of the buffer holds already."""
+    kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
     exists, ragged_id, write_loc = (_with_a_row(x) for x in writes)
     record = torch.arange(exists.shape[0], device=exists.device)
     record = record.where(exists, (record * exists).amax())

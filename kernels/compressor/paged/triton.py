@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense, regular_rows, updated
+from c128_inductor.kernels.compressor.paged.inputs import DecodeInputs, Inputs, PrefillInputs
 from c128_inductor.kernels.compressor.shared.triton_pooling import (
     own_slice,
     pool,
@@ -22,40 +23,23 @@ from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 _STORING = {"RECORDS": 4, "SLICE": 512, "num_warps": 4}
 
 
-def declines(kv_buffer: Tensor, kv_input: Tensor, *inputs: Tensor) -> str | None:
-    *_, out, _overlap, _zero_rest = inputs
-    return next(filter(None, map(triton_host.declines_dtype, (kv_buffer, kv_input, out))), None)
+def declines(inputs: Inputs) -> str | None:
+    tensors = inputs.kv_buffer, inputs.kv_input, inputs.out
+    return next(filter(None, map(triton_host.declines_dtype, tensors)), None)
 
 
-def prefill(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_c: Tensor,
-    plan_w: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    with updated(kv_buffer) as pages:
-        state = _state(pages, kv_input)
-        _launch_pool(state, ape, plan_c, out, overlap, zero_rest, decodes=False)
-        _launch_store(state, ape, plan_w, decodes=False)
+def prefill(inputs: PrefillInputs) -> None:
+    with updated(inputs.kv_buffer) as pages:
+        state = _state(pages, inputs.kv_input)
+        _launch_pool(state, inputs, inputs.plan_c, decodes=False)
+        _launch_store(state, inputs.ape, inputs.plan_w, decodes=False)
 
 
-def decode(
-    kv_buffer: Tensor,
-    kv_input: Tensor,
-    ape: Tensor,
-    plan_d: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-) -> None:
-    with updated(kv_buffer) as pages:
-        state = _state(pages, kv_input)
-        _launch_store(state, ape, plan_d, decodes=True)
-        _launch_pool(state, ape, plan_d, out, overlap, zero_rest, decodes=True)
+def decode(inputs: DecodeInputs) -> None:
+    with updated(inputs.kv_buffer) as pages:
+        state = _state(pages, inputs.kv_input)
+        _launch_store(state, inputs.ape, inputs.plan_d, decodes=True)
+        _launch_pool(state, inputs, inputs.plan_d, decodes=True)
 
 
 def _state(kv_buffer: Tensor, kv_input: Tensor) -> tuple[object, ...]:
@@ -69,21 +53,14 @@ def _words(plan: Tensor) -> Tensor:
     return dense(plan).view(-1).view(torch.int32)
 
 
-def _launch_pool(
-    state: tuple[object, ...],
-    ape: Tensor,
-    plan: Tensor,
-    out: Tensor,
-    overlap: bool,
-    zero_rest: bool,
-    decodes: bool,
-) -> None:
-    tile = tile_of(ape, overlap)
+def _launch_pool(state: tuple[object, ...], inputs: Inputs, plan: Tensor, decodes: bool) -> None:
+    ape = inputs.ape
+    tile = tile_of(ape, inputs.overlap)
     grid = [len(plan) * slices_of(tile)]
-    with updated(out) as entries:
-        inputs = dense(ape), _words(plan), int(decodes)
-        results = entries, entries.stride(0), int(zero_rest)
-        launch(_pool, grid, [tile], ape.device, *state, *inputs, *results, **ASSERTING)
+    with updated(inputs.out) as entries:
+        given = dense(ape), _words(plan), int(decodes)
+        results = entries, entries.stride(0), int(inputs.zero_rest)
+        launch(_pool, grid, [tile], ape.device, *state, *given, *results, **ASSERTING)
 
 
 def _launch_store(state: tuple[object, ...], ape: Tensor, plan: Tensor, decodes: bool) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from c128_inductor.kernels.common.formulas import add_rows, blocks
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.triton_entries import check_entry_rows, entries_of, listed
+from c128_inductor.kernels.indexer.scores.inputs import Inputs
 from c128_inductor.kernels.indexer.shared.triton_dots import (
     declines_query,
     dots_of,
@@ -21,46 +22,28 @@ from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 _COUNTS = ["indices", "slots", "table", "sequences", "entry_rows"]
 
 
-def declines(q: Tensor, *inputs: object) -> str | None:
-    return declines_query(q)
+def declines(inputs: Inputs) -> str | None:
+    return declines_query(inputs.q)
 
 
-def forward(
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    table: Tensor,
-    ratio: int,
-    *,
-    scores: Tensor,
-) -> None:
-    inputs = _inputs(q, keys, weights, indices, table)
-    launch(_forward, [len(q)], tiles_of(q, 64, 4), q.device, *inputs, scores, ratio, **ASSERTING)
+def forward(inputs: Inputs, *, scores: Tensor) -> None:
+    q, arguments = inputs.q, (*_arguments(inputs), scores, inputs.ratio)
+    launch(_forward, [len(q)], tiles_of(q, 64, 4), q.device, *arguments, **ASSERTING)
 
 
 def backward(
-    grad_scores: Tensor,
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    table: Tensor,
-    ratio: int,
-    *,
-    grad_q: Tensor,
-    grad_keys: Tensor,
-    grad_weights: Tensor,
+    inputs: Inputs, *, grad_scores: Tensor, grad_q: Tensor, grad_keys: Tensor, grad_weights: Tensor
 ) -> None:
     """Tokens add to the keys' gradient atomically. Where the order must be fixed, each writes its
     terms instead, and PyTorch sorts and adds those of a block of tokens."""
-    inputs = dense(grad_scores), *_inputs(q, keys, weights, indices, table)
+    q, keys, indices = inputs.q, inputs.keys, inputs.indices
+    given = dense(grad_scores), *_arguments(inputs)
     key_sum = keys.new_zeros(keys.shape, dtype=torch.float32)
 
     def run(block: slice, key_terms: Tensor, key_rows: Tensor | None) -> None:
         grid = [block.stop - block.start]
         results = grad_q, grad_weights, key_terms, key_rows, block.start
-        launch(_backward, grid, tiles_of(q, 64, 8), q.device, *inputs, *results, ratio)
+        launch(_backward, grid, tiles_of(q, 64, 8), q.device, *given, *results, inputs.ratio)
 
     if key_sum.numel() and torch.are_deterministic_algorithms_enabled():
         for block in blocks(len(q), indices.shape[1] * keys.shape[1], q.device):
@@ -73,11 +56,10 @@ def backward(
     grad_keys.copy_(key_sum)
 
 
-def _inputs(
-    q: Tensor, keys: Tensor, weights: Tensor, indices: Tensor, table: Tensor
-) -> tuple[object, ...]:
-    tensors = map(dense, (q, keys, weights, indices))
-    return *tensors, indices.shape[1], table, len(table), len(keys)
+def _arguments(inputs: Inputs) -> tuple[object, ...]:
+    """Those that both kernels take."""
+    tensors = map(dense, (inputs.q, inputs.keys, inputs.weights, inputs.indices))
+    return *tensors, inputs.indices.shape[1], inputs.table, len(inputs.table), len(inputs.keys)
 
 
 @triton.jit(do_not_specialize=_COUNTS)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.triton_entries import check_entry_rows, entries_of, listed
+from c128_inductor.kernels.indexer.target.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch, padded
 
@@ -20,31 +21,20 @@ _MOST_HEADS = 64  # of a block
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-def declines(q: Tensor, *inputs: object) -> str | None:
-    return triton_host.declines_dtype(q)
+def declines(inputs: Inputs) -> str | None:
+    return triton_host.declines_dtype(inputs.q)
 
 
-def forward(
-    q: Tensor,
-    entries: Tensor,
-    lse: Tensor,
-    indices: Tensor,
-    table: Tensor,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    ratio: int,
-    scale: float,
-    q_norm_eps: float | None,
-    *,
-    target: Tensor,
-) -> None:
+def forward(inputs: Inputs, *, target: Tensor) -> None:
+    q, cos, indices, table = inputs.q, inputs.cos, inputs.indices, inputs.table
     rows, heads, channels = q.shape
-    tensors = [None if x is None else dense(x) for x in (q, entries, lse, cos, sin, indices)]
-    counts = indices.shape[1], table, len(table), len(entries)
-    sizes = ratio, heads, channels, 0 if cos is None else cos.shape[1]
+    given = q, inputs.entries, inputs.lse, cos, inputs.sin, indices
+    tensors = [None if x is None else dense(x) for x in given]
+    counts = indices.shape[1], table, len(table), len(inputs.entries)
+    sizes = inputs.ratio, heads, channels, 0 if cos is None else cos.shape[1]
     block = {**_BLOCKS[q.itemsize], "H": min(padded(heads), _MOST_HEADS)}
     tile = {**block, "num_warps": 8, "num_stages": 2}
-    arguments = *tensors, *counts, scale, q_norm_eps, target, *sizes
+    arguments = *tensors, *counts, inputs.scale, inputs.q_norm_eps, target, *sizes
     launch(_target, [rows], [tile], q.device, *arguments, **ASSERTING)
 
 

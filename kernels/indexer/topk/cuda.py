@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.common.layout import dense
-from c128_inductor.kernels.common.pages import PAGE_ROWS
-from c128_inductor.kernels.indexer.scores import cuda as scores
+from c128_inductor.kernels.common.layout import dense, dense_floats
+from c128_inductor.kernels.indexer.shared.cuda import declines_query, library
+from c128_inductor.kernels.indexer.topk.inputs import Inputs
 
 SOURCE = Path(__file__).with_name("hopper.cu")
 
@@ -17,28 +17,19 @@ SCRATCH_RANKS = 1 << 26
 _VECTOR = 4  # ranks that are read at once
 
 
-def declines(q: Tensor, keys: Tensor, *inputs: object) -> str | None:
+def declines(inputs: Inputs) -> str | None:
+    q, keys = inputs.q, inputs.keys
     if keys.dtype != q.dtype:
         return f"it takes pages of q's dtype, not {keys.dtype} beside {q.dtype}"
-    return scores.declines(q)
+    return declines_query(q)
 
 
-def forward(
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    table: Tensor,
-    pages: Tensor | None,
-    ratio: int,
-    k: int,
-    *,
-    indices: Tensor,
-) -> None:
+def forward(inputs: Inputs, *, indices: Tensor) -> None:
     if not indices.numel():
         return
-    entry_rows = len(keys) if pages is None else len(pages) * PAGE_ROWS
+    q, entry_rows = inputs.q, inputs.entry_rows
     pitch = (entry_rows // _VECTOR + 1) * _VECTOR
     ranks = q.new_empty(max(1, min(len(q), SCRATCH_RANKS // pitch)), pitch, dtype=torch.int32)
-    inputs = dense(q), dense(keys), dense(weights.float()), table
-    pages = None if pages is None else pages.contiguous()
-    scores.library(SOURCE, q).forward(*inputs, pages, ratio, entry_rows, ranks, indices)
+    tensors = dense(q), dense(inputs.keys), dense_floats(inputs.weights), inputs.table
+    pages = None if inputs.pages is None else inputs.pages.contiguous()
+    library(SOURCE, q).forward(*tensors, pages, inputs.ratio, entry_rows, ranks, indices)

@@ -29,7 +29,8 @@ from c128_inductor.kernels.indexer.shared.triton_dots import (
     scores_of,
     tiles_of,
 )
-from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.indexer.topk.inputs import Inputs
+from c128_inductor.kernels.runtime.device import properties_of
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, Tile, launch
 
 # 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
@@ -45,36 +46,26 @@ _HIGHEST = tl.constexpr(torch.finfo(torch.float32).max)
 _NO_RANK = tl.constexpr(torch.iinfo(torch.int32).min)  # below that of any score
 
 
-def declines(q: Tensor, *inputs: object) -> str | None:
-    return declines_query(q)
+def declines(inputs: Inputs) -> str | None:
+    return declines_query(inputs.q)
 
 
-def forward(
-    q: Tensor,
-    keys: Tensor,
-    weights: Tensor,
-    table: Tensor,
-    pages: Tensor | None,
-    ratio: int,
-    k: int,
-    *,
-    indices: Tensor,
-) -> None:
-    entry_rows = len(keys) if pages is None else len(pages) * PAGE_ROWS
+def forward(inputs: Inputs, *, indices: Tensor) -> None:
+    q, table, entry_rows = inputs.q, inputs.table, inputs.entry_rows
     step = max(1, min(len(q), SCRATCH_RANKS // max(1, entry_rows)))
     ranks = indices.new_empty(step, entry_rows)
-    inputs = *map(dense, (q, keys, weights)), None if pages is None else dense(pages)
+    tensors = [x if x is None else dense(x) for x in (q, inputs.keys, inputs.weights, inputs.pages)]
     # The rows of a pass may start and end inside a tile.
     tiles = tile_count(step, len(table), _TOKENS) + 1
-    splits = triton.cdiv(_PROGRAMS * triton_host.card_of(q.device).processors, tiles)
+    splits = triton.cdiv(_PROGRAMS * properties_of(q.device).multiprocessors, tiles)
 
     def scoring_grid(tile: Tile) -> tuple[int, int]:
         return tiles, min(splits, triton.cdiv(entry_rows, tile["KEYS"]))
 
     for start in range(0, len(q), step):
         stop = min(start + step, len(q))
-        shared = ranks, table, len(table), entry_rows, k, start, ratio
-        launch(_rank, scoring_grid, tiles_of(q, 128, 4), q.device, *inputs, stop, *shared, _TOKENS)
+        shared = ranks, table, len(table), entry_rows, inputs.k, start, inputs.ratio
+        launch(_rank, scoring_grid, tiles_of(q, 128, 4), q.device, *tensors, stop, *shared, _TOKENS)
         launch(_select, [stop - start], _SELECTING, q.device, indices, *shared, **ASSERTING)
 
 

@@ -10,28 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c128_inductor.kernels.planning.chunks.inputs import Inputs
 from c128_inductor.kernels.runtime import nvcc, tilelang_host
 
 _LEVELS = 10
 _THREADS = 1 << _LEVELS  # and the sequences in a tile
 
 
-def declines(offsets: Tensor, chunk_size: int, tokens: int) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return tilelang_host.why_unavailable()
 
 
-def forward(
-    offsets: Tensor,
-    chunk_size: int,
-    tokens: int,
-    *,
-    lengths: Tensor,
-    chunk_offsets: Tensor,
-    indices: Tensor,
-) -> None:
+def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
+    offsets = inputs.offsets.contiguous()
     with torch.cuda.device(offsets.device):
         kernel = build(offsets.dtype, nvcc.arch_of(offsets.device))
-        kernel(offsets.contiguous(), lengths, chunk_offsets, indices, chunk_size, tokens)
+        kernel(offsets, lengths, chunk_offsets, indices, inputs.chunk_size, inputs.tokens)
 
 
 @functools.cache

@@ -1,50 +1,33 @@
-"""The chunk planner in plain PyTorch.
-
-offsets         [B + 1]   int32 or int64, as every result is; it ends at `tokens` or before
-lengths         [B]
-chunk_offsets   [B + 1]   the number of each sequence's first chunk, then the count of all
-indices         [C, 2]    the first C chunks as (sequence, chunk within it), and -1 past the last
-
-`chunk_size` and `tokens` are under 2³¹.
-"""
+"""The chunk planner in plain PyTorch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels.common.table import require
+from c128_inductor.kernels.planning.chunks.inputs import Inputs
 
 
-def declines(offsets: Tensor, chunk_size: int, tokens: int) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def formula(offsets: Tensor, chunk_size: int, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The three results, in int64."""
+def formula(inputs: Inputs, *, rows: int) -> tuple[Tensor, ...]:
+    offsets, chunk_size, tokens = inputs.offsets, inputs.chunk_size, inputs.tokens
+    require(offsets[0] == 0, "offsets must start at 0")
+    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
+    require(offsets[-1] <= tokens, f"offsets must end within {tokens} tokens")
+
     lengths = offsets.long().diff()
     chunk_offsets = F.pad((lengths + chunk_size - 1) // chunk_size, (1, 0)).cumsum(0)
     chunks = torch.arange(rows, device=offsets.device)
     sequences = torch.searchsorted(chunk_offsets, chunks, right=True) - 1
     indices = torch.stack([sequences, chunks - chunk_offsets[sequences]], dim=1)
-    return lengths, chunk_offsets, indices.where(chunks[:, None] < chunk_offsets[-1], -1)
+    indices = indices.where(chunks[:, None] < chunk_offsets[-1], -1)
+    return tuple(x.to(offsets.dtype) for x in (lengths, chunk_offsets, indices))
 
 
-def check(offsets: Tensor, tokens: int) -> None:
-    require(offsets[0] == 0, "offsets must start at 0")
-    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
-    require(offsets[-1] <= tokens, f"offsets must end within {tokens} tokens")
-
-
-def forward(
-    offsets: Tensor,
-    chunk_size: int,
-    tokens: int,
-    *,
-    lengths: Tensor,
-    chunk_offsets: Tensor,
-    indices: Tensor,
-) -> None:
-    check(offsets, tokens)
-    results = formula(offsets, chunk_size, len(indices))
+def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
+    results = formula(inputs, rows=len(indices))
     for output, result in zip((lengths, chunk_offsets, indices), results, strict=True):
         output.copy_(result)

@@ -8,27 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from c128_inductor.kernels.planning.chunks.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 
 _TILES = [{"BLOCK": 2048, "num_warps": 16, "num_stages": 1}]
 
 
-def declines(offsets: Tensor, chunk_size: int, tokens: int) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def forward(
-    offsets: Tensor,
-    chunk_size: int,
-    tokens: int,
-    *,
-    lengths: Tensor,
-    chunk_offsets: Tensor,
-    indices: Tensor,
-) -> None:
-    tensors = offsets.contiguous(), lengths, chunk_offsets, indices
-    arguments = *tensors, len(lengths), len(indices), chunk_size, tokens
-    triton_host.launch(_chunks, [1], _TILES, offsets.device, *arguments, **triton_host.ASSERTING)
+def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
+    tensors = inputs.offsets.contiguous(), lengths, chunk_offsets, indices
+    arguments = *tensors, len(lengths), len(indices), inputs.chunk_size, inputs.tokens
+    triton_host.launch(_chunks, [1], _TILES, lengths.device, *arguments, **triton_host.ASSERTING)
 
 
 @triton.jit(do_not_specialize=["offsets", "sequences", "rows", "chunk_size", "tokens"])

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from torch import Tensor
 
+from c128_inductor.kernels.planning.plan.inputs import Inputs
 from c128_inductor.kernels.runtime import nvcc
 
 SOURCE = Path(__file__).with_name("plan.cu")
 
 
-def declines(offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return nvcc.why_unavailable()
 
 
-def forward(
-    offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, *, table: Tensor
-) -> None:
-    nvcc.load(SOURCE, offsets.device).plan(offsets, lengths, rows, ratio, table)
+def forward(inputs: Inputs, *, table: Tensor) -> None:
+    library = nvcc.load(SOURCE, table.device)
+    library.plan(inputs.offsets, inputs.lengths, inputs.rows, inputs.ratio, table)

@@ -11,20 +11,19 @@ from c128_inductor.kernels.common.triton_table import (
     POSITION,
     QUERY_ROW,
 )
+from c128_inductor.kernels.planning.plan.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 
 _TILES = [{"BLOCK": 1024, "num_warps": 8}]
 
 
-def declines(offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int) -> str | None:
+def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def forward(
-    offsets: Tensor, lengths: Tensor | None, rows: int, ratio: int, *, table: Tensor
-) -> None:
-    inputs = offsets.contiguous(), None if lengths is None else lengths.contiguous()
-    arguments = *inputs, table, *table.shape, rows, ratio
+def forward(inputs: Inputs, *, table: Tensor) -> None:
+    lengths = None if inputs.lengths is None else inputs.lengths.contiguous()
+    arguments = inputs.offsets.contiguous(), lengths, table, *table.shape, inputs.rows, inputs.ratio
     triton_host.launch(_plan, [1], _TILES, table.device, *arguments, **triton_host.ASSERTING)
 
 

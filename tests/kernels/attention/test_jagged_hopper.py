@@ -10,7 +10,7 @@ from c128_inductor.kernels.attention.jagged import tilelang as backend
 from c128_inductor.kernels.attention.jagged.tiling import TILINGS
 from c128_inductor.kernels.runtime import tilelang_host
 from tests.support.harness import assert_same_bits, offsets_of, run
-from tests.support.jagged import check, inputs_for, packed
+from tests.support.jagged import check, inputs_for, packed, self_attention
 
 BF16 = torch.bfloat16
 EDGES = [63, 64, 65, 0, 127, 128, 129, 700]
@@ -62,7 +62,7 @@ def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
 )
 def test_it_says_why_it_declines(dtype, channels, scale, reason):
     q = torch.zeros(1, 1, channels, dtype=dtype)
-    assert backend.declines(q, q, q, None, None, None, False, None, scale) == reason
+    assert backend.declines(self_attention(q, scale=scale)) == reason
 
 
 @pytest.mark.parametrize("channels", TILINGS)

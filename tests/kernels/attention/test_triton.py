@@ -30,7 +30,8 @@ from tests.support.harness import (
     run,
 )
 from tests.support.serving import HEAVY, SLIDING, Server, Stack, spoil
-from tests.support.triton_harness import ARCHITECTURES, CARDS, compiled_for, interpreted
+from tests.support.targets import GPUS
+from tests.support.triton_harness import ARCHITECTURES, compiled_for, interpreted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OPTIONS = {"ratio": 4, "window": 9, "q_norm_eps": 1e-6}
@@ -196,7 +197,7 @@ def test_a_tile_of_keys_finds_its_sequences_among_many_empty_ones(small_tiles):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 def test_the_tiles_of_a_card_give_right_results(architecture):
-    with interpreted(CARDS[architecture]):
+    with interpreted(GPUS[architecture]):
         check([3, 21], inputs_for(24, heads=64, channels=512, pairs=32))
         inputs = jagged.inputs_for(300, 300, "cpu", BF16, heads=2, channels=128, sink=False)
         jagged.check([290, 10], [290, 10], inputs, causal=True)
@@ -213,13 +214,13 @@ def test_the_tiles_of_a_card_give_right_results(architecture):
     ids=str,
 )
 def test_decode_equals_its_definition_and_reads_no_unused_memory(architecture, stored, sizes):
-    with interpreted(CARDS[architecture]._replace(processors=10)):
+    with interpreted(GPUS[architecture]._replace(processors=10)):
         Step([(700, 1), (0, 0), (62, 3), (0, 1)], stored, **sizes).check("triton")
 
 
 def test_deterministic_decode_does_not_depend_on_the_rest_of_the_batch():
     step = Step([(1300, 1), (5, 3)], BF16)
-    with interpreted(CARDS["sm_86"]._replace(processors=3)), deterministic():
+    with interpreted(GPUS["sm_86"]._replace(processors=3)), deterministic():
         alone, among = step.decode("triton", sequences=1), step.decode("triton")
     assert_same_bits(alone, {name: x[:1] for name, x in among.items()})
 
@@ -289,7 +290,7 @@ FLASH_WORK = train_flash, train_listed, decode_flash
 )
 def test_the_kernels_fit_a_card_prefetch_and_hardly_spill(architecture, work):
     for kernel in compile_batches(work, architecture):
-        assert kernel.shared_memory <= CARDS[architecture].shared_memory
+        assert kernel.shared_memory <= GPUS[architecture].shared_memory
         # Hopper's tile for 512 channels spills some 560 bytes, and is still the fastest by 10%.
         is_timed = architecture == "sm_90" and kernel.name == "attend" and work in FLASH_WORK
         assert kernel.spilled <= (2 if is_timed else 1) * MOST_SPILLED, kernel.name
@@ -299,7 +300,7 @@ def test_the_kernels_fit_a_card_prefetch_and_hardly_spill(architecture, work):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("architecture", GPUS)
 def test_fp8_pages_compile_with_or_without_the_type(architecture):
     kernel, _ = compile_batches(partial(decode_flash, stored=pages.FP8), architecture)
     assert ("e4m3" in kernel.ptx) == (architecture in ("sm_90", "sm_120"))

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import c128_inductor as c128
-from tests.functional.test_paged_errors import BAD_PLANS, bad_call
 from tests.support import reference
+from tests.support.bad_plans import BAD_PLANS, bad_call
 from tests.support.harness import assert_matches, assert_same_bits, offsets_of, run
 from tests.support.paged import HEAVY, LAUNCHERS, SPARSE, Ring, assert_follows_the_formats
-from tests.support.triton_harness import ARCHITECTURES, CARDS, compiled_for, interpreted
+from tests.support.targets import GPUS
+from tests.support.triton_harness import ARCHITECTURES, compiled_for, interpreted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -49,7 +50,7 @@ def test_entries_and_gradients_match_the_formula(
 
 
 def test_a_program_of_the_backward_serves_many_entries():
-    with interpreted(CARDS["sm_86"]._replace(processors=1)):
+    with interpreted(GPUS["sm_86"]._replace(processors=1)):
         check([41, 3, 50], inputs_for(94, FP32, 4, 16, True), overlap=True)
 
 

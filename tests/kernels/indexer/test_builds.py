@@ -2,12 +2,13 @@
 
 import pytest
 
-from c128_inductor.kernels.attention.compressed import cuda as attention
+from c128_inductor.kernels.attention.shared import cuda as attention
 from c128_inductor.kernels.indexer.scores import cuda as scores
+from c128_inductor.kernels.indexer.shared.cuda import CHANNELS
 from c128_inductor.kernels.indexer.target import cuda as target
 from c128_inductor.kernels.indexer.topk import cuda as topk
 from c128_inductor.kernels.runtime import nvcc
-from tests.kernels.runtime.test_nvcc_builds import assert_builds, first_fast
+from tests.support.builds import assert_builds, first_fast
 
 pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
 
@@ -17,12 +18,12 @@ def each_build(sizes):
     return pytest.mark.parametrize(("dtype", "channels"), first_fast(*cases))
 
 
-@each_build(scores.CHANNELS)
+@each_build(CHANNELS)
 def test_the_selection_builds(dtype, channels):
     assert_builds(topk, nvcc.HOPPER, ["forward"], **attention.defines(dtype, channels))
 
 
-@each_build(scores.CHANNELS)
+@each_build(CHANNELS)
 def test_the_scores_build(dtype, channels):
     exports = ["forward", "backward"]
     assert_builds(scores, nvcc.HOPPER, exports, **attention.defines(dtype, channels))

@@ -9,14 +9,7 @@ import torch
 import c128_inductor as c128
 from c128_inductor.kernels.common import formulas
 from c128_inductor.kernels.indexer.topk import triton as selection
-from tests.functional.test_indexer import (
-    RATIO,
-    attention_results,
-    indexer_inputs,
-    loss,
-    plain_loss,
-    small_integers,
-)
+from c128_inductor.kernels.runtime.backends import BackendDeclinedError
 from tests.support import reference
 from tests.support.harness import (
     assert_accurate,
@@ -27,7 +20,16 @@ from tests.support.harness import (
     random_indices,
     run,
 )
-from tests.support.triton_harness import ARCHITECTURES, CARDS, compiled_for, interpreted
+from tests.support.indexer import (
+    RATIO,
+    attention_results,
+    indexer_inputs,
+    loss,
+    plain_loss,
+    small_integers,
+)
+from tests.support.targets import GPUS
+from tests.support.triton_harness import ARCHITECTURES, compiled_for, interpreted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ops = torch.ops.c128
@@ -65,7 +67,7 @@ def test_long_contexts_are_selected_from_pages_of_another_dtype(k, draw):
     q, weights = small_integers([4, 2, 16]).bfloat16(), draw([4, 2]).bfloat16()
     pool, pages = small_integers([50, 64, 16]).half(), torch.randperm(50)[:42].int()
     table = table_of((0, 2, 4 * 2300 - 2, 0), (2, 1, 4 * 300, 37 * 64))
-    with interpreted(CARDS["sm_86"]._replace(processors=1)):
+    with interpreted(GPUS["sm_86"]._replace(processors=1)):
         assert_selects_as_torch(q, pool, weights, table, pages, k)
 
 
@@ -157,7 +159,7 @@ def test_too_few_keys_trip_an_assertion(interpreter):
 
 def test_a_query_too_large_for_shared_memory_is_declined(interpreter):
     inputs = indexer_inputs(4, "cpu", FP32, heads=65, channels=128)
-    with pytest.raises(ValueError, match=r"cannot serve topk: .* not 65 heads of 128"):
+    with pytest.raises(BackendDeclinedError, match=r"topk: .* not 65 heads of 128"):
         c128.index_topk(**inputs, k=2, ratio=RATIO, offsets=offsets_of([4], "cpu"))
 
 

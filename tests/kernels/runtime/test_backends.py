@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
+from c128_inductor._ops.compressor import compress_backward, compress_forward
 from c128_inductor._ops.registry import KERNEL_OPS
 from c128_inductor.kernels.compressor.compress import torch as torch_backend
 from c128_inductor.kernels.runtime import backends
@@ -24,7 +26,7 @@ def picky(monkeypatch):
     """A second backend of the compressor, which serves fp32 alone and notes its launches."""
     module = ModuleType("c128_inductor.kernels.compressor.compress.picky")
     module.launches = []
-    module.declines = lambda kv, *_: None if kv.dtype == torch.float32 else f"it is {kv.dtype}"
+    module.declines = lambda x: None if x.kv.dtype == torch.float32 else f"it is {x.kv.dtype}"
 
     def noted(name):
         def launch(*inputs, **outputs):
@@ -36,8 +38,9 @@ def picky(monkeypatch):
     module.forward, module.backward = noted("forward"), noted("backward")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setitem(backends.BACKENDS, "picky", None)
-    table = {"compress": ("picky", "torch")}
-    monkeypatch.setattr(backends, "backends_of", lambda op: table.get(op, ("torch",)))
+    for op in compress_forward, compress_backward:
+        monkeypatch.setitem(vars(op.kernel), "backends", ("picky", "torch"))
+    monkeypatch.setattr(backends, "_import", backends._import.__wrapped__)
     return module
 
 
@@ -57,6 +60,17 @@ def test_a_forced_backend_serves_the_backward_too_and_ends_with_its_block(picky)
     assert picky.launches == ["forward"]
 
 
+def test_blocks_of_two_threads_may_end_in_the_order_that_they_began():
+    first, second = c128.use_backend("triton"), c128.use_backend("torch")
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        between = backends.forced_backend
+        other_thread.submit(second.__exit__, None, None, None).result()
+    assert (between, backends.forced_backend) == ("torch", None)
+
+
 def test_compiled_code_follows_the_forced_backend(picky):
     compiled = torch.compile(c128.compress, fullgraph=True, backend="aot_eager")
     compiled(KV, KV, APE)
@@ -67,7 +81,7 @@ def test_compiled_code_follows_the_forced_backend(picky):
 
 def test_a_forced_backend_that_cannot_serve_says_why():
     message = "the cuda backend cannot serve plan: it needs cuda tensors, and these are on cpu"
-    with c128.use_backend("cuda"), pytest.raises(ValueError, match=message):
+    with c128.use_backend("cuda"), pytest.raises(backends.BackendDeclinedError, match=message):
         c128.compress(KV, KV, APE)
 
 
@@ -78,11 +92,12 @@ def test_an_unknown_backend_is_refused_with_the_known_ones():
 
 def test_falling_to_torch_on_a_gpu_warns_once_with_the_reason(picky):
     with FakeTensorMode():
-        inputs = [torch.empty(8, 4, device="cuda", dtype=torch.float64)] * 4
+        x = torch.empty(8, 4, device="cuda", dtype=torch.float64)
+    inputs = compress_forward.record(kv=x, score=x, ape=x, table=x, overlap=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
-            assert backends.launcher_module("compress", inputs) is torch_backend
+            assert compress_forward.kernel.launcher_module(inputs) is torch_backend
     assert [str(warning.message) for warning in caught] == [
         "c128: compress runs on the slow torch backend (picky: it is torch.float64)"
     ]
@@ -108,13 +123,13 @@ def test_an_eager_step_does_not_import_the_compiler():
 
 
 @pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.overload.name())
-def test_every_backend_takes_the_arguments_of_the_torch_backend(op):
+def test_every_backend_takes_the_arguments_of_its_op(op):
     """A machine without a GPU calls most of them in no other test."""
-    for backend in backends.backends_of(op.kernel):
+    arguments = op.bind([])
+    keywords = op.for_launcher(arguments) | dict.fromkeys(op.outputs)
+    for backend in op.kernel.backends:
         if backend in ("triton", "tilelang") and not importlib.util.find_spec(backend):
             continue
-        module = importlib.import_module(backends.module_name(op.kernel, backend))
-        inspect.signature(module.declines).bind(*op.forward_inputs)
-        inspect.signature(getattr(module, op.launcher)).bind(
-            *op.inputs, **dict.fromkeys(op.outputs)
-        )
+        module = op.kernel.module(backend)
+        inspect.signature(module.declines).bind(arguments.inputs)
+        inspect.signature(getattr(module, op.launcher)).bind(arguments.inputs, **keywords)

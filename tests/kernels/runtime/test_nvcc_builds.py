@@ -5,31 +5,17 @@ import torch
 
 from c128_inductor.kernels.attention.compressed import cuda as attention
 from c128_inductor.kernels.attention.decode import cuda as decode
+from c128_inductor.kernels.attention.shared import cuda as hopper
 from c128_inductor.kernels.compressor.compress import cuda as compress
 from c128_inductor.kernels.compressor.paged import cuda as paged
 from c128_inductor.kernels.planning.plan import cuda as plan
 from c128_inductor.kernels.runtime import nvcc
+from tests.support.builds import assert_builds, first_fast
 
 pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
 
 AMPERE = "80"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def first_fast(*cases):
-    return [
-        pytest.param(*case, marks=[pytest.mark.slow] if i else [], id="-".join(map(str, case)))
-        for i, case in enumerate(cases)
-    ]
-
-
-def assert_builds(kernel, arch, exports, **defines):
-    import tvm_ffi
-
-    library = nvcc.build(kernel.SOURCE, arch, **defines)
-    assert f"for 'sm_{arch}'" in library.with_suffix(".log").read_text()
-    module = tvm_ffi.load_module(library)
-    assert [name for name in exports if module.implements_function(name)] == exports
 
 
 @pytest.mark.parametrize(("arch",), first_fast([nvcc.HOPPER], [AMPERE]))
@@ -84,7 +70,7 @@ def test_the_paged_compressor_builds(arch, ratio, overlap, buffer_dtype, dtype, 
     assert_builds(paged, arch, ["prefill", "decode"], **defines)
 
 
-HEADS = [(dtype, size) for dtype in attention.DTYPES for size in attention.CHANNELS[::-1]]
+HEADS = [(dtype, size) for dtype in hopper.DTYPES for size in hopper.CHANNELS[::-1]]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +78,7 @@ HEADS = [(dtype, size) for dtype in attention.DTYPES for size in attention.CHANN
     first_fast(*((*head, listed) for head in HEADS for listed in (True, False))),
 )
 def test_attention_builds(dtype, channels, listed):
-    defines = attention.defines(dtype, channels, listed)
+    defines = hopper.defines(dtype, channels, listed)
     assert_builds(attention, nvcc.HOPPER, ["forward", "backward"], **defines)
 
 

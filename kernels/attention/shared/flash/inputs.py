@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import triton.language as tl
 from torch import Tensor
 
-from c128_inductor.kernels.common.layout import dense, regular_rows
+from c128_inductor.kernels.common.layout import dense, dense_floats, regular_rows
 from c128_inductor.kernels.runtime.triton_host import padded
 
 _NO_WINDOW = 2**31 - 1
@@ -65,9 +65,9 @@ class Queries(NamedTuple):
     ) -> Self:
         _, heads, channels = q.shape
         pairs = 0 if cos is None else cos.shape[1]
-        rope = (_floats(cos), _floats(sin)) if pairs else (None, None)
+        rope = (dense_floats(cos), dense_floats(sin)) if pairs else (None, None)
         sizes = groups, heads // groups, channels, padded(channels), pairs
-        return cls(table, _floats(sink), *rope, scale, norm_eps, *map(tl.constexpr, sizes))
+        return cls(table, dense_floats(sink), *rope, scale, norm_eps, *map(tl.constexpr, sizes))
 
 
 class Rows(NamedTuple):
@@ -112,7 +112,3 @@ class Keys(NamedTuple):
         if indices is None:
             return cls(storage, table, column, *rule, None, tl.constexpr(0))
         return cls(storage, table, column, *rule, dense(indices), tl.constexpr(indices.shape[1]))
-
-
-def _floats(x: Tensor | None) -> Tensor | None:
-    return None if x is None else dense(x.float())

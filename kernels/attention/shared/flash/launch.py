@@ -1,7 +1,7 @@
 """The launches of a forward and of a backward. No grid depends on a value on the device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Keys, Que
 from c128_inductor.kernels.attention.shared.flash.keys import read_rows
 from c128_inductor.kernels.attention.shared.flash.queries import places_of
 from c128_inductor.kernels.attention.shared.flash.tiles import tiles_for
+from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.common.layout import dense
-from c128_inductor.kernels.common.triton_table import tile_count
+from c128_inductor.kernels.common.triton_table import ENTRY_ROW, KEY_ROW, tile_count
 from c128_inductor.kernels.runtime.triton_host import Tile, launch, padded
 
 MOST_SPLITS = 32
@@ -36,6 +37,19 @@ class Attention:
         self.listed = self.key_sets[-1].LISTED.value
         # Triton 3.6 cannot compare a tuple that holds a None with None, so it is told which it is.
         self.inputs = queries, self.q, keys, more_keys, more_keys is not None
+
+    @classmethod
+    def compressed(
+        cls, q: Tensor, tokens: Any, entries: Any | None, table: Tensor, options: Options
+    ) -> Self:
+        """Over a window of tokens and the entries, each given as its storage."""
+        cos, sin, eps = options.cos, options.sin, options.q_norm_eps
+        queries = Queries.of(q, table, options.sink, options.scale, cos=cos, sin=sin, norm_eps=eps)
+        window = Keys.of(tokens, table, KEY_ROW, reach=options.window - 1, window=options.window)
+        if entries is None:
+            return cls(q, queries, window)
+        pooled = Keys.of(entries, table, ENTRY_ROW, ratio=options.ratio, indices=options.indices)
+        return cls(q, queries, window, pooled)
 
     def forward(self, out: Tensor, lse: Tensor) -> None:
         self._attend(out, lse, read_rows, self._tiles("attend", self.listed > 0), None)

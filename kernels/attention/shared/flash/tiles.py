@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.runtime import triton_host
+from c128_inductor.kernels.runtime.device import DeviceProperties, properties_of
 from c128_inductor.kernels.runtime.triton_host import Tile, padded
 
 
@@ -74,11 +75,11 @@ def declines(q: Tensor, *, values: bool) -> str | None:
 
 def tiles_for(kernel: str, q: Tensor) -> list[Tile]:
     """Best first. Those after the first serve where it proves too large."""
-    return _tiles(kernel, q.dtype, padded(q.shape[2]), triton_host.card_of(q.device))
+    return _tiles(kernel, q.dtype, padded(q.shape[2]), properties_of(q.device))
 
 
 @functools.cache
-def _tiles(kernel: str, dtype: torch.dtype, width: int, card: triton_host.Card) -> list[Tile]:
+def _tiles(kernel: str, dtype: torch.dtype, width: int, card: DeviceProperties) -> list[Tile]:
     options = _FP32_OPTIONS if dtype == torch.float32 else [*_OPTIONS[kernel], _SMALLEST]
     return [
         {"ROWS": x.rows, "KEYS": x.keys, "num_warps": x.warps, "num_stages": x.stages}

@@ -1,0 +1,22 @@
+"""The inputs of the indexer's target."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """All are as compressed attention took or returned them. The result is `target`, [N, K] in fp32
+    (fp64 for fp64), and -inf where the index is not that of a visible entry."""
+
+    q: Tensor
+    entries: Tensor
+    lse: Tensor
+    indices: Tensor
+    table: Tensor
+    cos: Tensor | None
+    sin: Tensor | None
+    ratio: int
+    scale: float
+    q_norm_eps: float | None
