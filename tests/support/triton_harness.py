@@ -144,6 +144,7 @@ def _language(kernel, memory, debug):
 
     builder = interpreter.interpreter_builder
     mended = {
+        "binary_op": _binary_op,
         "cast_impl": _cast,
         "create_dot": _dot,
         "create_masked_load": memory.load,
@@ -169,6 +170,13 @@ def _widened(x):
     if x.dtype.scalar != tl.bfloat16:
         return x
     return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _binary_op(binary_op, a, b, op):
+    """The interpreter gives a comparison's result the type of its operands, so a scalar one turns
+    into int32 when it is broadcast. Triton 3.9 refuses that as a mask. The compiler makes int1."""
+    result = binary_op(a, b, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _cast(cast, x, dtype):
