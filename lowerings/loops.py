@@ -63,7 +63,7 @@ def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
 
 def _forward(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
     kv, score, ape = inputs.kv, inputs.score, inputs.ape
-    groups = pooling.groups(inputs, slice(0, rows))
+    groups = pooling.groups(inputs, rows)
     pool = _formula if kv.dtype == torch.float64 else _pool
     return pool(_indexable(kv), _indexable(score), ape, *groups).to(getattr(torch, out_dtype))
 
@@ -71,7 +71,7 @@ def _forward(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
 def _backward(inputs: Inputs, *, grad_entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     kv, score, ape, overlap = inputs.kv, inputs.score, inputs.ape, inputs.overlap
     ratio, entries = ape.shape[0], grad_entries.shape[0]
-    members, present = pooling.groups(inputs, slice(0, entries))
+    members, present = pooling.groups(inputs, entries)
     spans = pooling.spans(_indexable(kv), _indexable(score), ape, members, present)
     of_kv, of_score = torch_pooling.pool_gradients(grad_entries, *spans)
 

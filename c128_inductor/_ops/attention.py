@@ -1,7 +1,11 @@
 """The inner ops of compressed, decode and jagged attention."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from c128_inductor._ops.flops import dot_flops, entry_pairs
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.attention.compressed import torch as compressed_torch
 from c128_inductor.kernels.attention.compressed.inputs import Inputs as CompressedInputs
@@ -9,7 +13,10 @@ from c128_inductor.kernels.attention.decode import torch as decode_torch
 from c128_inductor.kernels.attention.decode.inputs import Inputs as DecodeInputs
 from c128_inductor.kernels.attention.jagged import torch as jagged_torch
 from c128_inductor.kernels.attention.jagged.inputs import Inputs as JaggedInputs
+from c128_inductor.kernels.attention.shared.torch_attention import window_sizes
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
+from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.common.table import Tokens, is_readable
 
 _OPTIONS = (
     "Tensor? sink, Tensor? cos, Tensor? sin, int ratio, int window, float scale, "
@@ -22,6 +29,9 @@ _JAGGED = (
 )
 _RESULTS = "Tensor out, Tensor lse"
 _GRADIENTS = "Tensor grad_out, Tensor? grad_lse"
+
+# As PyTorch counts its own attention: the backward computes the logits again.
+_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
 
 
 def _results(q: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,9 +46,11 @@ def attention_forward(inputs: CompressedInputs) -> tuple[Tensor, Tensor]:
 
 
 attention_forward.decomposition(compressed_torch.formula)
+attention_forward.flops(lambda inputs: _FORWARD_PRODUCTS * _compressed_product(inputs))
 attention_backward = attention_forward.gradient(
     f"({_GRADIENTS}, {_RESULTS}, {_COMPRESSED}) "
     "-> (Tensor grad_q, Tensor grad_kv, Tensor? grad_entries, Tensor? grad_sink)",
+    flops=lambda inputs: _BACKWARD_PRODUCTS * _compressed_product(inputs),
     contiguous=["grad_out", "out", "q"],
 )
 
@@ -55,6 +67,7 @@ def decode(inputs: DecodeInputs) -> tuple[Tensor, Tensor]:
 
 
 decode.decomposition(decode_torch.formula)
+decode.flops(lambda inputs: _FORWARD_PRODUCTS * _decode_product(inputs))
 
 
 @kernel_op("jagged_forward", JaggedInputs, f"({_JAGGED}) -> ({_RESULTS})")
@@ -63,7 +76,42 @@ def jagged_forward(inputs: JaggedInputs) -> tuple[Tensor, Tensor]:
 
 
 jagged_forward.decomposition(jagged_torch.formula)
+jagged_forward.flops(lambda inputs: _FORWARD_PRODUCTS * _jagged_product(inputs))
 jagged_backward = jagged_forward.gradient(
     f"({_GRADIENTS}, {_RESULTS}, {_JAGGED}) "
-    "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)"
+    "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)",
+    flops=lambda inputs: _BACKWARD_PRODUCTS * _jagged_product(inputs),
 )
+
+
+def _compressed_product(inputs: CompressedInputs) -> int:
+    """The FLOPs of one product of the queries and the keys that they see."""
+    pairs = _window_pairs(inputs, torch.sym_min(inputs.window, inputs.kv.shape[0]))
+    if inputs.entries is not None:
+        pairs += entry_pairs(inputs, inputs.entries.shape[0], inputs.indices)
+    return dot_flops(inputs.q, pairs)
+
+
+def _decode_product(inputs: DecodeInputs) -> int:
+    pairs = _window_pairs(inputs, inputs.window)
+    if inputs.pages is not None:
+        pairs += entry_pairs(inputs, inputs.pages.shape[0] * PAGE_ROWS, inputs.indices)
+    return dot_flops(inputs.q, pairs)
+
+
+def _window_pairs(inputs: CompressedInputs | DecodeInputs, most_keys: Any) -> int:
+    rows = inputs.q.shape[0]
+    if not is_readable(inputs.table):
+        return rows * most_keys
+    return int(window_sizes(Tokens.of(inputs.table, rows), inputs.window).sum())
+
+
+def _jagged_product(inputs: JaggedInputs) -> int:
+    rows = inputs.q.shape[0]
+    if is_readable(inputs.table):
+        visible = jagged_torch.visible_keys(inputs, Tokens.of(inputs.table, rows))
+        return dot_flops(inputs.q, int(visible.count.sum()))
+    most_keys: Any = inputs.k.shape[0]
+    if inputs.causal and inputs.window is not None:
+        most_keys = torch.sym_min(inputs.window, most_keys)
+    return dot_flops(inputs.q, rows * most_keys)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from c128_inductor._ops.flops import dot_flops, entry_pairs
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
 from c128_inductor.kernels.indexer.scores import torch as scores_torch
@@ -18,6 +19,11 @@ _SCORES = (
 )
 
 
+def _listed_product(inputs: ScoresInputs | TargetInputs) -> int:
+    """The FLOPs of one product of the queries and the entries that they list."""
+    return dot_flops(inputs.q, entry_pairs(inputs, inputs.indices.shape[1], inputs.indices))
+
+
 @kernel_op(
     "topk",
     TopkInputs,
@@ -30,6 +36,7 @@ def topk(inputs: TopkInputs) -> Tensor:
 
 
 topk.decomposition(topk_torch.formula)
+topk.flops(lambda inputs: dot_flops(inputs.q, entry_pairs(inputs, inputs.entry_rows)))
 
 
 @kernel_op("scores_forward", ScoresInputs, f"({_SCORES}) -> Tensor scores", contiguous=["q"])
@@ -38,8 +45,10 @@ def scores_forward(inputs: ScoresInputs) -> Tensor:
 
 
 scores_forward.decomposition(scores_torch.formula)
+scores_forward.flops(_listed_product)
 scores_backward = scores_forward.gradient(
     f"(Tensor grad_scores, {_SCORES}) -> (Tensor grad_q, Tensor grad_keys, Tensor grad_weights)",
+    flops=lambda inputs: 3 * _listed_product(inputs),  # the dots again, and two gradients
     contiguous=["q"],
 )
 
@@ -56,3 +65,4 @@ def target(inputs: TargetInputs) -> Tensor:
 
 
 target.decomposition(target_torch.formula)
+target.flops(_listed_product)

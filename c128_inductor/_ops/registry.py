@@ -1,4 +1,4 @@
-"""Turns one declaration into an op: its registration, its choice of backend and its gradient."""
+"""Turns one declaration into an op: its registration, its backend, its gradient and its FLOPs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -50,6 +50,7 @@ class KernelOp:
         self.launcher = launcher or "forward"
         self.record, self.allocate, self.contiguous = record, allocate, contiguous
         self.formula: Callable[..., Any] | None = None
+        self.count_flops: Callable[[Any], int] | None = None
         self.mutated = mutated_arguments(name + schema)
         self._definition = define_op(
             f"c128::{name}", self._run, schema=schema, mutates_args=self.mutated
@@ -75,7 +76,13 @@ class KernelOp:
         if self.mutated:
             decompose_in_place(self.overload)
 
-    def gradient(self, schema: str, contiguous: Sequence[str] = ()) -> "KernelOp":
+    def flops(self, count: Callable[[Any], int]) -> None:
+        """Declare the op's FLOPs as a function of its inputs. See `flops.py`."""
+        self.count_flops = count
+
+    def gradient(
+        self, schema: str, *, flops: Callable[[Any], int], contiguous: Sequence[str] = ()
+    ) -> "KernelOp":
         """Declare `<kernel>_backward`, and make it this op's gradient.
 
         The two are connected by name. The backward takes any of this op's arguments and results,
@@ -107,6 +114,7 @@ class KernelOp:
 
         name = f"{self.kernel.name}_backward"
         backward = KernelOp(name, self.record, schema, allocate, contiguous)
+        backward.flops(flops)
         self._definition.register_autograd(gradients, setup_context=save)
         return backward
 

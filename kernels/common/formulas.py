@@ -11,10 +11,13 @@ _CPU_BLOCK_ELEMENTS = 1 << 20
 _GPU_BLOCK_ELEMENTS = 1 << 26
 
 
+def block_elements(device: torch.device) -> int:
+    return _CPU_BLOCK_ELEMENTS if device.type == "cpu" else _GPU_BLOCK_ELEMENTS
+
+
 def blocks(rows: int, row_elements: int, device: torch.device) -> Iterator[slice]:
-    """Cut `rows` so that a temporary of `row_elements` a row stays bounded."""
-    budget = _CPU_BLOCK_ELEMENTS if device.type == "cpu" else _GPU_BLOCK_ELEMENTS
-    step = max(1, budget // max(1, row_elements))
+    """Cut `rows` into blocks, so that a temporary with `row_elements` in each row stays bounded."""
+    step = max(1, block_elements(device) // max(1, row_elements))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -25,6 +28,11 @@ def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
         total.index_add_(0, rows, values)
     else:
         total.index_put_((rows,), values, accumulate=True)
+
+
+def sum_rows(terms: Tensor) -> Tensor:
+    """In fp64 on the CPU, where the additions would otherwise cause most of the sum's error."""
+    return terms.sum(0, dtype=torch.float64 if terms.is_cpu else None)
 
 
 def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -38,7 +46,11 @@ def widen(x: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate adjacent pairs of the last `2 * cos.shape[-1]` channels."""
     pairs = cos.shape[-1]
-    kept, turned = x.split([x.shape[-1] - 2 * pairs, 2 * pairs], dim=-1)
-    a, b = turned.unflatten(-1, (pairs, 2)).unbind(-1)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
-    return torch.cat([kept, turned], dim=-1)
+    plain, rotary = x.split([x.shape[-1] - 2 * pairs, 2 * pairs], dim=-1)
+    a, b = rotary.unflatten(-1, (pairs, 2)).unbind(-1)
+    rotary = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    return torch.cat([plain, rotary], dim=-1)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()

@@ -49,43 +49,37 @@ def owners(table: Tensor, column: str, rows: Tensor) -> Sequences:
 
 
 @dataclass
-class Visible:
-    """The entries that each of n tokens may see: `count` rows from `first`. Both are [n, 1]."""
+class Tokens:
+    """Where each of N query rows lies. All are [N, 1]."""
 
-    first: Tensor
-    count: Tensor
+    sequence: Sequences
+    index: Tensor  # among its sequence's query tokens
+    live: Tensor  # whether it is a token and not padding
+    position: Tensor  # 0 for padding
 
     @classmethod
-    def of(cls, table: Tensor, ratio: int, block: slice) -> Self:
-        rows = torch.arange(block.start, block.stop, device=table.device)
-        sequence = owners(table, "query_row", rows)
-        index = rows - sequence.query_row
-        count = ((sequence.position + index + 1) // ratio).where(index < sequence.length, 0)
-        return cls(sequence.entry_row[..., None], count[..., None])
+    def of(cls, table: Tensor, rows: int) -> Self:
+        row = torch.arange(rows, device=table.device)
+        sequence = Sequences(*[x.unsqueeze(1) for x in owners(table, "query_row", row)])
+        index = row.unsqueeze(1) - sequence.query_row
+        live = index < sequence.length
+        return cls(sequence, index, live, (sequence.position + index).where(live, 0))
 
-    def among(self, rows: int) -> tuple[slice, Tensor]:
-        """A span of `rows` entry rows that holds them all, and which of it each token sees."""
-        end = self.first + self.count
-        # Skipping the entries that no token sees takes a read of the table.
-        readable = end.is_cpu and not is_traced(end)
-        span = slice(int(self.first.min()), int(end.max())) if readable else slice(None)
-        numbers = torch.arange(rows, device=end.device)[span]
-        return span, (self.first <= numbers) & (numbers < end)
 
-    def listed(self, indices: Tensor, spare_row: int) -> tuple[Tensor, Tensor]:
-        """The row of each of `indices` [n, K] or else `spare_row`, and whether it is visible."""
-        seen = (indices >= 0) & (indices < self.count)
-        return (self.first + indices).where(seen, spare_row), seen
+def is_readable(x: Tensor) -> bool:
+    """Whether the host can read values without waiting for a device or breaking a trace."""
+    return x.is_cpu and not is_traced(x)
 
 
 def entry_bound(rows: int, ratio: int) -> int:
-    """Rows enough for any batch's entries. Tracing would specialise a size that can be 0 or 1."""
+    """Enough rows for any batch's entries. The 2 is there because tracing would specialise a size
+    that can be 0 or 1."""
     return rows // ratio + 2
 
 
 def require(condition: Tensor, message: str) -> None:
     """Raise ValueError on the CPU. On a GPU or in a trace, assert without reading the values."""
-    if not condition.is_cpu or is_traced(condition):
+    if not is_readable(condition):
         assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)

@@ -9,7 +9,7 @@ from torch import Tensor
 from c128_inductor.kernels.attention.decode.inputs import Inputs
 from c128_inductor.kernels.attention.shared.torch_attention import Attention
 from c128_inductor.kernels.common import pages as storage
-from c128_inductor.kernels.common.table import Sequences, owners, table_of
+from c128_inductor.kernels.common.table import Sequences, Tokens, table_of
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -30,20 +30,23 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
 def _unpaged(inputs: Inputs) -> Attention:
     """The same call on plain tensors. Each token becomes a sequence, with a copy of its window."""
     q, window = inputs.q, inputs.window
-    rows, channels = torch.arange(q.shape[0], device=q.device), q.shape[2]
-    sequence = owners(inputs.table, "query_row", rows)
-    index = rows - sequence.query_row
-    live = index < sequence.length
-    position = (sequence.position + index).where(live, 0)
-
-    positions = position[..., None] + torch.arange(1 - window, 1, device=q.device)
-    key_rows = sequence.key_row[..., None] + positions % inputs.ring
+    tokens, channels = Tokens.of(inputs.table, q.shape[0]), q.shape[2]
+    positions = tokens.position + torch.arange(1 - window, 1, device=q.device)
+    key_rows = tokens.sequence.key_row + positions % inputs.ring
     kv = storage.read(inputs.window_pool, key_rows.flatten(), channels, q.dtype)
     entries = None
     if inputs.entry_pool is not None and inputs.pages is not None:
         entries = storage.read(inputs.entry_pool, storage.rows_of(inputs.pages), channels, q.dtype)
-    tokens = Sequences(rows, live.long(), position, (rows + 1) * window - 1, sequence.entry_row)
-    return Attention(q, kv, entries, table_of(tokens), inputs)
+
+    rows = torch.arange(q.shape[0], device=q.device)
+    sequences = Sequences(
+        query_row=rows,
+        length=tokens.live.squeeze(1),
+        position=tokens.position.squeeze(1),
+        key_row=(rows + 1) * window - 1,
+        entry_row=tokens.sequence.entry_row.squeeze(1),
+    )
+    return Attention(q, kv, entries, table_of(sequences), inputs)
 
 
 def _parts(inputs: Inputs) -> Iterator[tuple[slice, Inputs]]:

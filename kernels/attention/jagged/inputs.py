@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.options import LogitOptions
+
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class Inputs(LogitOptions):
     """The results are `out`, like q, and `lse`, [N, H] in fp32 (fp64 for fp64) and 0 in padding.
 
     With `causal`, a query sees the keys of its sequence whose position is at most its own, and less
@@ -22,4 +24,3 @@ class Inputs:
     sink: Tensor | None  # [H], any floating dtype
     causal: bool
     window: int | None
-    scale: float

@@ -1,4 +1,4 @@
-"""The options that compressed attention and decode attention share."""
+"""The options that several attention ops share."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,15 +7,25 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """For N tokens, H heads and P rotary channels."""
+class LogitOptions:
+    """How the dot product of a query and a key becomes a logit.
+
+    The `torch` backends apply these in `torch_logits.py`, the Triton kernels in `flash/logits.py`,
+    and the TileLang kernels in `jagged/hopper/logits.py`.
+    """
+
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(LogitOptions):
+    """Of compressed and decode attention, for N tokens, H heads and P rotary channels."""
 
     sink: Tensor | None  # [H], any floating dtype
     cos: Tensor | None  # [N, P / 2], any floating dtype; with `sin`, not always of unit norm (YaRN)
     sin: Tensor | None  # [N, P / 2]; None exactly if `cos` is
     ratio: int  # positive, and unused without entries
     window: int
-    scale: float
     q_norm_eps: float | None
     indices: Tensor | None  # [N, K], int32 or int64; None for every visible entry
 

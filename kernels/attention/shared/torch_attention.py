@@ -1,8 +1,6 @@
 """The formula of compressed attention, which decode attention shares."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,169 +9,152 @@ from torch import Tensor
 
 from c128_inductor._compat import is_traced
 from c128_inductor.kernels.attention.shared.options import Options
-from c128_inductor.kernels.common.formulas import blocks, rotate, widen
-from c128_inductor.kernels.common.table import Visible, entry_bound, owners, require_entry_rows
+from c128_inductor.kernels.attention.shared.torch_softmax import Softmax, finite, sink_logits
+from c128_inductor.kernels.common.formulas import inverse_rms, rotate, widen
+from c128_inductor.kernels.common.table import Tokens, entry_bound, is_readable, require_entry_rows
+from c128_inductor.kernels.common.visible import Visible
 
 
-@dataclass
 class Attention:
-    """A call's inputs, and the keys in the dtype of the arithmetic."""
+    """What all the blocks of a call share. The keys are in the dtype of the arithmetic.
 
-    q: Tensor
-    kv: Tensor
-    entries: Tensor | None
-    table: Tensor
-    options: Options
+    Attributes:
+        keys: what tokens gather: kv, the entries if they are listed, and a zero row for no key.
+        entries: the entries if they are not listed, and otherwise no rows.
+        window_sizes: [N, 1], how many keys each token's window holds.
+    """
 
-    @cached_property
-    def keys(self) -> Tensor:
-        """What tokens gather: kv, the entries if they are listed, and a zero row for no key."""
-        listed = [] if self.entries is None or self.options.indices is None else [self.entries]
-        return F.pad(widen(torch.cat([self.kv, *listed])), (0, 0, 0, 1))
-
-    @cached_property
-    def pooled(self) -> Tensor:
-        """The entries, unless they are listed. On a GPU zeros follow, up to a count that is the
-        same for every form of a batch, since that count sets the order of the sums."""
-        if self.entries is None or self.options.indices is not None:
-            return widen(self.kv[:0])
-        if self.entries.is_cpu or is_traced(self.entries):
-            return widen(self.entries)
-        rows = max(len(self.entries), entry_bound(len(self.kv), self.options.ratio))
-        return F.pad(widen(self.entries), (0, 0, 0, rows + -rows % 8 - len(self.entries)))
-
-    @cached_property
-    def sink_logits(self) -> Tensor:
-        if self.options.sink is None:
-            return self.keys.new_full(self.q.shape[1:2], -torch.inf)
-        return self.options.sink.to(self.keys.dtype)
-
-    @property
-    def width(self) -> Any:
-        """The window's places; no window holds more keys than there are. Symbolic in a trace."""
-        return torch.sym_min(self.options.window, self.kv.shape[0])
+    def __init__(
+        self, q: Tensor, kv: Tensor, entries: Tensor | None, table: Tensor, options: Options
+    ) -> None:
+        self.q, self.options, self.kv_rows = q, options, kv.shape[0]
+        gathered, self.entries = [kv], widen(kv[:0])
+        if entries is not None:
+            require_entry_rows(table, options.ratio, entries.shape[0])
+            if options.indices is None:
+                self.entries = self._padded(widen(entries))
+            else:
+                gathered.append(entries)
+        self.keys = F.pad(widen(torch.cat(gathered)), (0, 0, 0, 1))
+        self.tokens = Tokens.of(table, q.shape[0])
+        self.window_sizes = window_sizes(self.tokens, options.window)
+        self.visible_entries = Visible.entries(self.tokens, options.ratio)
 
     def forward(self, out: Tensor, lse: Tensor) -> None:
         """Fill the results, a block of rows at a time."""
-        self._require_entry_rows()
         with torch.autocast(self.q.device.type, enabled=False):
             for rows in self.blocks():
                 out[rows], lse[rows] = Block(self, rows).results()
 
     def formula(self) -> tuple[Tensor, Tensor]:
         """The results, for all the rows at once."""
-        self._require_entry_rows()
         out, lse = Block(self, slice(0, self.q.shape[0])).results()
         return out.to(self.q.dtype), lse
 
-    def _require_entry_rows(self) -> None:
-        if self.entries is not None:
-            require_entry_rows(self.table, self.options.ratio, self.entries.shape[0])
-
     def blocks(self) -> Iterator[slice]:
-        rows, heads, channels = self.q.shape
-        gathered = self.width + (
-            0 if self.options.indices is None else self.options.indices.shape[1]
-        )
-        logits = heads * (gathered + len(self.pooled))
-        return blocks(rows, max(logits, max(heads, gathered) * channels), self.q.device)
+        _, heads, channels = self.q.shape
+        indices, sizes = self.options.indices, self.window_sizes
+        gathered = sizes if is_readable(sizes) else self.widest_window(slice(None))
+        gathered = gathered + (0 if indices is None else indices.shape[1])
+        per_token = gathered * max(heads, channels) + heads * channels
+        return self.visible_entries.blocks(len(self.entries), heads, per_token)
+
+    def widest_window(self, rows: slice) -> Any:
+        """The most keys in these tokens' windows, or a bound. It is symbolic in a trace."""
+        if is_readable(self.window_sizes) and len(self.window_sizes):
+            return int(self.window_sizes[rows].max())
+        return torch.sym_min(self.options.window, self.kv_rows)
+
+    def _padded(self, entries: Tensor) -> Tensor:
+        """On a GPU, the row count sets the order of a product's sums. So zeros follow the entries,
+        up to a count that is the same for every form of a batch."""
+        if entries.is_cpu or is_traced(entries):
+            return entries
+        rows = max(len(entries), entry_bound(self.kv_rows, self.options.ratio))
+        return F.pad(entries, (0, 0, 0, rows + -rows % 8 - len(entries)))
+
+
+def window_sizes(tokens: Tokens, window: int) -> Tensor:
+    return (tokens.position + 1).clamp(max=window).where(tokens.live, 0)
 
 
 class Block:
-    """The formula, for n query rows. Their logits are of gathered keys, entries and the sink.
+    """The formula for n query rows.
 
-    Each token gathers its window and the entries that it lists. Without a list the entries are one
-    matrix for all the tokens, so a product with it passes through `_finite`.
+    Each token gathers its window and the entries that it lists. Entries that are not listed are one
+    matrix for all the tokens. A query's logits are those of the gathered keys, then those entries.
     """
 
     def __init__(self, attention: Attention, rows: slice) -> None:
-        self.attention, self.rows = attention, rows
-        self._find_keys()
+        self.options = options = attention.options.for_rows(rows)
+        self.live = attention.tokens.live[rows][..., None]
+        self.key_rows, sees_gathered = self._find_gathered(attention, rows)
+        visible = attention.visible_entries[rows]
+        self.entry_span, sees_entries = visible.among(attention.entries.shape[0])
         self.gathered = attention.keys[self.key_rows]
-        self.entries = attention.pooled[self.entry_span]
+        self.entries = attention.entries[self.entry_span]
 
-        self.unit_q = widen(attention.q[rows])
-        if attention.options.q_norm_eps is not None:
-            self.norm = (
-                self.unit_q.square().mean(-1, keepdim=True) + attention.options.q_norm_eps
-            ).rsqrt()
-            self.unit_q = self.unit_q * self.norm
-        self.query = self._rotate(self.unit_q, +1) * attention.options.scale
+        self.normed_q = widen(attention.q[rows])
+        if options.q_norm_eps is not None:
+            self.inverse_rms = inverse_rms(self.normed_q, options.q_norm_eps)
+            self.normed_q = self.normed_q * self.inverse_rms
+        self.query = self._rotate(self.normed_q, +1)
 
-        self.logits = self._dot_keys(self.query, attention.sink_logits, hidden=-torch.inf)
-        # The clamp lets a sink of +inf take all the weight, where softmax would give NaN.
-        weights = self.logits.clamp(max=torch.finfo(self.logits.dtype).max).softmax(-1)
-        self.weights = weights.where(self.visible, 0)
+        seen = torch.cat([sees_gathered, sees_entries], dim=1).unsqueeze(1)
+        sink = sink_logits(options.sink, self.query)
+        self.softmax = Softmax(self._dot_keys(self.query), seen, sink, self.live, options)
 
     def results(self) -> tuple[Tensor, Tensor]:
-        out = self._rotate(self._mix_keys(self.weights), -1)
-        return out.where(self.live[..., None], 0), self.logits.logsumexp(-1).where(self.live, 0)
+        out = self._rotate(self._sum_keys(self.softmax.weights), -1)
+        return out.where(self.live, 0), self.softmax.lse().squeeze(-1)
 
     def gradients(self, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, ...]:
-        """Of the block's q, its gathered keys, its span of entries, and the sink."""
-        grad_mix = self._rotate(widen(grad_out), +1)
-        grad_weights = self._dot_keys(grad_mix, grad_mix.new_zeros(1), hidden=0)
-        shift = (self.weights * grad_weights).sum(-1, keepdim=True)
-        if grad_lse is not None:
-            shift = shift - grad_lse[..., None]
-        grad_logits = (self.weights * (grad_weights - shift)).where(self.visible, 0)
+        """Of the block's q, its gathered keys, its span of entries, and each query's sink."""
+        grad_out = self._rotate(widen(grad_out), +1)
+        grad_lse = None if grad_lse is None else grad_lse[..., None]
+        grad_dots, grad_sink = self.softmax.gradients(self._dot_keys(grad_out), grad_lse)
 
-        grad_q = self._rotate(self._mix_keys(grad_logits), -1) * self.attention.options.scale
-        if self.attention.options.q_norm_eps is not None:
-            along_q = self.unit_q * (grad_q * self.unit_q).mean(-1, keepdim=True)
-            grad_q = (grad_q - along_q) * self.norm
+        grad_q = self._rotate(self._sum_keys(grad_dots), -1)
+        if self.options.q_norm_eps is not None:
+            along_q = self.normed_q * (grad_q * self.normed_q).mean(-1, keepdim=True)
+            grad_q = (grad_q - along_q) * self.inverse_rms
 
-        # A key is also its value: the two roles stack along the heads.
-        of_gathered, of_entries, _ = self._split(torch.cat([grad_logits, self.weights], dim=1))
-        vectors = torch.cat([self.query, grad_mix], dim=1)
+        # A key is also its value. The terms of both roles are stacked along the heads and summed.
+        of_gathered, of_entries = self._split(torch.cat([grad_dots, self.softmax.weights], dim=1))
+        vectors = torch.cat([self.query, grad_out], dim=1)
         return (
-            grad_q.where(self.live[..., None], 0),
+            grad_q.where(self.live, 0),
             of_gathered.mT @ vectors,
-            of_entries.flatten(0, 1).T @ _finite(vectors).flatten(0, 1),
-            grad_logits[..., -1].sum(0),
+            of_entries.flatten(0, 1).T @ finite(vectors).flatten(0, 1),
+            grad_sink.squeeze(-1),
         )
 
-    def _find_keys(self) -> None:
-        attention, device = self.attention, self.attention.q.device
-        rows = torch.arange(self.rows.start, self.rows.stop, device=device)
-        sequence = owners(attention.table, "query_row", rows)
-        index = rows - sequence.query_row
-        position = (sequence.position + index)[:, None]
-        self.live = (index < sequence.length)[:, None]
+    def _find_gathered(self, attention: Attention, rows: slice) -> tuple[Tensor, Tensor]:
+        """The rows of `attention.keys` that each token gathers, and which of them it sees."""
+        tokens = attention.tokens
+        back = torch.arange(attention.widest_window(rows), device=attention.q.device)
+        key_rows = tokens.sequence.key_row[rows] + tokens.index[rows] - back
+        seen = back < attention.window_sizes[rows]
+        if self.options.indices is not None:
+            entry_rows, sees_listed = attention.visible_entries[rows].listed(
+                self.options.indices, 0
+            )
+            key_rows = torch.cat([key_rows, attention.kv_rows + entry_rows], dim=1)
+            seen = torch.cat([seen, sees_listed], dim=1)
+        return key_rows.where(seen, attention.keys.shape[0] - 1), seen
 
-        back = torch.arange(attention.width, device=device)
-        key_rows = (sequence.key_row + index)[:, None] - back
-        gathered = self.live & (back <= position)
+    def _dot_keys(self, vectors: Tensor) -> Tensor:
+        return torch.cat([vectors @ self.gathered.mT, vectors @ self.entries.T], dim=-1)
 
-        entries = Visible.of(attention.table, attention.options.ratio, self.rows)
-        if attention.options.indices is not None:
-            entry_rows, seen = entries.listed(attention.options.indices[self.rows], 0)
-            key_rows = torch.cat([key_rows, attention.kv.shape[0] + entry_rows], dim=1)
-            gathered = torch.cat([gathered, seen], dim=1)
-        self.key_rows = key_rows.where(gathered, attention.keys.shape[0] - 1)
-        self.entry_span, in_entries = entries.among(attention.pooled.shape[0])
-        self.visible = torch.cat([gathered, in_entries, self.live], dim=1)[:, None]
+    def _sum_keys(self, weights: Tensor) -> Tensor:
+        of_gathered, of_entries = self._split(weights)
+        return of_gathered @ self.gathered + of_entries @ finite(self.entries)
 
-    def _dot_keys(self, vectors: Tensor, for_sink: Tensor, hidden: float) -> Tensor:
-        for_sink = for_sink[:, None].expand(*vectors.shape[:2], 1)
-        dots = torch.cat([vectors @ self.gathered.mT, vectors @ self.entries.T, for_sink], dim=-1)
-        return dots.where(self.visible, hidden)
-
-    def _mix_keys(self, weights: Tensor) -> Tensor:
-        of_gathered, of_entries, _ = self._split(weights)
-        return of_gathered @ self.gathered + of_entries @ _finite(self.entries)
-
-    def _split(self, per_logit: Tensor) -> tuple[Tensor, ...]:
-        return per_logit.split([self.gathered.shape[1], self.entries.shape[0], 1], dim=-1)
+    def _split(self, per_key: Tensor) -> tuple[Tensor, ...]:
+        return per_key.split([self.gathered.shape[1], self.entries.shape[0]], dim=-1)
 
     def _rotate(self, x: Tensor, direction: int) -> Tensor:
-        cos, sin = self.attention.options.cos, self.attention.options.sin
+        cos, sin = self.options.cos, self.options.sin
         if cos is None or sin is None:
             return x
-        cos, sin = cos[self.rows, None].to(x.dtype), sin[self.rows, None].to(x.dtype)
-        return rotate(x, cos, direction * sin)
-
-
-def _finite(x: Tensor) -> Tensor:
-    """Keeps `0 * NaN` out of other sequences. A NaN still reaches its own through the logits."""
-    return x.nan_to_num(0, 0, 0)
+        return rotate(x, cos.unsqueeze(1).to(x.dtype), direction * sin.unsqueeze(1).to(x.dtype))

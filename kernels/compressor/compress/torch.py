@@ -21,13 +21,13 @@ def declines(inputs: Inputs) -> str | None:
     return None
 
 
-def groups(inputs: Inputs, block: slice) -> tuple[Tensor, Tensor]:
-    """For a block of n entry rows: the S input rows that each pools, and if those are present.
+def groups(inputs: Inputs, entry_rows: int) -> tuple[Tensor, Tensor]:
+    """For each of n entry rows: the S input rows that each pools, and if those are present.
 
     Both are [n, S], and an absent row is 0. An entry exists if its last row is present.
     """
     table, ratio = inputs.table, inputs.ape.shape[0]
-    rows = torch.arange(block.start, block.stop, device=table.device)
+    rows = torch.arange(entry_rows, device=table.device)
     sequence = owners(table, "entry_row", rows)
     start = (rows - sequence.entry_row) * ratio - sequence.position
     exists = (start > -ratio) & (start + ratio <= sequence.length)
@@ -37,12 +37,12 @@ def groups(inputs: Inputs, block: slice) -> tuple[Tensor, Tensor]:
 
 
 def halves_of(members: Tensor, ratio: int) -> Tensor:
-    """[S]: the D channels that each member gives are the first (0) or the second (1) of its row."""
+    """[S]: which half of its row each member contributes, the first (0) or the second (1)."""
     return torch.arange(members.shape[1], device=members.device) // ratio
 
 
 def unfold(ape: Tensor, overlap: bool) -> Tensor:
-    """[S, D]: a row for each member."""
+    """`ape` as [S, D], with a row for each member."""
     return torch.cat(ape.chunk(2, dim=1)) if overlap else ape
 
 
@@ -66,7 +66,7 @@ def spans(
 
 def formula(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
     kv, score = (F.pad(x, (0, 0, 0, 1)) for x in (inputs.kv, inputs.score))  # so row 0 exists
-    span = spans(kv, score, inputs.ape, *groups(inputs, slice(0, rows)))
+    span = spans(kv, score, inputs.ape, *groups(inputs, rows))
     return pool(*span).to(getattr(torch, out_dtype))
 
 
@@ -74,8 +74,8 @@ def forward(inputs: Inputs, *, entries: Tensor) -> None:
     kv, score, ape = inputs.kv, inputs.score, inputs.ape
     require_entry_rows(inputs.table, len(ape), len(entries))
     entries.zero_()
-    for block in _blocks(entries, kv, ape):
-        entries[block] = pool(*spans(kv, score, ape, *groups(inputs, block)))
+    for block, members, present in _blocks(inputs, len(entries)):
+        entries[block] = pool(*spans(kv, score, ape, members, present))
 
 
 def backward(
@@ -86,19 +86,21 @@ def backward(
     parts, channels = 1 + overlap, grad_entries.shape[1]
     kv_sum, score_sum = (x.new_zeros(len(x) * parts, channels) for x in (kv, score))
     ape_sum = torch.zeros_like(widen(unfold(ape, overlap)))
-    for block in _blocks(grad_entries, kv, ape):
-        members, present = groups(inputs, block)
+    for block, members, present in _blocks(inputs, len(grad_entries)):
         span = spans(kv, score, ape, members, present)
         of_kv, of_score = pool_gradients(grad_entries[block], *span)
-        # Adding, where copying would do, lets the absent members all point at row 0.
-        places = members * parts + halves_of(members, len(ape))
-        add_rows(kv_sum, places, of_kv)
-        add_rows(score_sum, places, of_score)
+        # The absent members all point at row 0, so their zeros are added and not copied.
+        targets = members * parts + halves_of(members, len(ape))
+        add_rows(kv_sum, targets, of_kv)
+        add_rows(score_sum, targets, of_score)
         ape_sum += of_score.sum(0)
     grad_kv.copy_(kv_sum.view(kv.shape))
     grad_score.copy_(score_sum.view(kv.shape))
     grad_ape.copy_(fold(ape_sum, overlap))
 
 
-def _blocks(entries: Tensor, kv: Tensor, ape: Tensor) -> Iterator[slice]:
-    return blocks(len(entries) if len(kv) else 0, ape.numel(), kv.device)
+def _blocks(inputs: Inputs, entry_rows: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Blocks of the entry rows, each with its part of `groups`."""
+    members, present = groups(inputs, entry_rows)
+    for block in blocks(entry_rows if len(inputs.kv) else 0, inputs.ape.numel(), inputs.kv.device):
+        yield block, members[block], present[block]

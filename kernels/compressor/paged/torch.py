@@ -19,7 +19,7 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def prefill(inputs: PrefillInputs) -> None:
-    groups, writes = records.unpack_prefill(inputs.plan_c, inputs.plan_w)
+    groups, writes = prefill_records(inputs)
     _check_groups("plan_c", groups, inputs)
     _check_writes("plan_w", writes, inputs)
     inputs = replace(inputs, kv_input=_with_a_row(inputs.kv_input))
@@ -28,15 +28,22 @@ def prefill(inputs: PrefillInputs) -> None:
 
 
 def decode(inputs: DecodeInputs) -> None:
-    ratio = inputs.ape.shape[0]
-    span = records.span_of(ratio, inputs.overlap)
-    groups, writes = records.unpack_decode(inputs.plan_d, ratio, span)
+    groups, writes = decode_records(inputs)
     _check_writes("plan_d", writes, inputs)
-    in_its_page = writes.write_loc // ratio == groups.read_page_1
+    in_its_page = writes.write_loc // inputs.ape.shape[0] == groups.read_page_1
     require(in_its_page | ~groups.exists, "plan_d closes a group in a page that it does not write")
     _check_groups("plan_d", groups, inputs)
     _store(writes, inputs)
     _pool(groups, inputs)
+
+
+def prefill_records(inputs: PrefillInputs) -> tuple[Groups, Writes]:
+    return records.unpack_prefill(inputs.plan_c, inputs.plan_w)
+
+
+def decode_records(inputs: DecodeInputs) -> tuple[Groups, Writes]:
+    ratio = inputs.ape.shape[0]
+    return records.unpack_decode(inputs.plan_d, ratio, records.span_of(ratio, inputs.overlap))
 
 
 def _check_groups(plan: str, groups: Groups, inputs: Inputs) -> None:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels.common.formulas import blocks, widen
-from c128_inductor.kernels.common.table import Visible, require_entry_rows
+from c128_inductor.kernels.common.table import Tokens, require_entry_rows
+from c128_inductor.kernels.common.visible import Visible
 
 
 @dataclass
@@ -31,7 +32,8 @@ class Lists:
     def __init__(self, name: str, keys: Tensor, indices: Tensor, table: Tensor, ratio: int) -> None:
         require_entry_rows(table, ratio, keys.shape[0], name)
         self.keys = F.pad(widen(keys), (0, 0, 0, 1))
-        self.indices, self.table, self.ratio = indices, table, ratio
+        self.indices = indices
+        self.visible = Visible.entries(Tokens.of(table, indices.shape[0]), ratio)
 
     def whole(self) -> Listed:
         return self._gather(slice(0, self.indices.shape[0]))
@@ -43,6 +45,5 @@ class Lists:
                 yield self._gather(block)
 
     def _gather(self, block: slice) -> Listed:
-        visible = Visible.of(self.table, self.ratio, block)
-        rows, seen = visible.listed(self.indices[block], self.keys.shape[0] - 1)
+        rows, seen = self.visible[block].listed(self.indices[block], self.keys.shape[0] - 1)
         return Listed(block, rows, seen, self.keys[rows])

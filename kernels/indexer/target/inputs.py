@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.options import LogitOptions
+
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class Inputs(LogitOptions):
     """All are as compressed attention took or returned them. The result is `target`, [N, K] in fp32
     (fp64 for fp64), and -inf where the index is not that of a visible entry."""
 
@@ -18,5 +20,4 @@ class Inputs:
     cos: Tensor | None
     sin: Tensor | None
     ratio: int
-    scale: float
     q_norm_eps: float | None

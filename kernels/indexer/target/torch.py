@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.common.formulas import rotate, widen
+from c128_inductor.kernels.attention.shared.torch_logits import logits_of
+from c128_inductor.kernels.common.formulas import inverse_rms, rotate, widen
 from c128_inductor.kernels.indexer.shared.torch_listed import Listed, Lists
 from c128_inductor.kernels.indexer.target.inputs import Inputs
 
@@ -28,8 +29,8 @@ def _lists(inputs: Inputs) -> Lists:
 def _target(inputs: Inputs, listed: Listed) -> Tensor:
     block, q = listed.block, widen(inputs.q[listed.block])
     if inputs.q_norm_eps is not None:
-        q = q * (q.square().mean(-1, keepdim=True) + inputs.q_norm_eps).rsqrt()
+        q = q * inverse_rms(q, inputs.q_norm_eps)
     if inputs.cos is not None and inputs.sin is not None:
         q = rotate(q, inputs.cos[block, None].to(q.dtype), inputs.sin[block, None].to(q.dtype))
-    log_weights = listed.dots(q) * inputs.scale - inputs.lse[block, :, None]
+    log_weights = logits_of(listed.dots(q), inputs) - inputs.lse[block, :, None]
     return log_weights.logsumexp(1).where(listed.seen, -torch.inf)

@@ -1,0 +1,55 @@
+"""Attention's masked softmax with a sink, and its gradient, for the `torch` backends."""
+
+import torch
+from torch import Tensor
+
+from c128_inductor.kernels.attention.shared.options import LogitOptions
+from c128_inductor.kernels.attention.shared.torch_logits import grad_dots_of, logits_of
+
+
+class Softmax:
+    """Over the keys that each query sees, and its sink.
+
+    Args:
+        dots: `[..., m]`, the dot products of the queries and m keys.
+        seen: which of those keys a query sees. It broadcasts to `dots`.
+        sink: a logit, which is -inf for no sink. It broadcasts to `[..., 1]`.
+        live: whether a query is a token and not padding. It broadcasts to `[..., 1]`.
+    """
+
+    def __init__(
+        self, dots: Tensor, seen: Tensor, sink: Tensor, live: Tensor, options: LogitOptions
+    ) -> None:
+        self._dots, self._seen, self._live, self._options = dots, seen, live, options
+        logits = logits_of(dots, options).where(seen, -torch.inf)
+        self._logits = torch.cat([logits, sink.expand(*dots.shape[:-1], 1)], dim=-1)
+        # Softmax gives NaN for a sink of +inf, and for a row that is all -inf. With the clamp, the
+        # sink takes all the weight in both cases.
+        limits = torch.finfo(dots.dtype)
+        weights = self._logits.clamp(limits.min, limits.max).softmax(-1)
+        of_keys, self._sink_weight = weights.split([dots.shape[-1], 1], dim=-1)
+        self.weights = of_keys.where(seen, 0)
+
+    def lse(self) -> Tensor:
+        """`[..., 1]`, and 0 for padding."""
+        return self._logits.logsumexp(-1, keepdim=True).where(self._live, 0)
+
+    def gradients(self, grad_weights: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Of the dot products, and of each query's sink. `grad_lse` is `[..., 1]`."""
+        grad_weights = grad_weights.where(self._seen, 0)
+        delta = (self.weights * grad_weights).sum(-1, keepdim=True)
+        if grad_lse is not None:
+            delta = delta - grad_lse
+        grad_dots = grad_dots_of(self.weights * (grad_weights - delta), self._dots, self._options)
+        return grad_dots.where(self._seen, 0), (-self._sink_weight * delta).where(self._live, 0)
+
+
+def sink_logits(sink: Tensor | None, q: Tensor) -> Tensor:
+    """`[H, 1]`, for queries `[n, H, D]` in the dtype of the arithmetic."""
+    return q.new_full((q.shape[1], 1), -torch.inf) if sink is None else sink.to(q.dtype)[:, None]
+
+
+def finite(x: Tensor) -> Tensor:
+    """For an operand that several sequences share in a product, where `0 * NaN` would spread a NaN
+    to the others. A NaN still reaches its own sequence through the logits."""
+    return x.nan_to_num(0, 0, 0)
