@@ -19,8 +19,9 @@ def install() -> None:
     """Register the lowerings, and key this thread's compile caches by all that decides them.
 
     The caches hash a graph, which names an op but not the code behind it. They also hash
-    Inductor's config, and this field of it is meant for such keys. It is filed under the one
-    function of ours that a graph may hold, which makes such a graph cacheable.
+    Inductor's config, whose `unsafe_marked_cacheable_functions` is meant for such keys. Ours goes
+    under `pooling.pool`, the one function of ours that a graph may hold, so that those graphs can
+    be cached too.
     """
     _register()
     _guard_the_forced_backend()
@@ -46,7 +47,8 @@ def _register() -> None:
 
 @functools.cache
 def _fingerprint() -> str:
-    """Of the Python sources and the toolchain. A CUDA source is read when a graph runs."""
+    """A hash of the Python sources and the toolchain. CUDA sources are left out, since a compiled
+    graph reads them only when it runs."""
     package = Path(registry.__file__).parents[1]
     folders = (package, package / "kernels", package / "lowerings")  # rglob skips links
     digest = hashlib.sha256(repr(nvcc.why_unavailable()).encode())

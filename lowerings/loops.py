@@ -22,12 +22,12 @@ from c128_inductor.kernels.compressor.shared import torch_pooling
 
 _FP32 = torch.float32
 
-# Rows that a turn of the pooling loop takes side by side, which hides the latency of `_exp`. With
-# one the loop is a fifth slower on AVX2, and eight gain nothing.
+# Rows that a pass of the pooling loop takes side by side, which hides the latency of `_exp`.
+# With one the loop is a fifth slower on AVX2, and eight gain nothing.
 _ROWS_AT_ONCE = 4
 
-# Of `_exp`. Its relative error is under 2e-7 · (1 - x) down to x = -16, and grows below that, where
-# the absolute error is under 1e-12.
+# The constants of `_exp`. Its relative error is under 2e-7 · (1 - x) down to x = -16. It grows
+# below that, where the absolute error is under 1e-12.
 _DEGREE, _DOUBLINGS = 6, 6
 
 Index = list[Any]  # of sympy expressions
@@ -75,10 +75,12 @@ def _backward(inputs: Inputs, *, grad_entries: Tensor) -> tuple[Tensor, Tensor, 
     spans = pooling.spans(_indexable(kv), _indexable(score), ape, members, present)
     of_kv, of_score = torch_pooling.pool_gradients(grad_entries, *spans)
 
-    # Each row, or each half of one, finds its place among the members, since scattering gradients
+    # Each row, or each half of one, looks itself up among the members, since scattering gradients
     # would not fuse.
     rows = torch.arange(kv.shape[0], device=kv.device)
-    halves = [_place(rows, members.where(present, -1), half, ratio) for half in range(1 + overlap)]
+    halves = [
+        _find_member(rows, members.where(present, -1), half, ratio) for half in range(1 + overlap)
+    ]
     entry, member, found = (torch.stack(column, dim=1) for column in zip(*halves, strict=True))
     grad_kv, grad_score = (
         _indexable(x)[entry, member].where(found[..., None], 0).flatten(1)
@@ -88,7 +90,9 @@ def _backward(inputs: Inputs, *, grad_entries: Tensor) -> tuple[Tensor, Tensor, 
     return grad_kv.to(kv.dtype), grad_score.to(score.dtype), grad_ape.to(ape.dtype)
 
 
-def _place(rows: Tensor, members: Tensor, half: int, ratio: int) -> tuple[Tensor, Tensor, Tensor]:
+def _find_member(
+    rows: Tensor, members: Tensor, half: int, ratio: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """The entry that pools each row in this half of its span, as which member, and if any does.
 
     It searches, since torch 2.11 can schedule a scatter before the fill of its target.
@@ -102,7 +106,7 @@ def _place(rows: Tensor, members: Tensor, half: int, ratio: int) -> tuple[Tensor
 
 
 def _indexable(x: Tensor) -> Tensor:
-    """With a row for unused indices to point at, even in an empty batch."""
+    """`x`, with a row for unused indices to point at even if the batch is empty."""
     one_more_row = (0, 0) * (x.dim() - 1) + (0, 1)
     return x if statically_known_true(x.shape[0] > 0) else F.pad(x, one_more_row)
 
@@ -111,7 +115,8 @@ def _formula(kv: Tensor, score: Tensor, ape: Tensor, members: Tensor, present: T
     return torch_pooling.pool(*pooling.spans(kv, score, ape, members, present))
 
 
-# The formula in fp32, as one node. Traced, a formula as long as `_exp` would be stored.
+# The formula in fp32, as one node with its own lowering. If it were traced, Inductor would store
+# the result of an expression as long as `_exp` and not fuse it.
 _pool = torch.library.custom_op("c128_loops::pool", _formula, mutates_args=())
 
 
@@ -149,10 +154,10 @@ def _lower_pool(
     def read(x: ir.TensorBox, index: Index, half: int, row: Any, absent: float) -> Value:
         entry, channel = index
         member = [entry, half * ratio + row]
-        place = ops.indirect_indexing(
+        source_row = ops.indirect_indexing(
             members.make_loader()(member), x.get_size()[0], wrap_neg=False
         )
-        value = x.make_loader()([place, half * size[1] + channel])
+        value = x.make_loader()([source_row, half * size[1] + channel])
         if half == halves - 1:  # an entry's own group, which is present if the entry is
             return value
         return ops.where(present.make_loader()(member), value, _constant(absent))
@@ -165,18 +170,18 @@ def _lower_pool(
         ]
 
     def terms(index: Index, rows: Rows) -> list[Value]:
-        finite_peak = ops.maximum(peak(index), _constant(torch.finfo(_FP32).min))
-        return _exp([logit - finite_peak for logit in logits(index, rows)])
+        finite_max = ops.maximum(max_logit(index), _constant(torch.finfo(_FP32).min))
+        return _exp([logit - finite_max for logit in logits(index, rows)])
 
     def products(index: Index, rows: Rows) -> list[Value]:
         pairs = zip(terms(index, rows), rows, strict=True)
         return [term * read(kv, index, *row, 0) for term, row in pairs]
 
-    peak = reduce("max", ops.maximum, logits)
+    max_logit = reduce("max", ops.maximum, logits)
     total, weighted = (reduce("sum", ops.add, of_rows) for of_rows in (terms, products))
 
     def entry(index: Index) -> Value:
-        # The peak's own term is 1, so the total is less only where all logits are -inf.
+        # The largest logit's term is 1, so the total is less only where all logits are -inf.
         pooled = weighted(index) / ops.maximum(total(index), _constant(1))
         return ops.where(present.make_loader()([index[0], span - 1]), pooled, _constant(0))
 

@@ -13,12 +13,12 @@ def aligned_rows(matrix: Tensor) -> Tensor:
     """A matrix whose rows are each dense and aligned, and may lie apart."""
     row_stride, channel_stride = matrix.stride()
     apart = row_stride >= matrix.shape[1] and row_stride * matrix.itemsize % _ALIGNMENT == 0
-    return _kept_if(channel_stride == 1 and apart, matrix)
+    return _copy_unless(channel_stride == 1 and apart, matrix)
 
 
 def dense(x: Tensor) -> Tensor:
     """A tensor that is contiguous and aligned."""
-    return _kept_if(x.is_contiguous(), x)
+    return _copy_unless(x.is_contiguous(), x)
 
 
 def dense_floats(x: Tensor | None) -> Tensor | None:
@@ -40,7 +40,7 @@ def regular_rows(x: Tensor) -> Tensor:
     """
     *strides, channel_stride = x.stride()
     apart = channel_stride == 1 and not any(n % 16 for n in (*strides, x.shape[-1]))
-    return _kept_if(apart or x.is_contiguous(), x)
+    return _copy_unless(apart or x.is_contiguous(), x)
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def updated(x: Tensor) -> Iterator[Tensor]:
         x.copy_(rows)
 
 
-def _kept_if(strides_fit: bool, x: Tensor) -> Tensor:
+def _copy_unless(strides_fit: bool, x: Tensor) -> Tensor:
     if strides_fit and x.data_ptr() % _ALIGNMENT == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

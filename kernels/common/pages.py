@@ -18,7 +18,7 @@ from c128_inductor.kernels.common.formulas import widen
 
 PAGE_ROWS = 64
 FP8 = torch.float8_e4m3fn
-SCALED_CHANNELS = 64  # under one scale; as many again are kept in bf16
+SCALED_CHANNELS = 64  # share one scale; the last this many channels are kept in bf16
 
 _LEAST_MAGNITUDE = 1e-4
 _BITS_OF_448 = 0x43E00000  # the largest e4m3, as fp32
@@ -33,7 +33,7 @@ def empty(pages: int, channels: int, dtype: torch.dtype, device: torch.device) -
 
 
 def row_bytes(channels: int) -> tuple[int, int]:
-    """Of a data row and of a scale row."""
+    """The sizes of a data row and of a scale row."""
     return channels + SCALED_CHANNELS, channels // SCALED_CHANNELS
 
 

@@ -17,7 +17,7 @@ from c128_inductor.kernels.common.triton_table import (
 def check_entry_rows(
     table: tl.tensor, sequences: tl.tensor, entry_rows: tl.tensor, RATIO: tl.constexpr
 ) -> None:
-    """The last sequence's entries end last."""
+    """Assert that the batch's entries fit. Checking the last sequence is enough."""
     if tl.program_id(0) == 0:
         last = sequences - 1
         tokens = cell(table, last, POSITION) + cell(table, last, LENGTH)

@@ -12,17 +12,17 @@ from c128_inductor.kernels.common.table import Sequences
 _COLUMNS = tl.constexpr(len(Sequences._fields))
 QUERY_ROW, LENGTH, POSITION, KEY_ROW, ENTRY_ROW = map(tl.constexpr, range(len(Sequences._fields)))
 
-_PROBES = tl.constexpr(32)  # a warp's worth: each round of a search waits for one load
+_PROBES = tl.constexpr(32)  # one for each thread of a warp, so a round of a search takes one load
 
 
-def tile_count(rows: int, sequences: int, size: int, places: int = 1) -> int:
-    """The tiles that `find_tile` numbers. At most one for each span is empty."""
-    return rows * places // size + sequences + 1
+def tile_count(rows: int, sequences: int, size: int, token_rows: int = 1) -> int:
+    """How many tiles `find_tile` numbers. At most one in each span is empty."""
+    return rows * token_rows // size + sequences + 1
 
 
 @triton.jit
 def cell(table: tl.tensor, sequence: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
-    """In int64, since rows become addresses."""
+    """One element of the table. It is returned as int64, since rows become addresses."""
     return tl.load(table + sequence.to(tl.int64) * _COLUMNS + COLUMN, sequence >= 0, 0).to(tl.int64)
 
 
@@ -42,19 +42,19 @@ def find_tile(
     tile: tl.tensor,
     COLUMN: tl.constexpr,
     SIZE: tl.constexpr,
-    PLACES: tl.constexpr = 1,
+    TOKEN_ROWS: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's sequence, its first place within the span, and the rows of the span.
+    """The sequence of `tile`, the tile's first row within it, and the tokens in its span.
 
-    Each of the `rows` rows has PLACES places, such as its heads, and each span is cut into tiles of
-    SIZE places. Sequence s starts at tile `first row * PLACES // SIZE + s + 1`, which leaves room
-    for the one before it and takes no sum over the batch. A spare tile starts past its span.
+    A token takes TOKEN_ROWS rows of a tile, such as one for each head, and each span is cut into
+    tiles of SIZE rows. Sequence s starts at tile `first token * TOKEN_ROWS // SIZE + s + 1`, which
+    leaves room for the sequence before it without a prefix sum. A spare tile starts past its span.
     """
-    sequence = _search(table, sequences, tile, COLUMN, SIZE, PLACES, 1)
+    sequence = _search(table, sequences, tile, COLUMN, SIZE, TOKEN_ROWS, 1)
     first = cell(table, sequence, COLUMN)
     following = cell(table, tl.minimum(sequence + 1, sequences - 1), COLUMN)
     span = tl.minimum(tl.where(sequence + 1 < sequences, following, rows), rows) - first
-    return sequence, (tile - (first * PLACES // SIZE + sequence + 1)) * SIZE, span
+    return sequence, (tile - (first * TOKEN_ROWS // SIZE + sequence + 1)) * SIZE, span
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _search(
     tile: tl.tensor,
     COLUMN: tl.constexpr,
     SIZE: tl.constexpr,
-    PLACES: tl.constexpr,
+    TOKEN_ROWS: tl.constexpr,
     SPARES: tl.constexpr,
 ) -> tl.tensor:
     """The last sequence that starts at or before `tile`, with SPARES more tiles for each."""
@@ -72,7 +72,7 @@ def _search(
     while candidates > 1:
         step = tl.cdiv(candidates, _PROBES)
         probes = tl.minimum(sequence + step * tl.arange(0, _PROBES), sequences - 1)
-        firsts = cell(table, probes, COLUMN) * PLACES // SIZE + (probes + 1) * SPARES
+        firsts = cell(table, probes, COLUMN) * TOKEN_ROWS // SIZE + (probes + 1) * SPARES
         sequence = tl.max(tl.where(firsts <= tile, probes, sequence))
         candidates = step
     return sequence

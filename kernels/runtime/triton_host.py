@@ -19,11 +19,11 @@ from c128_inductor.kernels.runtime.device import properties_of
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-# For a launch whose `tl.device_assert`s count. Without `debug` Triton drops them.
+# The options of a launch whose `tl.device_assert`s must run. Without `debug`, Triton drops them.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
-# Constants of a kernel, with its `num_warps` and `num_stages`.
-Tile = Mapping[str, Any]
+# A kernel's compile-time constants, with its `num_warps` and `num_stages`.
+Config = Mapping[str, Any]
 
 
 @functools.cache
@@ -53,28 +53,28 @@ def padded(size: int, least: int = 16) -> int:
 
 def launch(
     kernel: Any,
-    grid: Sequence[int] | Callable[[Tile], Sequence[int]],
-    tiles: Sequence[Tile],
+    grid: Sequence[int] | Callable[[Config], Sequence[int]],
+    configs: Sequence[Config],
     device: torch.device,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Run `kernel` with the first of `tiles` that fits the device's shared memory.
+    """Run `kernel` with the first of `configs` that fits the device's shared memory.
 
-    Only the compiler knows what a tile takes, which differs among architectures and versions. A
-    tile that does not fit costs one compile, which is cached. The choice depends on no timing, so
-    results are the same in every process. Only the grid's first size may exceed 65,535.
+    Only the compiler knows how much a config takes, and that differs among architectures and
+    versions. A config that does not fit costs one compile, which is cached. No timing is involved,
+    so every process makes the same choice. Only the grid's first size may exceed 65,535.
     """
     from triton.runtime import OutOfResources
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        for tile in tiles:
-            programs = tuple(grid(tile) if callable(grid) else grid)
+        for config in configs:
+            programs = tuple(grid(config) if callable(grid) else grid)
             try:
                 if all(programs):
-                    kernel[programs](*args, **kwargs, **tile)
+                    kernel[programs](*args, **kwargs, **config)
                 return
             except OutOfResources:
-                if tile is tiles[-1]:
+                if config is configs[-1]:
                     raise

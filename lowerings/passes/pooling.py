@@ -50,7 +50,7 @@ def rewrite(module: GraphModule) -> int:
 
 
 def pool(kv: Tensor, score: Tensor, ape: Tensor, dtype: torch.dtype, keepdim: bool) -> Tensor:
-    """What stands in for the sum: all the groups, as one dense sequence."""
+    """The call that replaces the sum. It treats all the groups as one dense sequence."""
     shape = *kv.shape[:-2], kv.shape[-1]
     kv, score, ape = (x.flatten(0, -2) for x in (kv, score, ape))
     entries = torch.ops.c128.compress(kv[None], score[None], ape, out_dtype=dtype).view(shape)
@@ -107,7 +107,8 @@ def _is_pooling(found: _Candidate, total: Node) -> bool:
         and _same(kv.shape, score.shape)
         and _same(ape.shape, [1] * (ape.dim() - 2) + [ratio, channels])
         and statically_known_true(ratio > 0)
-        # The ratio is a constant of the kernel. The size of a table can be one, a length cannot.
+        # The ratio becomes a constant of the kernel. That suits the size of a parameter, but would
+        # recompile for every value of a dynamic length.
         and (is_concrete_int(ratio) or _uncast(found.ape)[0].op == "placeholder")
         and kv.dtype == score.dtype
         and ape.dtype in (kv.dtype, torch.float32)
@@ -131,7 +132,8 @@ def _is_isolated(found: _Candidate, total: Node) -> bool:
 
 
 def _may_have_effects(node: Node) -> bool:
-    """Switches of mode return nothing, in-place calls their input, and an op may do anything."""
+    """True for a switch of mode, which returns nothing, for an in-place call, which returns its
+    input, and for an op, which may do anything."""
     value = _value(node)
     in_place = any(value is _value(x) for x in node.all_input_nodes) and not _calls(node, _CASTS)
     return value is None or in_place or isinstance(node.target, (OperatorBase, OpOverloadPacket))

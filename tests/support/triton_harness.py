@@ -31,10 +31,10 @@ ARCHITECTURES = [pytest.param(x, marks=[] if x == "sm_86" else [pytest.mark.slow
 
 
 @contextlib.contextmanager
-def _standing_in_for(card, run):
+def _standing_in_for(gpu, run):
     with (
         mock.patch.dict(backends.BACKENDS, triton="cpu"),
-        pretending_to_be(card),
+        pretending_to_be(gpu),
         mock.patch.object(jit.JITFunction, "run", run),
         c128.use_backend("triton"),
     ):
@@ -42,8 +42,8 @@ def _standing_in_for(card, run):
 
 
 @contextlib.contextmanager
-def interpreted(card=GPUS["sm_86"]):
-    """Run kernels in the interpreter, each with its first tile, and stricter than a card would.
+def interpreted(gpu=GPUS["sm_86"]):
+    """Run kernels in the interpreter, each with its first config, and stricter than a card would.
 
     `new_empty` gives NaN or huge integers. An access outside the kernel's tensors fails, and so
     does one program's access to what another one stores.
@@ -54,7 +54,7 @@ def interpreted(card=GPUS["sm_86"]):
         x = empty(*args, **kwargs)
         return x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max)
 
-    with _standing_in_for(card, _interpret), mock.patch.object(torch.Tensor, "new_empty", poisoned):
+    with _standing_in_for(gpu, _interpret), mock.patch.object(torch.Tensor, "new_empty", poisoned):
         yield
 
 
@@ -75,9 +75,9 @@ class Compiled:
 def compiled_for(architecture):
     """Yield a list that gains a `Compiled` for each launch. Results are left unwritten.
 
-    A tile that exceeds the card's shared memory is refused, as the driver would refuse it.
+    A config that exceeds the card's shared memory is refused, as the driver would refuse it.
     """
-    card, launches, run = GPUS[architecture], [], jit.JITFunction.run
+    gpu, launches, run = GPUS[architecture], [], jit.JITFunction.run
     target = triton.backends.compiler.GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,
@@ -88,13 +88,13 @@ def compiled_for(architecture):
     def compile_only(function, *args, grid, warmup, **options):
         assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
         kernel = run(function, *args, grid=grid, warmup=True, **options)
-        if (shared := kernel.metadata.shared) > card.shared_memory:
-            raise triton.OutOfResources(shared, card.shared_memory, "shared memory")
+        if (shared := kernel.metadata.shared) > gpu.shared_memory:
+            raise triton.OutOfResources(shared, gpu.shared_memory, "shared memory")
         usage = shared, *_registers_and_stack(kernel.asm["cubin"])
         launches.append(Compiled(kernel.name, kernel.hash, options, *usage, kernel.asm["ptx"]))
 
     with (
-        _standing_in_for(card, compile_only),
+        _standing_in_for(gpu, compile_only),
         mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
     ):
         yield launches
@@ -216,8 +216,8 @@ class _Memory:
         start = max((x for x in self.users if x <= addresses.min()), default=None)
         inside = start is not None and addresses.max() < start + self.users[start].shape[1]
         assert inside, "an access lies outside the kernel's tensors"
-        (readers, writers), places = self.users[start], (addresses - start).astype(np.int64)
+        (readers, writers), offsets = self.users[start], (addresses - start).astype(np.int64)
         for users in (readers, writers) if writes else (writers,):
-            others = users[places]
+            others = users[offsets]
             assert ((others == 0) | (others == self.program)).all(), "two programs race"
-        (writers if writes else readers)[places] = self.program
+        (writers if writes else readers)[offsets] = self.program

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from c128_inductor.kernels.attention.compressed.inputs import Inputs
-from c128_inductor.kernels.attention.shared.flash import tiles
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Rows
+from c128_inductor.kernels.attention.shared.flash import configs
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Rows
 from c128_inductor.kernels.attention.shared.flash.launch import Attention
 from c128_inductor.kernels.common.table import require_entry_rows
 
 
 def declines(inputs: Inputs) -> str | None:
-    return tiles.declines(inputs.q, values=False)
+    return configs.declines(inputs.q, values=False)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:

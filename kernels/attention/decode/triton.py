@@ -1,6 +1,6 @@
 """Decode attention on the kernels of `flash`, which read the pages where they lie.
 
-A step has too few tokens to fill a card, so each token's keys are split among several programs.
+A step has too few tokens to fill a GPU, so each token's keys are split among several programs.
 """
 
 from typing import Any, NamedTuple, Self
@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from c128_inductor.kernels.attention.decode.inputs import Inputs
-from c128_inductor.kernels.attention.shared.flash import tiles
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Queries
+from c128_inductor.kernels.attention.shared.flash import configs
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Queries
 from c128_inductor.kernels.attention.shared.flash.keys import Extent
-from c128_inductor.kernels.attention.shared.flash.launch import MOST_SPLITS, Attention
-from c128_inductor.kernels.attention.shared.flash.queries import cells
+from c128_inductor.kernels.attention.shared.flash.launch import MAX_SPLITS, Attention
+from c128_inductor.kernels.attention.shared.flash.queries import row_pointers
 from c128_inductor.kernels.common import pages as formats
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.runtime.device import properties_of
@@ -28,7 +28,7 @@ _DETERMINISTIC_SPLITS = 8
 
 
 def declines(inputs: Inputs) -> str | None:
-    return tiles.declines(inputs.q, values=False)
+    return configs.declines(inputs.q, values=False)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
@@ -41,15 +41,15 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
 
 
 def _splits(q: Tensor) -> int:
-    """Enough for two programs on each processor, if a program takes 32 heads."""
+    """Enough splits for two programs on each multiprocessor, if a program takes 32 heads."""
     if torch.are_deterministic_algorithms_enabled():
         return _DETERMINISTIC_SPLITS
     programs = max(len(q) * triton.cdiv(q.shape[1], 32), 1)
-    return min(triton.cdiv(2 * properties_of(q.device).multiprocessors, programs), MOST_SPLITS)
+    return min(triton.cdiv(2 * properties_of(q.device).multiprocessors, programs), MAX_SPLITS)
 
 
 class Fp8(NamedTuple):
-    """A pool's memory as three types."""
+    """Three views of an FP8 pool's memory, one for each type that it holds."""
 
     data: Tensor
     rotary: Tensor
@@ -64,7 +64,7 @@ class Fp8(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Its rows are found through either a ring or a list of pages."""
+    """A pool of keys, whose rows are found through either a ring or a list of pages."""
 
     memory: Any  # Heads or Fp8
     IS_FP8: tl.constexpr
@@ -84,26 +84,26 @@ def _read(
     pool: Pool,
     extent: Extent,
     group: tl.tensor,
-    counted: tl.tensor,
+    key_index: tl.tensor,
     seen: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     if pool.pages is None:
-        row = extent.anchor + (extent.number + counted).to(tl.uint32) % pool.RING
+        row = extent.base_row + (extent.number + key_index).to(tl.uint32) % pool.RING
     else:
-        listed = (extent.row + counted).to(tl.uint32)
+        listed = (extent.row + key_index).to(tl.uint32)
         page = tl.load(pool.pages + listed // _PAGE_ROWS, seen, 0)
         row = page.to(tl.int64) * _PAGE_ROWS + listed % _PAGE_ROWS
     if pool.IS_FP8:
         keys = _read_fp8(queries, pool.memory, row, seen)
     else:
-        pointers, mask = cells(queries, pool.memory, row, group, seen)
+        pointers, mask = row_pointers(queries, pool.memory, row, group, seen)
         keys = tl.load(pointers, mask, 0)
     return keys, keys
 
 
 @triton.jit
 def _read_fp8(queries: Queries, pool: Fp8, row: tl.tensor, seen: tl.tensor) -> tl.tensor:
-    """As `[keys, chunks, 64]`, where each chunk has a scale, and the last one is bf16."""
+    """Reads `[keys, chunks, 64]`. The last chunk is bf16, and each other one has a scale."""
     CHUNKS: tl.constexpr = queries.CHANNELS // _SCALED
     BLOCKS: tl.constexpr = queries.WIDTH // _SCALED
     ROW_BYTES: tl.constexpr = queries.CHANNELS + _SCALED
@@ -127,7 +127,8 @@ def _read_fp8(queries: Queries, pool: Fp8, row: tl.tensor, seen: tl.tensor) -> t
 
 @triton.jit
 def _from_e4m3(x: tl.tensor) -> tl.tensor:
-    """A card without the type gets int8. In the fields of an fp32, the bits are 2¹²⁰ too small.
+    """On a GPU without FP8, `x` is int8. Its bits are shifted into an fp32, which then needs a
+    factor of 2¹²⁰ for the different exponent bias.
 
     A NaN comes out as 480, and its scale is so large that the key is still not finite.
     """

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
 from c128_inductor.kernels.attention.jagged.inputs import Inputs
-from c128_inductor.kernels.attention.jagged.tiling import STATISTICS, TILINGS, plan_shape
+from c128_inductor.kernels.attention.jagged.tiling import CONFIGS, STATISTICS, plan_shape
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.runtime import nvcc, tilelang_host
 from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
@@ -35,7 +36,7 @@ def declines(inputs: Inputs) -> str | None:
     q, scale = inputs.q, inputs.scale
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
-    if q.shape[2] not in tuple(TILINGS):
+    if q.shape[2] not in tuple(CONFIGS):
         return f"it takes heads of 64, 128 or 256 channels, not {q.shape[2]}"
     if scale <= 0:
         return f"it takes a positive scale, not {scale}"
@@ -66,7 +67,15 @@ def backward(
         results = dense(grad_out), lse if grad_lse is None else dense(grad_lse), dense(out), lse
         given = _tensors(inputs, lse)
         statistics = lse.new_empty(*lse.shape, STATISTICS)
-        tensors = *results, *given, statistics, grad_q, _some(grad_k), _some(grad_v), sink_terms
+        tensors = (
+            *results,
+            *given,
+            statistics,
+            grad_q,
+            _nonempty(grad_k),
+            _nonempty(grad_v),
+            sink_terms,
+        )
         _launch("backward", inputs, tensors, grad_lse is not None)
     else:
         grad_k.zero_()
@@ -76,12 +85,12 @@ def backward(
 
 
 @functools.cache
-def build(direction: str, dtype: torch.dtype, channels: int) -> Any:
+def build(direction: str, dtype: torch.dtype, channels: int, logits: Logits) -> Any:
     """The compiled "forward" or "backward", which TileLang keeps on disk. It takes no GPU."""
     import tilelang
 
     module = importlib.import_module(f"{__package__}.hopper.{direction}")
-    program = module.program(str(dtype).removeprefix("torch."), channels, TILINGS[channels])
+    program = module.program(str(dtype).removeprefix("torch."), channels, CONFIGS[channels], logits)
     target = {"kind": "cuda", "arch": f"sm_{nvcc.HOPPER}"}
     return tilelang.compile(program, target=target, pass_configs=_PASSES)
 
@@ -93,21 +102,22 @@ def _launch(
     window = min(inputs.window or _NO_WINDOW, _NO_WINDOW) if inputs.causal else 0
     multiprocessors = properties_of(q.device).multiprocessors
     with torch.cuda.device(q.device):
-        kernel = build(direction, q.dtype, q.shape[2])
+        kernel = build(direction, q.dtype, q.shape[2], Logits.of(inputs))
         kernel(*tensors, int(has_optional), window, float(inputs.scale), multiprocessors)
 
 
 def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
-    """As the kernels read them, and room for a plan. Without a sink, any floats stand in."""
-    q, k, v = (_aligned_heads(_some(x)) for x in (inputs.q, inputs.k, inputs.v))
-    table, kv_table = dense(_some(inputs.table)), dense(_some(inputs.kv_table))
+    """The inputs as the kernels read them, and room for a plan. `lse` stands in for no sink."""
+    q, k, v = (_aligned_heads(_nonempty(x)) for x in (inputs.q, inputs.k, inputs.v))
+    table, kv_table = dense(_nonempty(inputs.table)), dense(_nonempty(inputs.kv_table))
     plan = table.new_empty(plan_shape(max(len(q), len(k)), len(table)))
     sink = lse[0] if inputs.sink is None else dense(inputs.sink.float())
     return q, k, v, table, kv_table, sink, plan
 
 
-def _some(x: Tensor) -> Tensor:
-    """The TMA takes no empty tensor. A row of zeros is padding, or in a table an empty sequence."""
+def _nonempty(x: Tensor) -> Tensor:
+    """The TMA refuses an empty tensor. A row of zeros is harmless: it is padding in q, k or v, and
+    an empty sequence in a table."""
     return x if len(x) else x.new_zeros(1, *x.shape[1:])
 
 

@@ -1,4 +1,4 @@
-"""The tiles of the `tilelang` backend, and their sizes. This much is known without TileLang."""
+"""The tiles and configs of the `tilelang` backend. Importing this does not import TileLang."""
 
 from typing import Any, NamedTuple
 
@@ -10,28 +10,29 @@ _WARPGROUP_ROWS = 64  # of a product
 _REGISTERS = 1 << 16  # of a multiprocessor
 
 
-class Tile(NamedTuple):
-    """A row of a plan. Its held row r meets streamed row c if `low <= c - r <= high`."""
+class WorkTile(NamedTuple):
+    """A row of a plan. Its held row r is paired with streamed row c if `low <= c - r <= high`."""
 
     row: Any  # of the tensor, for r = 0
-    missing: Any  # held rows
+    missing: Any  # how many of the first held rows lie before the sequence
     other_row: Any  # for c = 0
-    other_missing: Any
+    other_missing: Any  # the same for the streamed rows
     steps: Any
     low: Any
     high: Any
     head: Any  # 0 in a plan, and set by the block that takes the tile
 
 
-FIELDS = len(Tile._fields)
+FIELDS = len(WorkTile._fields)
 
 
 def plan_shape(rows: int, sequences: int) -> tuple[int, int]:
-    """A header and the smallest tiles. Each sequence and run of padding may have a partial one."""
+    """Room for a header and the smallest tiles. Each sequence, and each run of padding, may add a
+    partial tile."""
     return 1 + rows // _WARPGROUP_ROWS + 2 * sequences + 1, FIELDS
 
 
-class Tiling(NamedTuple):
+class Config(NamedTuple):
     rows: int  # held by a tile: 64 for each consumer warpgroup
     step: int  # rows streamed at a time
     stages: int = 2
@@ -48,28 +49,31 @@ class Tiling(NamedTuple):
 
     @property
     def consumer_registers(self) -> int:
-        """All that the block was launched with and the producer gives up. They come in eights."""
+        """For each consumer thread: what the block starts with, less the producer's share.
+
+        Registers are allocated in multiples of eight.
+        """
         of_block = _REGISTERS // (self.blocks * self.threads) // 8 * 8 * self.threads
         return (of_block - PRODUCER_REGISTERS * WARPGROUP) // self.consumers // 8 * 8
 
 
-class Tilings(NamedTuple):
-    short: Tiling | None  # the forward of sequences that fit one such tile
-    long: Tiling
-    grad_queries: Tiling
-    grad_keys: Tiling
+class Configs(NamedTuple):
+    short: Config | None  # the forward of sequences that fit one such tile
+    long: Config
+    grad_queries: Config
+    grad_keys: Config
 
 
 # By head size.
-TILINGS = {
-    64: Tilings(Tiling(64, 64, blocks=2), Tiling(128, 128), Tiling(128, 128), Tiling(128, 64)),
-    128: Tilings(
-        Tiling(64, 64, blocks=2), Tiling(128, 128), Tiling(128, 64, 3), Tiling(128, 64, 3)
+CONFIGS = {
+    64: Configs(Config(64, 64, blocks=2), Config(128, 128), Config(128, 128), Config(128, 64)),
+    128: Configs(
+        Config(64, 64, blocks=2), Config(128, 128), Config(128, 64, 3), Config(128, 64, 3)
     ),
-    256: Tilings(
+    256: Configs(
         None,  # two blocks would each start with too few registers for a product this wide
-        Tiling(128, 64, staged=False),
-        Tiling(128, 32, staged=False),
-        Tiling(128, 32, staged=False),
+        Config(128, 64, staged=False),
+        Config(128, 32, staged=False),
+        Config(128, 32, staged=False),
     ),
 }

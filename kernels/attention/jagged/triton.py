@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from c128_inductor.kernels.attention.jagged.inputs import Inputs
-from c128_inductor.kernels.attention.shared.flash import tiles
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Keys, Queries, Rows
+from c128_inductor.kernels.attention.shared.flash import configs
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.attention.shared.flash.launch import Attention
 from c128_inductor.kernels.common.triton_table import QUERY_ROW
 
 
 def declines(inputs: Inputs) -> str | None:
-    return tiles.declines(inputs.q, values=True)
+    return configs.declines(inputs.q, values=True)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
@@ -34,6 +34,6 @@ def backward(
 
 def _describe(inputs: Inputs) -> Attention:
     groups, storage = inputs.k.shape[1], Rows(Heads.of(inputs.k), Heads.of(inputs.v))
-    queries = Queries.of(inputs.q, inputs.table, inputs.sink, inputs.scale, groups=groups)
+    queries = Queries.of(inputs.q, inputs.table, inputs.sink, inputs, groups=groups)
     keys = Keys.of(storage, inputs.kv_table, QUERY_ROW, window=inputs.window, causal=inputs.causal)
     return Attention(inputs.q, queries, keys)

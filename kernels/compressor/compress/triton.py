@@ -19,19 +19,19 @@ from c128_inductor.kernels.common.triton_table import (
 )
 from c128_inductor.kernels.compressor.compress.inputs import Inputs
 from c128_inductor.kernels.compressor.shared.triton_pooling import (
-    cells,
+    block_indices,
+    config_of,
     logits_of,
-    own_slice,
     pool,
+    program_slice,
     slices_of,
-    tile_of,
 )
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.device import properties_of
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 
-_RESIDENT_WARPS = 8  # of the backward, on each processor
-_ZEROING = {"ROWS": 32, "SLICE": 128, "num_warps": 4}
+_RESIDENT_WARPS = 8  # of the backward, on each multiprocessor
+_ZERO_CONFIG = {"ROWS": 32, "SLICE": 128, "num_warps": 4}
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -39,12 +39,12 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def forward(inputs: Inputs, *, entries: Tensor) -> None:
-    tile = tile_of(inputs.ape, inputs.overlap)
-    grid = [len(entries) * slices_of(tile)]
+    config = config_of(inputs.ape, inputs.overlap)
+    grid = [len(entries) * slices_of(config)]
     launch(
         _forward,
         grid,
-        [tile],
+        [config],
         entries.device,
         *_arguments(inputs),
         len(entries),
@@ -57,19 +57,22 @@ def backward(
     inputs: Inputs, *, grad_entries: Tensor, grad_kv: Tensor, grad_score: Tensor, grad_ape: Tensor
 ) -> None:
     kv, ape, table = inputs.kv, inputs.ape, inputs.table
-    tile, (rows, width) = tile_of(ape, inputs.overlap, backward=True), kv.shape
-    grid = tile_count(rows, len(table), _ZEROING["ROWS"]), triton.cdiv(width, _ZEROING["SLICE"])
-    arguments = grad_kv, grad_score, table, len(table), rows, tile["RATIO"], tile["SPAN"], width
-    launch(_zero_tails, grid, [_ZEROING], kv.device, *arguments)
+    config, (rows, width) = config_of(ape, inputs.overlap, backward=True), kv.shape
+    grid = (
+        tile_count(rows, len(table), _ZERO_CONFIG["ROWS"]),
+        triton.cdiv(width, _ZERO_CONFIG["SLICE"]),
+    )
+    arguments = grad_kv, grad_score, table, len(table), rows, config["RATIO"], config["SPAN"], width
+    launch(_zero_tails, grid, [_ZERO_CONFIG], kv.device, *arguments)
 
-    slices, blocks = slices_of(tile), triton.cdiv(tile["SPAN"], tile["ROWS"])
-    programs = properties_of(kv.device).multiprocessors * _RESIDENT_WARPS // tile["num_warps"]
-    shares = min(len(grad_entries), max(1, programs // max(1, slices * blocks)))
-    ape_shares = ape.new_empty(shares, *ape.shape, dtype=torch.float32)
+    slices, blocks = slices_of(config), triton.cdiv(config["SPAN"], config["ROWS"])
+    programs = properties_of(kv.device).multiprocessors * _RESIDENT_WARPS // config["num_warps"]
+    splits = min(len(grad_entries), max(1, programs // max(1, slices * blocks)))
+    ape_splits = ape.new_empty(splits, *ape.shape, dtype=torch.float32)
     given = dense(grad_entries), *_arguments(inputs), len(grad_entries)
-    results = grad_kv, grad_score, ape_shares, shares
-    launch(_backward, [shares * slices, blocks], [tile], kv.device, *given, *results)
-    grad_ape.copy_(ape_shares.sum(0))
+    results = grad_kv, grad_score, ape_splits, splits
+    launch(_backward, [splits * slices, blocks], [config], kv.device, *given, *results)
+    grad_ape.copy_(ape_splits.sum(0))
 
 
 def _arguments(inputs: Inputs) -> tuple[object, ...]:
@@ -127,7 +130,7 @@ def _forward(
     SLICE: tl.constexpr,
 ) -> None:
     check_entry_rows(table, sequences, rows, RATIO)
-    row, channel = own_slice(CHANNELS, SLICE)
+    row, channel = program_slice(CHANNELS, SLICE)
     source = projections, _span(table, sequences, row, RATIO, SPAN)
     pooled, _, _ = pool(_read, source, ape, channel, RATIO, SPAN, CHANNELS, ROWS)
     tl.store(entries + row * CHANNELS + channel, pooled, channel < CHANNELS)
@@ -146,23 +149,25 @@ def _zero_tails(
     ROWS: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """All from a sequence's last wholly pooled row to the next sequence's first new token.
+    """Zero the gradients from a sequence's last wholly pooled row to the next one's first token.
 
-    `_backward` then overwrites what is pooled of that: half of a group that overlaps, and the next
-    sequence's earlier tokens.
+    Some of those rows are pooled after all: half of a group that overlaps, and the next sequence's
+    earlier tokens. `_backward` runs afterwards and overwrites them.
     """
-    sequence, place, own_rows = find_tile(table, sequences, rows, tl.program_id(0), KEY_ROW, ROWS)
-    index = place + tl.arange(0, ROWS)[:, None]
+    sequence, first_index, span_rows = find_tile(
+        table, sequences, rows, tl.program_id(0), KEY_ROW, ROWS
+    )
+    index = first_index + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * SLICE + tl.arange(0, SLICE)
     length = cell(table, sequence, LENGTH)
     pooled = length - (cell(table, sequence, POSITION) + length) % RATIO - (SPAN - RATIO)
-    places = (cell(table, sequence, KEY_ROW) + index) * WIDTH + column
-    is_tail = (index >= pooled) & (index < own_rows) & (column < WIDTH)
-    tl.store(grad_kv + places, 0, is_tail)
-    tl.store(grad_score + places, 0, is_tail)
+    offsets = (cell(table, sequence, KEY_ROW) + index) * WIDTH + column
+    is_tail = (index >= pooled) & (index < span_rows) & (column < WIDTH)
+    tl.store(grad_kv + offsets, 0, is_tail)
+    tl.store(grad_score + offsets, 0, is_tail)
 
 
-@triton.jit(do_not_specialize=["table", "sequences", "rows", "shares"])
+@triton.jit(do_not_specialize=["table", "sequences", "rows", "splits"])
 def _backward(
     grad_entries: tl.tensor,
     projections: tl.tuple,
@@ -172,33 +177,33 @@ def _backward(
     rows: tl.tensor,
     grad_kv: tl.tensor,
     grad_score: tl.tensor,
-    ape_shares: tl.tensor,
-    shares: tl.tensor,
+    ape_splits: tl.tensor,
+    splits: tl.tensor,
     RATIO: tl.constexpr,
     SPAN: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """A program has one block of the span of every `shares`-th entry, so its share of
-    grad_ape stays in registers. A span of several blocks is pooled again for each."""
+    """A program takes one block of the span of every `splits`-th entry, so its partial sum of
+    grad_ape stays in registers. If a span has several blocks, each of their programs pools it."""
     WIDTH: tl.constexpr = SPAN // RATIO * CHANNELS
-    share, channel = own_slice(CHANNELS, SLICE)
+    split, channel = program_slice(CHANNELS, SLICE)
     first = tl.program_id(1) * ROWS if ROWS < SPAN else 0  # a constant lets loads be shared
-    j, column, inside, in_ape = cells(first, channel, RATIO, SPAN, CHANNELS, ROWS)
+    j, column, inside, in_ape = block_indices(first, channel, RATIO, SPAN, CHANNELS, ROWS)
     grad_bias = tl.zeros([ROWS, SLICE], tl.float32)
-    for row in range(share, rows, shares):
+    for row in range(split, rows, splits):
         start, first_j = _span(table, sequences, row, RATIO, SPAN)
         source = projections, (start, first_j)
-        pooled, peak, scale = pool(_read, source, ape, channel, RATIO, SPAN, CHANNELS, ROWS)
+        pooled, max_logit, scale = pool(_read, source, ape, channel, RATIO, SPAN, CHANNELS, ROWS)
         closes = (first_j < SPAN) & (channel < CHANNELS)
         grad = tl.load(grad_entries + row * CHANNELS + channel, closes, 0).to(tl.float32)
 
         kv, score, exists = _read(source, j, column, inside, RATIO, SPAN)
         logits = logits_of(score, tl.load(ape + in_ape, inside, 0), exists)
-        of_kv = tl.exp(logits - peak) * (grad * scale)
+        of_kv = tl.exp(logits - max_logit) * (grad * scale)
         of_score = of_kv * (kv.to(tl.float32) - pooled)
         tl.store(grad_kv + (start + j) * WIDTH + column, of_kv, exists)
         tl.store(grad_score + (start + j) * WIDTH + column, of_score, exists)
         grad_bias += of_score
-    tl.store(ape_shares + share * (RATIO * WIDTH) + in_ape, grad_bias, inside)
+    tl.store(ape_splits + split * (RATIO * WIDTH) + in_ape, grad_bias, inside)

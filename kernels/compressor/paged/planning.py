@@ -1,4 +1,5 @@
-"""Builds plans, in ATen code with no loop and no wait for the device. It checks nothing.
+"""Builds plans, in ATen code with no loop and no wait for the device. The caller checks the
+arguments.
 
 seq_lens      [B]   each sequence's length, with its new tokens
 extend_lens   [B]   how many are new: its rows of the input
@@ -31,21 +32,23 @@ def prefill(
     span, sequences = records.span_of(ratio, overlap), slots.shape[0]
     ends, slots = seq_lens.long(), slots.long()
     starts = torch.where(slots < 0, ends, ends - extend_lens)  # padding has no new tokens
-    shifts = extend_lens.cumsum(0) - ends  # from a position to its input row
+    row_offsets = extend_lens.cumsum(0) - ends  # from a position to its input row
     closed = ends // ratio
 
-    exists, group, slot, shift, start = _enumerate(
-        starts // ratio, closed, num_tokens // ratio + sequences, slots, shifts, starts
+    exists, group, slot, row_offset, start = _enumerate(
+        starts // ratio, closed, num_tokens // ratio + sequences, slots, row_offsets, starts
     )
     last = group * ratio + (ratio - 1)
     buffer_len = (start + (span - 1) - last).clamp(min=0)
     pages = _pages(slot, last, ratio, ring_size)
-    groups = Groups(exists, last + 1, last + shift, buffer_len, *pages)
+    groups = Groups(exists, last + 1, last + row_offset, buffer_len, *pages)
 
-    kept = torch.minimum((closed + 1) * ratio - span, ends - pad).maximum(starts)
-    most = min(num_tokens, sequences * max(span - 1, pad))
-    exists, position, slot, shift = _enumerate(kept, ends, most, slots, shifts)
-    writes = Writes(exists, position + shift, _location(slot, position, ring_size))
+    first_written = torch.minimum((closed + 1) * ratio - span, ends - pad).maximum(starts)
+    max_writes = min(num_tokens, sequences * max(span - 1, pad))
+    exists, position, slot, row_offset = _enumerate(
+        first_written, ends, max_writes, slots, row_offsets
+    )
+    writes = Writes(exists, position + row_offset, _location(slot, position, ring_size))
     return records.pack_prefill(groups, writes)
 
 

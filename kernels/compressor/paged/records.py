@@ -79,7 +79,7 @@ def _pack(exists: Tensor, *words: Tensor) -> Tensor:
 
 
 def _words(plan: Tensor) -> tuple[Tensor, ...]:
-    """The copy aligns the bytes."""
+    """A plan's columns of 32-bit words. The copy aligns the bytes for the view."""
     return plan.clone(memory_format=torch.contiguous_format).view(torch.int32).long().unbind(1)
 
 

@@ -69,7 +69,7 @@ def _below(index: Tensor, size: int) -> Tensor:
 
 
 def _sources(groups: Groups, ratio: int, overlap: bool) -> tuple[Tensor, ...]:
-    """Where the rows of each span lie: their place in a group [span], and then, all [C, span],
+    """Where the rows of each span lie: their index in a group [span], and then, all [C, span],
     if they are in the buffer, if in the input, the page, and the input row."""
     exists, seq_len, ragged_id, buffer_len, page_0, page_1 = (x.unsqueeze(1) for x in groups)
     span = records.span_of(ratio, overlap)
@@ -85,17 +85,17 @@ def _entries(groups: Groups, inputs: Inputs) -> Tensor:
     kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
     ape, overlap = inputs.ape, inputs.overlap
     ratio, halves = ape.shape[0], 2 if overlap else 1
-    place, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
+    in_group, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
     j = torch.arange(halves * ratio, device=ape.device)
     half = j // ratio
 
     def gather(part: int, absent: float) -> Tensor:
         buffer, new = (x.unflatten(-1, (2, halves, -1)) for x in (kv_buffer, kv_input))
-        old = buffer.select(2, part)[page * in_buffer, place, half].to(kv_input.dtype)
+        old = buffer.select(2, part)[page * in_buffer, in_group, half].to(kv_input.dtype)
         new = new.select(1, part)[row * in_input, half].where(in_input.unsqueeze(2), absent)
         return old.where(in_buffer.unsqueeze(2), new)
 
-    logits = widen(gather(1, -torch.inf)) + ape.unflatten(1, (halves, -1))[place, half]
+    logits = widen(gather(1, -torch.inf)) + ape.unflatten(1, (halves, -1))[in_group, half]
     return pool(gather(0, 0), logits, in_buffer | in_input)
 
 
@@ -103,13 +103,13 @@ def _pool(groups: Groups, inputs: Inputs) -> None:
     out = inputs.out
     if inputs.zero_rest:
         out.zero_()
-    for chosen in _portions(groups.exists, inputs.ape.numel()):
+    for chosen in _record_blocks(groups.exists, inputs.ape.numel()):
         some = Groups(*(x[chosen] for x in groups))
         entries = _entries(some, inputs).to(out.dtype)
         out[chosen] = entries.where(some.exists.unsqueeze(1), out[chosen])
 
 
-def _portions(exists: Tensor, row_elements: int) -> list[Tensor]:
+def _record_blocks(exists: Tensor, row_elements: int) -> list[Tensor]:
     """The records to pool at a time. Only the CPU can leave out the skipped ones without a wait."""
     rows = torch.arange(exists.shape[0], device=exists.device)
     if is_traced(exists):
@@ -119,8 +119,8 @@ def _portions(exists: Tensor, row_elements: int) -> list[Tensor]:
 
 
 def _store(writes: Writes, inputs: Inputs) -> None:
-    """An indexed store has no mask. So a skipped record repeats one that is not, and if all are
-    skipped they store what row 0 of the buffer holds already."""
+    """An indexed store has no mask, so each skipped record repeats a real one. If all are skipped,
+    they store what row 0 of the buffer already holds."""
     kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
     exists, ragged_id, write_loc = (_with_a_row(x) for x in writes)
     record = torch.arange(exists.shape[0], device=exists.device)
@@ -133,7 +133,7 @@ def _store(writes: Writes, inputs: Inputs) -> None:
 
 
 def _with_a_row(x: Tensor) -> Tensor:
-    """What does not exist is read from row 0, so there must be one."""
+    """Skipped records read row 0, so this makes sure that there is one."""
     if is_traced(x) or len(x) == 0:
         return torch.cat([x, x.new_zeros(1, *x.shape[1:])])
     return x

@@ -12,15 +12,15 @@ from torch import Tensor
 from c128_inductor.kernels.common.layout import dense, regular_rows, updated
 from c128_inductor.kernels.compressor.paged.inputs import DecodeInputs, Inputs, PrefillInputs
 from c128_inductor.kernels.compressor.shared.triton_pooling import (
-    own_slice,
+    config_of,
     pool,
+    program_slice,
     slices_of,
-    tile_of,
 )
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 
-_STORING = {"RECORDS": 4, "SLICE": 512, "num_warps": 4}
+_STORE_CONFIG = {"RECORDS": 4, "SLICE": 512, "num_warps": 4}
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -55,19 +55,22 @@ def _words(plan: Tensor) -> Tensor:
 
 def _launch_pool(state: tuple[object, ...], inputs: Inputs, plan: Tensor, decodes: bool) -> None:
     ape = inputs.ape
-    tile = tile_of(ape, inputs.overlap)
-    grid = [len(plan) * slices_of(tile)]
+    config = config_of(ape, inputs.overlap)
+    grid = [len(plan) * slices_of(config)]
     with updated(inputs.out) as entries:
         given = dense(ape), _words(plan), int(decodes)
         results = entries, entries.stride(0), int(inputs.zero_rest)
-        launch(_pool, grid, [tile], ape.device, *state, *given, *results, **ASSERTING)
+        launch(_pool, grid, [config], ape.device, *state, *given, *results, **ASSERTING)
 
 
 def _launch_store(state: tuple[object, ...], ape: Tensor, plan: Tensor, decodes: bool) -> None:
     ratio, columns = len(ape), 2 * ape.shape[1]
-    grid = triton.cdiv(len(plan), _STORING["RECORDS"]), triton.cdiv(columns, _STORING["SLICE"])
+    grid = (
+        triton.cdiv(len(plan), _STORE_CONFIG["RECORDS"]),
+        triton.cdiv(columns, _STORE_CONFIG["SLICE"]),
+    )
     arguments = _words(plan), len(plan), decodes, ratio, columns
-    launch(_store, grid, [_STORING], ape.device, *state, *arguments, **ASSERTING)
+    launch(_store, grid, [_STORE_CONFIG], ape.device, *state, *arguments, **ASSERTING)
 
 
 @triton.jit
@@ -161,7 +164,7 @@ def _read(
 
 @triton.jit
 def _either(old: tl.tensor, new: tl.tensor, is_old: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """In the input's dtype."""
+    """Load from the buffer or from the input, in the input's dtype."""
     buffered = tl.load(old, exists & is_old, 0).to(new.dtype.element_ty)
     return tl.load(new, exists & ~is_old, buffered)
 
@@ -183,7 +186,7 @@ def _pool(
     ROWS: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    record, channel = own_slice(CHANNELS, SLICE)
+    record, channel = program_slice(CHANNELS, SLICE)
     span = _span(plan + 4 * record, decodes, pages, rows, RATIO, SPAN)
     entry = out + record * out_stride + channel
     if span[0] < SPAN:

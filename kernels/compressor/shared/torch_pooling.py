@@ -32,7 +32,7 @@ def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
 
     Inductor would store the result of `exp` or `softmax` for a second use, but repeats `exp2`.
     """
-    peak = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
-    terms = ((logits - peak) * _LOG2_E).exp2()
+    max_logit = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
+    terms = ((logits - max_logit) * _LOG2_E).exp2()
     total = terms.sum(1)
     return terms, total.masked_fill(total == 0, 1)

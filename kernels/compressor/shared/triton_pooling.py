@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from c128_inductor.kernels.runtime.triton_host import Tile, padded
+from c128_inductor.kernels.runtime.triton_host import Config, padded
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
-_THREAD_CHANNELS = tl.constexpr(4)  # eight would more than double the backward's exchanges
+_THREAD_CHANNELS = tl.constexpr(4)  # eight would more than double the backward's warp shuffles
 
 
-def tile_of(ape: Tensor, overlap: bool, backward: bool = False) -> Tile:
+def config_of(ape: Tensor, overlap: bool, backward: bool = False) -> Config:
     """A kernel's constants. The forward sums each channel within one thread, which is twice as fast
     as sharing the rows among warps. The backward holds a whole span, so that it reads it once."""
     most_rows, thread_rows, most_warps = (256, 8, 4) if backward else (16, 16, 1)
@@ -32,13 +32,13 @@ def tile_of(ape: Tensor, overlap: bool, backward: bool = False) -> Tile:
     return {**sizes, "num_warps": triton.cdiv(rows * slice_, warp_elements), "num_stages": 1}
 
 
-def slices_of(tile: Tile) -> int:
-    return triton.cdiv(tile["CHANNELS"], tile["SLICE"])
+def slices_of(config: Config) -> int:
+    return triton.cdiv(config["CHANNELS"], config["SLICE"])
 
 
 @triton.jit
-def own_slice(CHANNELS: tl.constexpr, SLICE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's number among those of its slice, and its channels.
+def program_slice(CHANNELS: tl.constexpr, SLICE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's number among the programs for the same channels, and those channels.
 
     The slices of a row run side by side, which keeps the reads of a DRAM page together.
     """
@@ -48,7 +48,7 @@ def own_slice(CHANNELS: tl.constexpr, SLICE: tl.constexpr) -> tuple[tl.tensor, t
 
 
 @triton.jit
-def cells(
+def block_indices(
     first: tl.tensor,
     channel: tl.tensor,
     RATIO: tl.constexpr,
@@ -56,7 +56,7 @@ def cells(
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of a block that starts at row `first`: `j`, `column`, `inside`, and the places in ape."""
+    """Of a block that starts at row `first`: `j`, `column`, `inside`, and the offsets in ape."""
     j = first + tl.arange(0, ROWS)[:, None]
     column = tl.max_contiguous(j // RATIO * CHANNELS + channel, [1, _THREAD_CHANNELS])
     in_ape = j % RATIO * (SPAN // RATIO * CHANNELS) + column
@@ -84,15 +84,15 @@ def pool(
     Where all logits are -inf these are 0, a finite number, and 0.
     """
     total = tl.zeros(channel.shape, tl.float32)
-    peak, weighted = total + _LOWEST, total
+    max_logit, weighted = total + _LOWEST, total
     for first in range(0, SPAN, ROWS):
-        j, column, inside, in_ape = cells(first, channel, RATIO, SPAN, CHANNELS, ROWS)
+        j, column, inside, in_ape = block_indices(first, channel, RATIO, SPAN, CHANNELS, ROWS)
         kv, score, exists = read(source, j, column, inside, RATIO, SPAN)
         logits = logits_of(score, tl.load(ape + in_ape, inside, 0), exists)
-        higher = tl.maximum(peak, tl.max(logits, 0))
-        terms, rescale = tl.exp(logits - higher), tl.exp(peak - higher)
+        new_max = tl.maximum(max_logit, tl.max(logits, 0))
+        terms, rescale = tl.exp(logits - new_max), tl.exp(max_logit - new_max)
         total = total * rescale + tl.sum(terms, 0)
         weighted = weighted * rescale + tl.sum(terms * kv.to(tl.float32), 0)
-        peak = higher
+        max_logit = new_max
     scale = tl.where(total == 0, 0, 1 / total)
-    return weighted * scale, peak, scale
+    return weighted * scale, max_logit, scale

@@ -29,7 +29,7 @@ def backward(
     for listed in lists.in_blocks(q.shape[1]):
         block, query = listed.block, widen(q[listed.block])
         dots, grad = listed.dots(query), grad_scores[block, None]
-        active = listed.seen[:, None] & ~(dots <= 0)  # which lets a NaN through
+        active = listed.seen[:, None] & ~(dots <= 0)  # unlike `dots > 0`, this keeps a NaN
         grad_dots = (grad * weights[block, :, None].to(dots.dtype)).where(active, 0)
         grad_weights[block] = (grad * dots).where(active, 0).sum(2)
         grad_q[block] = grad_dots @ listed.keys

@@ -10,12 +10,12 @@ from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.triton_entries import check_entry_rows, entries_of, listed
 from c128_inductor.kernels.indexer.scores.inputs import Inputs
 from c128_inductor.kernels.indexer.shared.triton_dots import (
+    configs_of,
     declines_query,
     dots_of,
     load_keys,
     load_token,
     scores_of,
-    tiles_of,
 )
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch
 
@@ -28,7 +28,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, scores: Tensor) -> None:
     q, arguments = inputs.q, (*_arguments(inputs), scores, inputs.ratio)
-    launch(_forward, [len(q)], tiles_of(q, 64, 4), q.device, *arguments, **ASSERTING)
+    launch(_forward, [len(q)], configs_of(q, 64, 4), q.device, *arguments, **ASSERTING)
 
 
 def backward(
@@ -43,7 +43,7 @@ def backward(
     def run(block: slice, key_terms: Tensor, key_rows: Tensor | None) -> None:
         grid = [block.stop - block.start]
         results = grad_q, grad_weights, key_terms, key_rows, block.start
-        launch(_backward, grid, tiles_of(q, 64, 8), q.device, *given, *results, inputs.ratio)
+        launch(_backward, grid, configs_of(q, 64, 8), q.device, *given, *results, inputs.ratio)
 
     if key_sum.numel() and torch.are_deterministic_algorithms_enabled():
         for block in blocks(len(q), indices.shape[1] * keys.shape[1], q.device):
@@ -114,10 +114,10 @@ def _backward(
     D: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """For the rows from `start` on. With no `term_rows`, `key_terms` is their sum.
+    """Serves the rows from `start` on. Without `term_rows`, it sums into `key_terms` atomically.
 
-    A dot's gradient is a score's times a weight. Each product takes one of the two, and its result
-    is scaled by the other, since theirs would underflow in fp16.
+    A dot product's gradient is the score's gradient times the head's weight, which would underflow
+    in fp16. So each matrix product takes one of the two factors, and the other scales its result.
     """
     row = start + tl.program_id(0).to(tl.int64)
     first_entry, count = entries_of(table, sequences, row, entry_rows, RATIO)
@@ -130,7 +130,7 @@ def _backward(
         key = load_keys(keys, key_rows, seen, CHANNELS, D)
         grad = tl.load(grad_scores + row * slots + slot, seen, 0)[:, None]
         dots = dots_of(key, query)
-        active = seen[:, None] & ~(dots <= 0)  # which lets a NaN through
+        active = seen[:, None] & ~(dots <= 0)  # unlike `dots > 0`, this keeps a NaN
         of_weights += tl.where(active, grad * dots, 0)
         by_grad = tl.where(active, grad, 0).to(key.dtype)
         of_query = tl.dot(tl.trans(by_grad), key, of_query, input_precision="ieee")
@@ -141,7 +141,8 @@ def _backward(
             sums = key_terms + key_rows[:, None] * CHANNELS + channel
             tl.atomic_add(sums, of_keys, seen[:, None] & (channel < CHANNELS), sem="relaxed")
         else:
-            # Zeros go to rows all over the sum, since PyTorch adds one row's terms in series.
+            # Unseen slots add zeros. They are spread over the rows, because PyTorch adds the terms
+            # of one row in series.
             term = (row - start) * slots + slot
             tl.store(term_rows + term, tl.where(seen, key_rows, term % entry_rows), slot < slots)
             terms = key_terms + term[:, None] * CHANNELS + channel
@@ -149,6 +150,6 @@ def _backward(
             tl.store(terms, tl.where(seen[:, None], of_keys, 0), inside)
 
     tl.store(grad_weights + row * HEADS + head, tl.sum(of_weights, 0), head < HEADS)
-    places = (row * HEADS + head[:, None]) * CHANNELS + channel
+    offsets = (row * HEADS + head[:, None]) * CHANNELS + channel
     inside = (head < HEADS)[:, None] & (channel < CHANNELS)
-    tl.store(grad_q + places, of_query * tl.trans(weight), inside)
+    tl.store(grad_q + offsets, of_query * tl.trans(weight), inside)

@@ -5,29 +5,32 @@ import triton.language as tl
 from torch import Tensor
 
 from c128_inductor.kernels.runtime import triton_host
-from c128_inductor.kernels.runtime.triton_host import Tile, padded
+from c128_inductor.kernels.runtime.triton_host import Config, padded
 
 # A token's whole query is one operand. These leave room for the keys in 99 KB of shared memory.
-_MOST_CHANNELS, _MOST_BYTES = 256, 32 * 1024
+_MAX_CHANNELS, _MAX_BYTES = 256, 32 * 1024
 
 
 def declines_query(q: Tensor) -> str | None:
     _, heads, channels = q.shape
     if reason := triton_host.declines_dtype(q):
         return reason
-    if channels > _MOST_CHANNELS or padded(heads) * padded(channels) * q.itemsize > _MOST_BYTES:
+    if channels > _MAX_CHANNELS or padded(heads) * padded(channels) * q.itemsize > _MAX_BYTES:
         return (
-            f"it takes up to {_MOST_CHANNELS} channels and {_MOST_BYTES} bytes of a token's query, "
+            f"it takes up to {_MAX_CHANNELS} channels and {_MAX_BYTES} bytes of a token's query, "
             f"padded to powers of two, not {heads} heads of {channels} in {q.dtype}"
         )
     return None
 
 
-def tiles_of(q: Tensor, most_keys: int, warps: int) -> list[Tile]:
-    """Blocks of `most_keys` keys at V4's size, or fewer. fp32 has no tensor cores to fill."""
+def configs_of(q: Tensor, max_keys: int, warps: int) -> list[Config]:
+    """Best first. A block has `max_keys` keys up to V4's sizes, and fewer for larger queries.
+
+    fp32 does not run on the tensor cores, so it gains nothing from large blocks.
+    """
     _, heads, channels = q.shape
     sizes = {"HEADS": heads, "CHANNELS": channels, "H": padded(heads), "D": padded(channels)}
-    keys = most_keys if padded(heads) <= 64 and padded(channels) <= 128 else most_keys // 2
+    keys = max_keys if padded(heads) <= 64 and padded(channels) <= 128 else max_keys // 2
     choices = [(keys, 2), (32, 1), (16, 1)] if q.itemsize == 2 else [(16, 1)]
     return [{**sizes, "KEYS": n, "num_warps": warps, "num_stages": s} for n, s in choices]
 
@@ -46,9 +49,9 @@ def load_token(
     """A token's query `[H, D]` and its weights `[1, H]` in fp32, or zeros if it is not `wanted`."""
     head, channel = tl.arange(0, H), tl.arange(0, D)
     is_real = (head < HEADS) & wanted
-    places = head[:, None] * CHANNELS + channel
+    offsets = head[:, None] * CHANNELS + channel
     query = tl.load(
-        q + row * (HEADS * CHANNELS) + places, is_real[:, None] & (channel < CHANNELS), 0
+        q + row * (HEADS * CHANNELS) + offsets, is_real[:, None] & (channel < CHANNELS), 0
     )
     return query, tl.load(weights + row * HEADS + head, is_real, 0).to(tl.float32)[None, :]
 

@@ -14,9 +14,9 @@ from c128_inductor.kernels.indexer.target.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, launch, padded
 
-# By the input's item size. fp32 has no tensor cores to fill.
+# By the input's item size. fp32 does not run on the tensor cores, so large blocks gain nothing.
 _BLOCKS = {2: {"KEYS": 128, "SLICE": 64}, 4: {"KEYS": 32, "SLICE": 32}}
-_MOST_HEADS = 64  # of a block
+_MAX_HEADS = 64  # of a block
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -32,15 +32,15 @@ def forward(inputs: Inputs, *, target: Tensor) -> None:
     tensors = [None if x is None else dense(x) for x in given]
     counts = indices.shape[1], table, len(table), len(inputs.entries)
     sizes = inputs.ratio, heads, channels, 0 if cos is None else cos.shape[1]
-    block = {**_BLOCKS[q.itemsize], "H": min(padded(heads), _MOST_HEADS)}
-    tile = {**block, "num_warps": 8, "num_stages": 2}
+    block = {**_BLOCKS[q.itemsize], "H": min(padded(heads), _MAX_HEADS)}
+    config = {**block, "num_warps": 8, "num_stages": 2}
     arguments = *tensors, *counts, inputs.scale, inputs.q_norm_eps, target, *sizes
-    launch(_target, [rows], [tile], q.device, *arguments, **ASSERTING)
+    launch(_target, [rows], [config], q.device, *arguments, **ASSERTING)
 
 
 @triton.jit
 def _slice(rows: tl.tuple, channel: tl.tensor, STOP: tl.constexpr) -> tl.tensor:
-    """`rows` is pointers and whether each is wanted."""
+    """Some channels of some rows. `rows` holds their pointers and a mask."""
     return tl.load(rows[0][:, None] + channel, rows[1][:, None] & (channel < STOP), 0)
 
 
@@ -56,17 +56,22 @@ def _products(
     SLICE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key times each rotated head `[KEYS, H]`, and each head's sum of squares."""
-    KEPT: tl.constexpr = CHANNELS - 2 * PAIRS
+    UNROTATED: tl.constexpr = CHANNELS - 2 * PAIRS
     H: tl.constexpr = heads[0].shape[0]
     dots, squares = tl.zeros([keys[0].shape[0], H], tl.float32), tl.zeros([H, SLICE], tl.float32)
-    for first in range(0, KEPT, SLICE):
+    for first in range(0, UNROTATED, SLICE):
         channel = first + tl.arange(0, SLICE)
-        query = _slice(heads, channel, KEPT)
+        query = _slice(heads, channel, UNROTATED)
         squares += query.to(tl.float32) * query.to(tl.float32)
-        dots = tl.dot(_slice(keys, channel, KEPT), tl.trans(query), dots, input_precision="ieee")
+        dots = tl.dot(
+            _slice(keys, channel, UNROTATED), tl.trans(query), dots, input_precision="ieee"
+        )
     if PAIRS > 0:
         for first in range(0, PAIRS, SLICE // 2):
-            pair, channel = first + tl.arange(0, SLICE // 2), KEPT + 2 * first + tl.arange(0, SLICE)
+            pair, channel = (
+                first + tl.arange(0, SLICE // 2),
+                UNROTATED + 2 * first + tl.arange(0, SLICE),
+            )
             key, wide = (
                 _slice(keys, channel, CHANNELS),
                 _slice(heads, channel, CHANNELS).to(tl.float32),
@@ -75,8 +80,8 @@ def _products(
             a, b = tl.split(tl.reshape(wide, [H, SLICE // 2, 2]))
             c = tl.load(cos + row * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
             s = tl.load(sin + row * PAIRS + pair, pair < PAIRS, 0).to(tl.float32)
-            turned = tl.reshape(tl.join(a * c - b * s, a * s + b * c), [H, SLICE]).to(key.dtype)
-            dots = tl.dot(key, tl.trans(turned), dots, input_precision="ieee")
+            rotated = tl.reshape(tl.join(a * c - b * s, a * s + b * c), [H, SLICE]).to(key.dtype)
+            dots = tl.dot(key, tl.trans(rotated), dots, input_precision="ieee")
     return dots, tl.sum(squares, 1)
 
 
@@ -110,17 +115,21 @@ def _target(
         slot = first + tl.arange(0, KEYS)
         key_rows, seen = listed(indices + row * slots, slot, slots, first_entry, count)
         keys = entries + key_rows * CHANNELS, seen
-        peak, total = tl.full([KEYS], _LOWEST, tl.float32), tl.zeros([KEYS], tl.float32)
+        row_max, row_sum = tl.full([KEYS], _LOWEST, tl.float32), tl.zeros([KEYS], tl.float32)
         for first_head in range(0, HEADS * tl.max(seen.to(tl.int32)), H):  # none if all are unseen
             head = first_head + tl.arange(0, H)
             heads = q + (row * HEADS + head) * CHANNELS, head < HEADS
             dots, squares = _products(keys, heads, cos, sin, row, CHANNELS, PAIRS, SLICE)
             if q_norm_eps is not None:
                 dots *= tl.rsqrt(squares / CHANNELS + q_norm_eps)
-            logs = dots * scale - tl.load(lse + row * HEADS + head, head < HEADS, 0).to(tl.float32)
-            logs = tl.where(head < HEADS, logs, float("-inf"))
-            higher = tl.maximum(peak, tl.max(logs, 1))
-            total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logs - higher[:, None]), 1)
-            peak = higher
-        result = tl.where(seen, peak + tl.log(total), float("-inf"))
+            log_weights = dots * scale - tl.load(lse + row * HEADS + head, head < HEADS, 0).to(
+                tl.float32
+            )
+            log_weights = tl.where(head < HEADS, log_weights, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(log_weights, 1))
+            row_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(
+                tl.exp(log_weights - new_max[:, None]), 1
+            )
+            row_max = new_max
+        result = tl.where(seen, row_max + tl.log(row_sum), float("-inf"))
         tl.store(target + row * slots + slot, result, slot < slots)

@@ -23,22 +23,23 @@ from c128_inductor.kernels.common.triton_table import (
     tile_count,
 )
 from c128_inductor.kernels.indexer.shared.triton_dots import (
+    configs_of,
     declines_query,
     load_keys,
     load_token,
     scores_of,
-    tiles_of,
 )
 from c128_inductor.kernels.indexer.topk.inputs import Inputs
 from c128_inductor.kernels.runtime.device import properties_of
-from c128_inductor.kernels.runtime.triton_host import ASSERTING, Tile, launch
+from c128_inductor.kernels.runtime.triton_host import ASSERTING, Config, launch
 
-# 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
+# 256 MiB. The host does not know the sequences' lengths, so a token's row of the scratch has room
+# for all the batch's entries.
 SCRATCH_RANKS = 1 << 26
 
-_TOKENS = 32  # that pass by a block of keys once it is loaded
-_PROGRAMS = 16  # for each processor: later tokens see more entries, so the work is uneven
-_SELECTING = [{"BLOCK": 2048, "num_warps": 8}]
+_TOKENS = 32  # that are scored against a block of keys while it is loaded
+_PROGRAMS = 16  # on each multiprocessor, to even out the work: later tokens see more entries
+_SELECT_CONFIGS = [{"BLOCK": 2048, "num_warps": 8}]
 _COUNTS = ["table", "sequences", "entry_rows", "k", "start"]
 
 _PAGE_ROWS = tl.constexpr(PAGE_ROWS)
@@ -59,14 +60,16 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
     tiles = tile_count(step, len(table), _TOKENS) + 1
     splits = triton.cdiv(_PROGRAMS * properties_of(q.device).multiprocessors, tiles)
 
-    def scoring_grid(tile: Tile) -> tuple[int, int]:
-        return tiles, min(splits, triton.cdiv(entry_rows, tile["KEYS"]))
+    def scoring_grid(config: Config) -> tuple[int, int]:
+        return tiles, min(splits, triton.cdiv(entry_rows, config["KEYS"]))
 
     for start in range(0, len(q), step):
         stop = min(start + step, len(q))
         shared = ranks, table, len(table), entry_rows, inputs.k, start, inputs.ratio
-        launch(_rank, scoring_grid, tiles_of(q, 128, 4), q.device, *tensors, stop, *shared, _TOKENS)
-        launch(_select, [stop - start], _SELECTING, q.device, indices, *shared, **ASSERTING)
+        launch(
+            _rank, scoring_grid, configs_of(q, 128, 4), q.device, *tensors, stop, *shared, _TOKENS
+        )
+        launch(_select, [stop - start], _SELECT_CONFIGS, q.device, indices, *shared, **ASSERTING)
 
 
 @triton.jit
@@ -100,11 +103,11 @@ def _rank(
 ) -> None:
     """Program (tile, split) serves some tokens of one sequence, and every `splits`-th key block."""
     tile = start // TOKENS + tl.program_id(0)
-    sequence, place, _ = find_tile(table, sequences, stop, tile, QUERY_ROW, TOKENS)
+    sequence, first_index, _ = find_tile(table, sequences, stop, tile, QUERY_ROW, TOKENS)
     row_0, position = cell(table, sequence, QUERY_ROW), cell(table, sequence, POSITION)
     first_to_choose = (k.to(tl.int64) + 1) * RATIO - 1 - position
-    begin = tl.maximum(tl.maximum(place, start - row_0), first_to_choose)
-    end = tl.minimum(tl.minimum(place + TOKENS, stop - row_0), cell(table, sequence, LENGTH))
+    begin = tl.maximum(tl.maximum(first_index, start - row_0), first_to_choose)
+    end = tl.minimum(tl.minimum(first_index + TOKENS, stop - row_0), cell(table, sequence, LENGTH))
     count = tl.where(begin < end, visible(table, sequence, end - 1, entry_rows, RATIO), 0)
 
     for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
@@ -126,22 +129,23 @@ def _threshold(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A rank, and how many ties with it may join the ranks above it to make k.
 
-    Each round quarters an interval that holds the k-th rank, until exactly k reach its start.
+    Each round quarters an interval that holds the k-th rank, until exactly k ranks are at or
+    above the interval's start.
     """
-    least, quarter = tl.full([], _NO_RANK, tl.int64), tl.full([], 1 << 30, tl.int64)
-    reach_start, reach_end = count, 0
-    while (reach_start > k) & (quarter > 0):
-        bars = (least + quarter * tl.arange(0, 4)).to(tl.int32)
+    threshold, quarter = tl.full([], _NO_RANK, tl.int64), tl.full([], 1 << 30, tl.int64)
+    above_start, above_end = count, 0
+    while (above_start > k) & (quarter > 0):
+        pivots = (threshold + quarter * tl.arange(0, 4)).to(tl.int32)
         counts = tl.zeros([4], tl.int32)
         for first in range(0, count, BLOCK):
             entry = first + tl.arange(0, BLOCK)
             rank = tl.load(ranks + entry, entry < count, _NO_RANK)
-            counts += tl.sum((rank[None, :] >= bars[:, None]).to(tl.int32), 1)
-        least = tl.max(tl.where(counts >= k, bars, _NO_RANK)).to(tl.int64)
-        reach_start = tl.minimum(reach_start, tl.min(tl.where(counts >= k, counts, count)))
-        reach_end = tl.max(tl.where(counts < k, counts, reach_end))
+            counts += tl.sum((rank[None, :] >= pivots[:, None]).to(tl.int32), 1)
+        threshold = tl.max(tl.where(counts >= k, pivots, _NO_RANK)).to(tl.int64)
+        above_start = tl.minimum(above_start, tl.min(tl.where(counts >= k, counts, count)))
+        above_end = tl.max(tl.where(counts < k, counts, above_end))
         quarter //= 4
-    return least.to(tl.int32), k - reach_end
+    return threshold.to(tl.int32), k - above_end
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -166,12 +170,12 @@ def _select(
             tl.store(indices + entry, tl.where(entry < count, entry, -1), entry < k)
         return
 
-    least, ties_left = _threshold(ranks, count, k, BLOCK)
+    threshold, ties_left = _threshold(ranks, count, k, BLOCK)
     for first in range(0, count, BLOCK):
         entry = first + tl.arange(0, BLOCK)
         rank = tl.load(ranks + entry, entry < count, _NO_RANK)
-        tied = (rank == least).to(tl.int32)
-        is_chosen = (rank > least) | ((rank == least) & (tl.cumsum(tied, 0) <= ties_left))
+        tied = (rank == threshold).to(tl.int32)
+        is_chosen = (rank > threshold) | ((rank == threshold) & (tl.cumsum(tied, 0) <= ties_left))
         chosen = is_chosen.to(tl.int32)
         tl.store(indices + tl.cumsum(chosen, 0) - 1, entry, is_chosen)
         indices += tl.sum(chosen)

@@ -11,7 +11,7 @@ from torch import Tensor
 from c128_inductor.kernels.planning.chunks.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 
-_TILES = [{"BLOCK": 2048, "num_warps": 16, "num_stages": 1}]
+_CONFIGS = [{"BLOCK": 2048, "num_warps": 16, "num_stages": 1}]
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -21,7 +21,7 @@ def declines(inputs: Inputs) -> str | None:
 def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
     tensors = inputs.offsets.contiguous(), lengths, chunk_offsets, indices
     arguments = *tensors, len(lengths), len(indices), inputs.chunk_size, inputs.tokens
-    triton_host.launch(_chunks, [1], _TILES, lengths.device, *arguments, **triton_host.ASSERTING)
+    triton_host.launch(_chunks, [1], _CONFIGS, lengths.device, *arguments, **triton_host.ASSERTING)
 
 
 @triton.jit(do_not_specialize=["offsets", "sequences", "rows", "chunk_size", "tokens"])

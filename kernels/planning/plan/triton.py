@@ -14,7 +14,7 @@ from c128_inductor.kernels.common.triton_table import (
 from c128_inductor.kernels.planning.plan.inputs import Inputs
 from c128_inductor.kernels.runtime import triton_host
 
-_TILES = [{"BLOCK": 1024, "num_warps": 8}]
+_CONFIGS = [{"BLOCK": 1024, "num_warps": 8}]
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -24,7 +24,7 @@ def declines(inputs: Inputs) -> str | None:
 def forward(inputs: Inputs, *, table: Tensor) -> None:
     lengths = None if inputs.lengths is None else inputs.lengths.contiguous()
     arguments = inputs.offsets.contiguous(), lengths, table, *table.shape, inputs.rows, inputs.ratio
-    triton_host.launch(_plan, [1], _TILES, table.device, *arguments, **triton_host.ASSERTING)
+    triton_host.launch(_plan, [1], _CONFIGS, table.device, *arguments, **triton_host.ASSERTING)
 
 
 @triton.jit(do_not_specialize=["offsets", "lengths", "sequences", "rows", "ratio"])
@@ -55,10 +55,10 @@ def _plan(
             "c128: lengths must lie between 0 and the distance to the next offset",
         )
         groups = (length // ratio).to(tl.int32)
-        cells = table + sequence * COLUMNS
-        tl.store(cells + QUERY_ROW, start, real)
-        tl.store(cells + LENGTH, length, real)
-        tl.store(cells + POSITION, 0, real)
-        tl.store(cells + KEY_ROW, start, real)
-        tl.store(cells + ENTRY_ROW, entries + tl.cumsum(groups, 0) - groups, real)
+        fields = table + sequence * COLUMNS
+        tl.store(fields + QUERY_ROW, start, real)
+        tl.store(fields + LENGTH, length, real)
+        tl.store(fields + POSITION, 0, real)
+        tl.store(fields + KEY_ROW, start, real)
+        tl.store(fields + ENTRY_ROW, entries + tl.cumsum(groups, 0) - groups, real)
         entries += tl.sum(groups)

@@ -7,7 +7,8 @@ import torch
 
 import c128_inductor as c128
 from c128_inductor.kernels.attention.jagged import tilelang as backend
-from c128_inductor.kernels.attention.jagged.tiling import TILINGS
+from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
+from c128_inductor.kernels.attention.jagged.tiling import CONFIGS
 from c128_inductor.kernels.runtime import tilelang_host
 from tests.support.harness import assert_same_bits, offsets_of, run
 from tests.support.jagged import check, inputs_for, packed, self_attention
@@ -38,14 +39,14 @@ def inputs_on(device, lengths, kv_lengths, channels=128):
     [
         pytest.param(dtype, n, marks=() if (dtype, n) == (BF16, 128) else pytest.mark.slow)
         for dtype in backend.DTYPES
-        for n in TILINGS
+        for n in CONFIGS
     ],
     ids=str,
 )
 def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
     toolchain, direction, dtype, channels
 ):
-    source = backend.build(direction, dtype, channels).get_kernel_source()
+    source = backend.build(direction, dtype, channels, Logits()).get_kernel_source()
     for instruction in "tma_load", "wgmma_ss", "wgmma_rs", "warpgroup_reg_alloc":
         assert f"tl::{instruction}" in source
     atomics = [line for line in source.splitlines() if "AtomicAdd" in line]
@@ -65,7 +66,7 @@ def test_it_says_why_it_declines(dtype, channels, scale, reason):
     assert backend.declines(self_attention(q, scale=scale)) == reason
 
 
-@pytest.mark.parametrize("channels", TILINGS)
+@pytest.mark.parametrize("channels", CONFIGS)
 @pytest.mark.parametrize(
     "mask", [{}, {"causal": True}, *({"causal": True, "window": n} for n in (2, 128, 200))], ids=str
 )

@@ -42,7 +42,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 @pytest.fixture
 def small_tiles(interpreter, monkeypatch):
     """The interpreter, with tiles so small that a few tokens take several steps."""
-    monkeypatch.setattr(launch, "tiles_for", lambda *_: [{"ROWS": 32, "KEYS": 16}])
+    monkeypatch.setattr(launch, "configs_for", lambda *_: [{"ROWS": 32, "KEYS": 16}])
 
 
 def inputs_for(rows, dtype=BF16, heads=3, channels=24, pairs=3):
@@ -214,13 +214,13 @@ def test_the_tiles_of_a_card_give_right_results(architecture):
     ids=str,
 )
 def test_decode_equals_its_definition_and_reads_no_unused_memory(architecture, stored, sizes):
-    with interpreted(GPUS[architecture]._replace(processors=10)):
+    with interpreted(GPUS[architecture]._replace(multiprocessors=10)):
         Step([(700, 1), (0, 0), (62, 3), (0, 1)], stored, **sizes).check("triton")
 
 
 def test_deterministic_decode_does_not_depend_on_the_rest_of_the_batch():
     step = Step([(1300, 1), (5, 3)], BF16)
-    with interpreted(GPUS["sm_86"]._replace(processors=3)), deterministic():
+    with interpreted(GPUS["sm_86"]._replace(multiprocessors=3)), deterministic():
         alone, among = step.decode("triton", sequences=1), step.decode("triton")
     assert_same_bits(alone, {name: x[:1] for name, x in among.items()})
 

@@ -5,6 +5,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
 from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     BY_ROWS,
     LOG2_E,
@@ -16,21 +17,21 @@ from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     strides_of,
 )
 from c128_inductor.kernels.attention.jagged.hopper.plan import ANY_LENGTH, PADDING, Side, plan_tiles
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, Tiling, Tilings
+from c128_inductor.kernels.attention.jagged.tiling import FIELDS, Config, Configs
 from c128_inductor.kernels.common.table import Sequences
 
 _LN_2 = 1 / LOG2_E
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def program(dtype: str, channels: int, tilings: Tilings) -> Any:
+def program(dtype: str, channels: int, configs: Configs, logits: Logits) -> Any:
     rows, kv_rows, heads, kv_heads = map(T.dynamic, ("rows", "kv_rows", "heads", "kv_heads"))
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
     plan_shape = [T.dynamic("slots"), FIELDS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
-    passes = [(tilings.long, ANY_LENGTH)]
-    if short := tilings.short:
-        passes = [(tilings.long, ANY_LENGTH[short.rows :]), (short, ANY_LENGTH[: short.rows])]
+    passes = [(configs.long, ANY_LENGTH)]
+    if short := configs.short:
+        passes = [(configs.long, ANY_LENGTH[short.rows :]), (short, ANY_LENGTH[: short.rows])]
 
     @T.prim_func
     def jagged_forward(
@@ -46,118 +47,127 @@ def program(dtype: str, channels: int, tilings: Tilings) -> Any:
         has_sink: T.int32,
         window: T.int32,
         scale: T.float32,
-        processors: T.int32,
+        multiprocessors: T.int32,
     ) -> None:
-        for tiling, lengths in passes:
+        for config, lengths in passes:
             side = Side(table, kv_table, rows, lengths=lengths)
-            plan_tiles(plan, side, window, tiling.rows, tiling.step)
-            with T.Kernel(processors * tiling.blocks, threads=tiling.threads):
-                pipeline = Pipeline(plan, [q], [k, v], tiling)
-                pipeline.run(_Attention(pipeline, sink, has_sink, scale, out, lse).attend)
+            plan_tiles(plan, side, window, config.rows, config.step)
+            with T.Kernel(multiprocessors * config.blocks, threads=config.threads):
+                pipeline = Pipeline(plan, [q], [k, v], config)
+                pipeline.run(_Attention(pipeline, logits, sink, has_sink, scale, out, lse).attend)
 
     return jagged_forward
 
 
 class _Attention:
-    """A consumer's registers. `peak` is a row's largest logit so far, times log2(e)."""
+    """A consumer's registers. `row_max` is a row's largest logit so far, times log2(e)."""
 
     def __init__(
-        self, pipeline: Pipeline, sink: Any, has_sink: Any, scale: Any, out: Any, lse: Any
+        self,
+        pipeline: Pipeline,
+        logits: Logits,
+        sink: Any,
+        has_sink: Any,
+        scale: Any,
+        out: Any,
+        lse: Any,
     ) -> None:
         self.pipeline, self.scale, self.out, self.lse = pipeline, scale, out, lse
-        self.sink, self.has_sink = sink, has_sink
-        self.tiling: Tiling = pipeline.tiling
+        self.logits, self.sink, self.has_sink = logits, sink, has_sink
+        self.config: Config = pipeline.config
         (self.q,), (self.k, self.v) = pipeline.held, pipeline.streamed
-        rows, step = self.tiling.rows, self.tiling.step
+        rows, step = self.config.rows, self.config.step
         self.scores = named("scores", T.alloc_fragment([rows, step], "float32"))
         self.weights = named("weights", T.alloc_fragment([rows, step], out.dtype))
-        self.mixed = named("mixed", T.alloc_fragment([rows, out.shape[2]], "float32"))
-        self.peak, self.total, self.factor, self.shift, self.part = (
+        self.acc = named("acc", T.alloc_fragment([rows, out.shape[2]], "float32"))
+        self.row_max, self.row_sum, self.rescale, self.safe_max, self.part = (
             named(name, T.alloc_fragment([rows], "float32"))
-            for name in ("peak", "total", "factor", "shift", "part")
+            for name in ("row_max", "row_sum", "rescale", "safe_max", "part")
         )
 
     @method
     def attend(self, work: Work) -> None:
         pipeline = self.pipeline
-        T.clear(self.mixed)
-        T.clear(self.total)
-        T.fill(self.peak, -T.infinity("float32"))
+        T.clear(self.acc)
+        T.clear(self.row_sum)
+        T.fill(self.row_max, -T.infinity("float32"))
         if work.steps > 0:
-            self._start_scores(work, 0)
+            self._start_qk(work, 0)
             self._softmax(work, 0, pending=0)
             T.copy(self.scores, self.weights)
             for step in T.serial(1, work.steps):
-                self._start_scores(work, step)
-                self._start_mix(work, step - 1)
+                self._start_qk(work, step)
+                self._start_pv(work, step - 1)
                 self._softmax(work, step, pending=1)
-                # This wait returns at once. Without its branch, ptxas moves the next one above
-                # the softmax, which then runs beside no product.
+                # This wait returns at once, but its branch keeps ptxas from moving the next wait
+                # above the softmax, which would then not overlap with a product.
                 pipeline.finish(self.scores, pending=1)
                 self.v.wait(work.start + step - 1)
-                self._finish_mix(work, step - 1)
+                self._finish_pv(work, step - 1)
                 self._rescale()
                 T.copy(self.scores, self.weights)
             pipeline.release_held(work)
-            self._start_mix(work, work.steps - 1)
-            self._finish_mix(work, work.steps - 1)
+            self._start_pv(work, work.steps - 1)
+            self._finish_pv(work, work.steps - 1)
         else:
             pipeline.release_held(work)
         self._normalise(work)
-        pipeline.store(self.mixed, work.tile, self.out)
+        pipeline.store(self.acc, work.tile, self.out)
 
     @method
-    def _start_scores(self, work: Work, step: Any) -> None:
+    def _start_qk(self, work: Work, step: Any) -> None:
         start_dots(self.q, self.k, work.start + step, self.scores)
 
     @method
     def _softmax(self, work: Work, step: Any, pending: int) -> None:
-        scores, peak, factor, shift = self.scores, self.peak, self.factor, self.shift
-        rows, scale = self.tiling.rows, self.scale * LOG2_E
+        scores, row_max, rescale, safe_max = self.scores, self.row_max, self.rescale, self.safe_max
+        rows, scale = self.config.rows, self.scale * LOG2_E
         self.pipeline.finish(scores, pending)
         self.k.release(work.start + step)
+        for r, c in T.Parallel(rows, self.config.step):
+            scores[r, c] = self.logits.score(scores[r, c], self.scale)
         self.pipeline.mask(scores, work.tile, step, -T.infinity("float32"))
         T.reduce_max(scores, self.part, dim=1)
         for r in T.Parallel(rows):
-            top = T.max(peak[r], self.part[r] * scale)
-            shift[r] = T.if_then_else(top == -T.infinity("float32"), 0, top)
-            factor[r] = T.exp2(peak[r] - shift[r])
+            new_max = T.max(row_max[r], self.part[r] * scale)
+            safe_max[r] = T.if_then_else(new_max == -T.infinity("float32"), 0, new_max)
+            rescale[r] = T.exp2(row_max[r] - safe_max[r])
         for r in T.Parallel(rows):
-            peak[r] = T.max(peak[r], self.part[r] * scale)
-        for r, c in T.Parallel(rows, self.tiling.step):
-            scores[r, c] = T.exp2(scores[r, c] * scale - shift[r])
+            row_max[r] = T.max(row_max[r], self.part[r] * scale)
+        for r, c in T.Parallel(rows, self.config.step):
+            scores[r, c] = T.exp2(scores[r, c] * scale - safe_max[r])
         T.reduce_sum(scores, self.part, dim=1)
         for r in T.Parallel(rows):
-            self.total[r] = self.total[r] * factor[r] + self.part[r]
+            self.row_sum[r] = self.row_sum[r] * rescale[r] + self.part[r]
 
     @method
-    def _start_mix(self, work: Work, step: Any) -> None:
+    def _start_pv(self, work: Work, step: Any) -> None:
         use = work.start + step
         self.v.wait(use)
-        T.wgmma_gemm(self.weights, self.v[use], self.mixed, policy=BY_ROWS)
+        T.wgmma_gemm(self.weights, self.v[use], self.acc, policy=BY_ROWS)
 
     @method
-    def _finish_mix(self, work: Work, step: Any) -> None:
-        self.pipeline.finish(self.mixed)
+    def _finish_pv(self, work: Work, step: Any) -> None:
+        self.pipeline.finish(self.acc)
         self.v.release(work.start + step)
 
     @method
     def _rescale(self) -> None:
-        for r, c in T.Parallel(*self.mixed.shape):
-            self.mixed[r, c] *= self.factor[r]
+        for r, c in T.Parallel(*self.acc.shape):
+            self.acc[r, c] *= self.rescale[r]
 
     @method
     def _normalise(self, work: Work) -> None:
-        """The clamps give all the weight to a sink of +inf, and to any sink of a blind query."""
+        """The clamps give the sink all the weight if it is +inf, or if the query sees no key."""
         tile = work.tile
         sink = T.if_then_else(self.has_sink != 0, self.sink[tile.head], -T.infinity("float32"))
-        for r in T.Parallel(self.tiling.rows):
-            top = T.max(self.peak[r] * _LN_2, sink)
-            of_keys = T.exp(self.peak[r] * _LN_2 - _finite(top))
-            total = self.total[r] * of_keys + T.exp(_finite(sink) - _finite(top))
-            self.factor[r] = of_keys / total
-            self.part[r] = T.if_then_else(tile.steps == PADDING, 0, top + T.log(total))
-        for r in T.Parallel(self.tiling.rows):
+        for r in T.Parallel(self.config.rows):
+            new_max = T.max(self.row_max[r] * _LN_2, sink)
+            of_keys = T.exp(self.row_max[r] * _LN_2 - _finite(new_max))
+            row_sum = self.row_sum[r] * of_keys + T.exp(_finite(sink) - _finite(new_max))
+            self.rescale[r] = of_keys / row_sum
+            self.part[r] = T.if_then_else(tile.steps == PADDING, 0, new_max + T.log(row_sum))
+        for r in T.Parallel(self.config.rows):
             if r >= tile.missing:
                 self.lse[T.cast(tile.row + r, "int64"), tile.head] = self.part[r]
         self._rescale()

@@ -1,4 +1,4 @@
-"""What the attention kernels share: persistent blocks, in which one warp feeds the others.
+"""What the attention kernels share: persistent blocks with a producer warp and consumers.
 
 The producer takes the plan's next tile and loads its operands with the TMA. Each consumer
 warpgroup multiplies 64 of the held rows. Every barrier is written out here, and TileLang adds none.
@@ -12,13 +12,13 @@ import tilelang.language as T
 from tilelang import tvm
 from tilelang.layout import make_swizzled_layout
 
-from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN, kept
+from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN, in_register
 from c128_inductor.kernels.attention.jagged.tiling import (
     FIELDS,
     PRODUCER_REGISTERS,
     WARP,
-    Tile,
-    Tiling,
+    Config,
+    WorkTile,
 )
 
 LOG2_E = 1.4426950408889634
@@ -27,9 +27,9 @@ BY_ROWS = T.GemmWarpPolicy.FullRow  # warp w has rows 16w to 16w + 15 of every p
 _WARP_ROWS = 16
 _VECTOR = 8  # elements in 16 bytes
 
-# Tiles that run side by side for one head, and so read its streamed rows from L2. With more, a
-# heavy tile of the last head would start late.
-_BAND = 8
+# This many tiles of one head run side by side, so that they find its streamed rows in L2. With
+# more, a long tile of the last head would start late.
+_TILES_PER_HEAD = 8
 
 
 def method(function: Callable[..., Any]) -> Any:
@@ -38,22 +38,23 @@ def method(function: Callable[..., Any]) -> Any:
 
 
 def strides_of(name: str) -> list[Any]:
-    """Of an input whose rows and heads may lie apart."""
+    """The symbolic strides of an input whose rows and heads may lie apart."""
     return [*(T.dynamic(f"{name}_{axis}_stride", "int64") for axis in ("row", "head")), 1]
 
 
 def named(name: str, buffer: Any) -> Any:
-    """TileLang names only what a macro assigns to a variable, and finds some layouts by name."""
+    """Name a buffer. TileLang finds some layouts by name, and names only a macro's variables."""
     return tvm.script.ir_builder.IRBuilder.name(name, buffer)
 
 
 class Ring:
     """Stages of shared memory for `[size, width]` pieces of a `[rows, heads, width]` tensor.
 
-    Its uses are numbered through all of a block's tiles, and the number gives stage and phase.
+    `use` counts the pieces that the block has loaded, over all its tiles. It gives a piece's stage
+    and the phase of its barriers.
     """
 
-    def __init__(self, tensor: Any, size: int, stages: int, tiling: Tiling) -> None:
+    def __init__(self, tensor: Any, size: int, stages: int, config: Config) -> None:
         rows, heads, width = tensor.shape
         # DLPack may give an axis of one element a stride of 1, which the TMA refuses.
         row_stride, head_stride = (T.max(stride, width) for stride in tensor.strides[:2])
@@ -66,7 +67,7 @@ class Ring:
             data=tensor.data,
         )
         self.size, self.stages = size, stages
-        name, warps = tensor.name, tiling.consumers // WARP
+        name, warps = tensor.name, config.consumers // WARP
         self.shared = named(f"{name}_ring", T.alloc_shared([stages, size, width], tensor.dtype))
         self.full = named(f"{name}_full", T.alloc_barrier([WARP] * stages))
         self.empty = named(f"{name}_empty", T.alloc_barrier([warps] * stages))
@@ -109,9 +110,9 @@ def start_dots(held: Ring, streamed: Ring, use: Any, dots: Any) -> None:
 
 
 class Work(NamedTuple):
-    """A consumer's tile, and the numbers of its uses of the rings."""
+    """A consumer's tile, and the `use` of the rings at which it starts."""
 
-    tile: Tile
+    tile: WorkTile
     turn: Any  # of the held rings
     start: Any  # of the streamed rings, for the first step
     steps: Any  # of all the streamed heads together
@@ -121,32 +122,32 @@ class Pipeline:
     """A block's rings. Head h of the held tensors meets the streamed heads of its group."""
 
     def __init__(
-        self, plan: Any, held: Sequence[Any], streamed: Sequence[Any], tiling: Tiling
+        self, plan: Any, held: Sequence[Any], streamed: Sequence[Any], config: Config
     ) -> None:
-        self.plan, self.tiling = plan, tiling
+        self.plan, self.config = plan, config
         self.heads, self.other_heads = held[0].shape[1], streamed[0].shape[1]
-        self.held = [Ring(x, tiling.rows, 1, tiling) for x in held]
-        self.streamed = [Ring(x, tiling.step, tiling.stages, tiling) for x in streamed]
+        self.held = [Ring(x, config.rows, 1, config) for x in held]
+        self.streamed = [Ring(x, config.step, config.stages, config) for x in streamed]
         # The next tile, which is guarded by the first held ring's barriers.
-        self.message = named("message", T.alloc_shared([FIELDS], "int32"))
+        self.next_tile = named("next_tile", T.alloc_shared([FIELDS], "int32"))
         self.staging = None
-        if tiling.staged:
-            shape = [tiling.rows, held[0].shape[2]]
+        if config.staged:
+            shape = [config.rows, held[0].shape[2]]
             self.staging = named("staging", T.alloc_shared(shape, held[0].dtype))
 
     @method
     def run(self, consume: Callable[[Work], None]) -> None:
         """`consume` must release the held rings, and wait for and release each step."""
-        tiling, thread = self.tiling, T.get_thread_binding()
-        T.annotate_min_blocks_per_sm(tiling.blocks)
-        if tiling.staged:
+        config, thread = self.config, T.get_thread_binding()
+        T.annotate_min_blocks_per_sm(config.blocks)
+        if config.staged:
             T.annotate_layout({self.staging: make_swizzled_layout(self.staging)})
-        if thread >= tiling.consumers:
+        if thread >= config.consumers:
             T.dec_max_nreg(PRODUCER_REGISTERS)
-            if thread < tiling.consumers + WARP:
+            if thread < config.consumers + WARP:
                 self._produce()
         else:
-            T.inc_max_nreg(tiling.consumer_registers)
+            T.inc_max_nreg(config.consumer_registers)
             self._consume(consume)
 
     @method
@@ -156,25 +157,27 @@ class Pipeline:
 
     @method
     def finish(self, product: Any, pending: int = 0) -> None:
-        """Wait for `product`, after which `pending` more were started."""
+        """Wait for `product`, and leave running the `pending` products started after it."""
         T.wait_wgmma(pending)
-        registers = int(product.shape[0] * product.shape[1]) // self.tiling.consumers
+        registers = int(product.shape[0] * product.shape[1]) // self.config.consumers
         T.warpgroup_fence_operand(product, num_regs=registers)
 
     @method
-    def mask(self, scores: Any, tile: Tile, step: Any, hidden: Any) -> None:
-        rows, size = self.tiling.rows, self.tiling.step
+    def mask(self, scores: Any, tile: WorkTile, step: Any, hidden: Any) -> None:
+        rows, size = self.config.rows, self.config.step
         first = step * size
-        low, high, missing = (kept(x - first) for x in (tile.low, tile.high, tile.other_missing))
+        low, high, missing = (
+            in_register(x - first) for x in (tile.low, tile.high, tile.other_missing)
+        )
         if low > 1 - rows or high < size - 1 or missing > 0:
             for r, c in T.Parallel(rows, size):
-                meets = T.And(c >= T.max(r + low, missing), c <= r + high)
-                scores[r, c] = T.if_then_else(meets, scores[r, c], hidden)
+                is_visible = T.And(c >= T.max(r + low, missing), c <= r + high)
+                scores[r, c] = T.if_then_else(is_visible, scores[r, c], hidden)
 
     @method
-    def store(self, result: Any, tile: Tile, tensor: Any) -> None:
-        """The tile's own rows. A warp stages only rows of its own, so it waits for no other."""
-        rows, channels = self.tiling.rows, int(tensor.shape[2])
+    def store(self, result: Any, tile: WorkTile, tensor: Any) -> None:
+        """Store the tile's rows. A warp stages only its own rows, so it waits for no other warp."""
+        rows, channels = self.config.rows, int(tensor.shape[2])
         if self.staging is None:
             for r, c in T.Parallel(rows, channels):
                 if r >= tile.missing:
@@ -186,7 +189,7 @@ class Pipeline:
             thread, lanes = T.get_thread_binding(), channels // _VECTOR
             at_once = WARP // lanes
             first = thread // WARP * _WARP_ROWS + thread % WARP // lanes
-            row, column = kept(T.cast(tile.row + first, "int64")), thread % lanes * _VECTOR
+            row, column = in_register(T.cast(tile.row + first, "int64")), thread % lanes * _VECTOR
             for turn in T.unroll(_WARP_ROWS // at_once):
                 if first + turn * at_once >= tile.missing:
                     for i in T.vectorized(_VECTOR):
@@ -205,26 +208,29 @@ class Pipeline:
                 taken = T.atomic_add(self.plan[0, TAKEN], 1, return_prev=True)
             taken = T.shfl_sync(taken, 0)
             if taken >= tiles * self.heads:
-                self._post(turn, T.int32(-1))
+                self._publish(turn, T.int32(-1))
                 T.barrier_arrive(self.held[0].full[0])
                 break
 
-            band = kept(T.truncdiv(taken, _BAND * self.heads) * _BAND)
-            place, width = kept(taken - band * self.heads), kept(T.min(tiles - band, _BAND))
-            head = kept(T.truncdiv(place, width))
+            band = in_register(T.truncdiv(taken, _TILES_PER_HEAD * self.heads) * _TILES_PER_HEAD)
+            within, width = (
+                in_register(taken - band * self.heads),
+                in_register(T.min(tiles - band, _TILES_PER_HEAD)),
+            )
+            head = in_register(T.truncdiv(within, width))
             field = T.alloc_var("int32")
-            field = self.plan[1 + band + place - head * width, lane % FIELDS]
-            field = T.if_then_else(lane == Tile._fields.index("head"), head, field)
-            tile = Tile(*[kept(T.shfl_sync(field, i)) for i in range(FIELDS)])
+            field = self.plan[1 + band + within - head * width, lane % FIELDS]
+            field = T.if_then_else(lane == WorkTile._fields.index("head"), head, field)
+            tile = WorkTile(*[in_register(T.shfl_sync(field, i)) for i in range(FIELDS)])
 
-            self._post(turn, field)
+            self._publish(turn, field)
             for ring in self.held:
                 ring.wait_until_free(turn)
                 ring.load(turn, tile.row, tile.missing, head)
-            first_head = kept(T.truncdiv(head * self.other_heads, self.heads))
+            first_head = in_register(T.truncdiv(head * self.other_heads, self.heads))
             for other_head in T.serial(first_head, first_head + repeats):
                 for step in T.serial(tile.steps):
-                    row = tile.other_row + step * self.tiling.step
+                    row = tile.other_row + step * self.config.step
                     missing = T.if_then_else(step == 0, tile.other_missing, 0)
                     for ring in self.streamed:
                         ring.wait_until_free(use)
@@ -232,12 +238,12 @@ class Pipeline:
                     use += 1
 
     @method
-    def _post(self, turn: Any, field: Any) -> None:
-        """Each lane gives a field of the next tile. A negative head ends the block."""
+    def _publish(self, turn: Any, field: Any) -> None:
+        """Send the consumers their next tile, a field from each lane. A head of -1 stops them."""
         lane = T.get_thread_binding() % WARP
         self.held[0].wait_until_free(turn)
         if lane < FIELDS:
-            self.message[lane] = field
+            self.next_tile[lane] = field
         T.sync_warp()
 
     @method
@@ -246,7 +252,7 @@ class Pipeline:
         start = 0
         for turn in T.serial(2**31 - 1):
             self.held[0].wait(turn)
-            tile = Tile(*[kept(self.message[i]) for i in range(FIELDS)])
+            tile = WorkTile(*[in_register(self.next_tile[i]) for i in range(FIELDS)])
             if tile.head < 0:
                 break
             for ring in self.held[1:]:
@@ -256,4 +262,4 @@ class Pipeline:
             start += steps
 
     def _repeats(self) -> Any:
-        return kept(T.max(T.truncdiv(self.other_heads, self.heads), 1))
+        return in_register(T.max(T.truncdiv(self.other_heads, self.heads), 1))

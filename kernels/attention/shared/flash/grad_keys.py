@@ -8,44 +8,39 @@ share keys, and no atomics are needed. Blocks are `[keys, rows]` here.
 import triton
 import triton.language as tl
 
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.attention.shared.flash.grad_queries import (
-    Prepared,
-    Stored,
+    PreparedTensors,
+    PreparedTile,
     load_prepared,
 )
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Keys, Queries, Rows
-from c128_inductor.kernels.attention.shared.flash.keys import (
-    LOG2_E,
-    Extent,
-    extent_of,
-    product,
-    read_rows,
-)
+from c128_inductor.kernels.attention.shared.flash.keys import Extent, dot, extent_of, read_rows
+from c128_inductor.kernels.attention.shared.flash.logits import grad_scores_of, logits_of
 from c128_inductor.kernels.attention.shared.flash.queries import (
     Sequence,
-    cells,
-    places_of,
+    row_pointers,
     sequence_at,
     tile_at,
+    token_rows_of,
 )
 from c128_inductor.kernels.common.triton_table import LENGTH, QUERY_ROW, cell, owner
 
-_SCANNED = tl.constexpr(128)  # sequences at a time
-_COMPARED = tl.constexpr(256)  # of a token's indices at a time
+_SCANNED = tl.constexpr(128)  # sequences that `_next_sequence` checks at a time
+_COMPARED = tl.constexpr(256)  # indices that `_is_listed` compares at a time
 
 
 @triton.jit(do_not_specialize=["sequences", "key_rows"])
 def grad_keys(
     queries: Queries,
     keys: Keys,
-    stored: Stored,
+    stored: PreparedTensors,
     sums: Rows,
     sequences: tl.tensor,
     key_rows: tl.tensor,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """`sums` starts at zero. The grid's second axis deals out the tiles of queries, and each of
+    """`sums` starts at zero. The grid's second axis divides the tiles of queries, and each of
     those splits has `key_rows` rows of `sums`."""
     group = tl.program_id(0) % queries.GROUPS
     start = (tl.program_id(0) // queries.GROUPS).to(tl.int64) * KEYS
@@ -55,24 +50,26 @@ def grad_keys(
     first_row = cell(keys.table, owner(keys.table, sequences, start, keys.COLUMN), keys.COLUMN)
     number = owner(keys.table, sequences, first_row - 1, keys.COLUMN) + 1
     last = owner(keys.table, sequences, start + (KEYS - 1) + keys.reach, keys.COLUMN)
-    number = _next_reader(keys, number, last, start, start + KEYS)
+    number = _next_sequence(keys, number, last, start, start + KEYS)
     while number <= last:
         extent = extent_of(keys, number)
         first = start - extent.row
-        counted = first + tl.arange(0, KEYS)
-        own = (counted >= 0) & (counted < extent.size)
-        k, v = read_rows(queries, keys.storage, extent, group, counted, own)
+        key_index = first + tl.arange(0, KEYS)
+        own = (key_index >= 0) & (key_index < extent.size)
+        k, v = read_rows(queries, keys.storage, extent, group, key_index, own)
         sequence = sequence_at(queries, number)
-        grad_k, grad_v = _sum(queries, keys, stored, sequence, group, extent, first, k, v, ROWS)
+        grad_k, grad_v = _sequence_gradients(
+            queries, keys, stored, sequence, group, extent, first, k, v, ROWS
+        )
         _add(queries, sums.k, rows, group, own, grad_k)
         if sums.v is not None:
             _add(queries, sums.v, rows, group, own, grad_v)
         tl.debug_barrier()  # the next sequence may add to the same rows
-        number = _next_reader(keys, number + 1, last, start, start + KEYS)
+        number = _next_sequence(keys, number + 1, last, start, start + KEYS)
 
 
 @triton.jit
-def _next_reader(
+def _next_sequence(
     keys: Keys, number: tl.tensor, last: tl.tensor, start: tl.tensor, stop: tl.tensor
 ) -> tl.tensor:
     """The first sequence from `number` to `last` with a key among these rows, or `last + 1`."""
@@ -80,17 +77,17 @@ def _next_reader(
     while (number <= last) & (found > last):
         numbers = tl.minimum(number + tl.arange(0, _SCANNED), last)
         extent = extent_of(keys, numbers)
-        meets = tl.maximum(extent.row, start) < tl.minimum(extent.row + extent.size, stop)
-        found = tl.min(tl.where(meets & (cell(keys.table, numbers, LENGTH) > 0), numbers, found))
+        overlaps = tl.maximum(extent.row, start) < tl.minimum(extent.row + extent.size, stop)
+        found = tl.min(tl.where(overlaps & (cell(keys.table, numbers, LENGTH) > 0), numbers, found))
         number += _SCANNED
     return found
 
 
 @triton.jit
-def _sum(
+def _sequence_gradients(
     queries: Queries,
     keys: Keys,
-    stored: Stored,
+    stored: PreparedTensors,
     sequence: Sequence,
     group: tl.tensor,
     extent: Extent,
@@ -100,76 +97,74 @@ def _sum(
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients that one sequence gives the keys from its `first`."""
-    PLACES: tl.constexpr = places_of(queries.GROUP_HEADS, ROWS, keys.LISTED)
-    counted = first + tl.arange(0, k.shape[0])
-    # Key j is seen by the tokens from `opens[j]` to `closes[j]`.
-    opens = tl.zeros_like(counted)
-    closes = opens + sequence.length
+    TOKEN_ROWS: tl.constexpr = token_rows_of(queries.GROUP_HEADS, ROWS, keys.LISTED)
+    key_index = first + tl.arange(0, k.shape[0])
+    # Key j is seen by the tokens from `first_token[j]` to `end_token[j]`.
+    first_token = tl.zeros_like(key_index)
+    end_token = first_token + sequence.length
     if keys.CAUSAL:
-        opens = (extent.number + counted + 1) * keys.RATIO - 1 - sequence.position
-        closes = opens + tl.cast(keys.window, tl.int64) * keys.RATIO
-    opens = tl.minimum(tl.maximum(opens, 0), sequence.length).to(tl.int32)
-    closes = tl.minimum(tl.maximum(closes, 0), sequence.length).to(tl.int32)
-    all_start, all_stop = tl.max(opens).to(tl.int64) * PLACES, tl.min(closes).to(tl.int64) * PLACES
+        first_token = (extent.number + key_index + 1) * keys.RATIO - 1 - sequence.position
+        end_token = first_token + tl.cast(keys.window, tl.int64) * keys.RATIO
+    first_token = tl.minimum(tl.maximum(first_token, 0), sequence.length).to(tl.int32)
+    end_token = tl.minimum(tl.maximum(end_token, 0), sequence.length).to(tl.int32)
+    all_start = tl.max(first_token).to(tl.int64) * TOKEN_ROWS  # these rows see all the keys
+    all_stop = tl.min(end_token).to(tl.int64) * TOKEN_ROWS
 
     # Tiles and their splits are counted from the sequence's start, so that the order of a key's sum
     # does not depend on where its sequence lies in the batch.
     splits = tl.num_programs(1)
-    start = tl.min(opens).to(tl.int64) * PLACES // ROWS
+    start = tl.min(first_token).to(tl.int64) * TOKEN_ROWS // ROWS
     start += (tl.program_id(1) + splits - start % splits) % splits
-    steps = tl.cdiv(tl.cdiv(tl.max(closes).to(tl.int64) * PLACES, ROWS) - start, splits)
+    steps = tl.cdiv(tl.cdiv(tl.max(end_token).to(tl.int64) * TOKEN_ROWS, ROWS) - start, splits)
 
     grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     for step in range(steps.to(tl.int32)):
-        place = (start + step * splits) * ROWS
-        tile = tile_at(queries, sequence, group, place, sequence.length, ROWS, PLACES)
+        packed_row = (start + step * splits) * ROWS
+        tile = tile_at(queries, sequence, group, packed_row, sequence.length, ROWS, TOKEN_ROWS)
         rows = load_prepared(queries, stored, tile)
-        logits = _logits(queries, rows, k)
-        if (place < all_start) | (place + ROWS > all_stop):
+        dots = dot(k, tl.trans(rows.query), None)
+        log_weights = logits_of(dots, queries.logits) - rows.lse[None, :]
+        if (packed_row < all_start) | (packed_row + ROWS > all_stop):
             index = tile.index[None, :]
-            seen = (opens[:, None] <= index) & (index < closes[:, None])
-            logits = tl.where(seen, logits, float("-inf"))
+            seen = (first_token[:, None] <= index) & (index < end_token[:, None])
+            log_weights = tl.where(seen, log_weights, float("-inf"))
         if keys.indices is not None:
-            listed = _is_listed(keys, sequence.query_row + place // PLACES, counted)
-            logits = tl.where(listed[:, None], logits, float("-inf"))
-        grad_k, grad_v = _step(queries, keys.storage, rows, logits, v, grad_k, grad_v)
+            listed = _is_listed(keys, sequence.query_row + packed_row // TOKEN_ROWS, key_index)
+            log_weights = tl.where(listed[:, None], log_weights, float("-inf"))
+        grad_k, grad_v = _step(queries, keys.storage, rows, dots, log_weights, v, grad_k, grad_v)
     return grad_k, grad_v
 
 
 @triton.jit
-def _is_listed(keys: Keys, token: tl.tensor, counted: tl.tensor) -> tl.tensor:
-    matches = tl.zeros([counted.shape[0], _COMPARED], tl.int1)
+def _is_listed(keys: Keys, token: tl.tensor, key_index: tl.tensor) -> tl.tensor:
+    matches = tl.zeros([key_index.shape[0], _COMPARED], tl.int1)
     for first in tl.static_range(0, keys.LISTED, _COMPARED):
         column = first + tl.arange(0, _COMPARED)
         listed = tl.load(keys.indices + token * keys.LISTED + column, column < keys.LISTED, -1)
-        matches |= listed[None, :] == counted.to(listed.dtype)[:, None]
+        matches |= listed[None, :] == key_index.to(listed.dtype)[:, None]
     return tl.max(matches.to(tl.int32), 1) > 0
-
-
-@triton.jit
-def _logits(queries: Queries, rows: Prepared, k: tl.tensor) -> tl.tensor:
-    """The logarithms of the weights, in base 2."""
-    return product(k, tl.trans(rows.query), None) * (queries.scale * LOG2_E) - rows.lse[None, :]
 
 
 @triton.jit
 def _step(
     queries: Queries,
     storage: Rows,
-    rows: Prepared,
-    logits: tl.tensor,
+    rows: PreparedTile,
+    dots: tl.tensor,
+    log_weights: tl.tensor,
     v: tl.tensor,
     grad_k: tl.tensor,
     grad_v: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    weights = tl.exp2(logits)
-    grad_weights = product(v, tl.trans(rows.grad_mix), None)
-    grad_dots = weights * (grad_weights - rows.shift[None, :]) * queries.scale
-    grad_k = product(grad_dots, rows.query, grad_k)
+    weights = tl.exp2(log_weights)
+    grad_weights = dot(v, tl.trans(rows.grad_acc), None)
+    grad_logits = weights * (grad_weights - rows.delta[None, :])
+    grad_dots = grad_scores_of(grad_logits, dots, queries.logits) * queries.logits.scale
+    grad_k = dot(grad_dots, rows.query, grad_k)
     if storage.v is None:
-        grad_k = product(weights, rows.grad_mix, grad_k)
+        grad_k = dot(weights, rows.grad_acc, grad_k)
     else:
-        grad_v = product(weights, rows.grad_mix, grad_v)
+        grad_v = dot(weights, rows.grad_acc, grad_v)
     return grad_k, grad_v
 
 
@@ -177,7 +172,7 @@ def _step(
 def _add(
     queries: Queries, x: Heads, rows: tl.tensor, group: tl.tensor, own: tl.tensor, grad: tl.tensor
 ) -> None:
-    pointers, mask = cells(queries, x, rows, group, own)
+    pointers, mask = row_pointers(queries, x, rows, group, own)
     tl.store(pointers, tl.load(pointers, mask, 0).to(tl.float32) + grad, mask)
 
 
@@ -185,7 +180,7 @@ def _add(
 def scatter_listed(
     queries: Queries,
     keys: Keys,
-    stored: Stored,
+    stored: PreparedTensors,
     sums: Heads,
     sequences: tl.tensor,
     ROWS: tl.constexpr,
@@ -199,18 +194,22 @@ def scatter_listed(
     index = token - sequence.query_row
     column = tl.program_id(0) % STEPS * KEYS + tl.arange(0, KEYS)
     listing = (column < keys.LISTED) & (index < sequence.length)
-    counted = tl.load(keys.indices + token * keys.LISTED + column, listing, -1)
-    seen = (counted >= 0) & (counted < (sequence.position + index + 1) // keys.RATIO)
+    key_index = tl.load(keys.indices + token * keys.LISTED + column, listing, -1)
+    seen = (key_index >= 0) & (key_index < (sequence.position + index + 1) // keys.RATIO)
     if tl.max(seen.to(tl.int32)) > 0:
         extent = extent_of(keys, sequence.number)
-        k, v = read_rows(queries, keys.storage, extent, group, counted, seen)
+        k, v = read_rows(queries, keys.storage, extent, group, key_index, seen)
         grad = tl.zeros(k.shape, tl.float32)
         for head in range(0, queries.GROUP_HEADS, ROWS):
-            place = index * queries.GROUP_HEADS + head
-            tile = tile_at(queries, sequence, group, place, index + 1, ROWS, queries.GROUP_HEADS)
+            packed_row = index * queries.GROUP_HEADS + head
+            tile = tile_at(
+                queries, sequence, group, packed_row, index + 1, ROWS, queries.GROUP_HEADS
+            )
             rows = load_prepared(queries, stored, tile)
-            grad, _ = _step(queries, keys.storage, rows, _logits(queries, rows, k), v, grad, grad)
-        pointers, mask = cells(queries, sums, extent.row + counted, group, seen)
+            dots = dot(k, tl.trans(rows.query), None)
+            log_weights = logits_of(dots, queries.logits) - rows.lse[None, :]
+            grad, _ = _step(queries, keys.storage, rows, dots, log_weights, v, grad, grad)
+        pointers, mask = row_pointers(queries, sums, extent.row + key_index, group, seen)
         tl.atomic_add(pointers, grad, mask, sem="relaxed")
 
 
@@ -218,9 +217,10 @@ def scatter_listed(
 def add_splits(
     parts: tl.tensor, total: tl.tensor, size: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """In order. That of `torch.sum` depends on the size, which differs among a batch's forms."""
+    """Sum the splits in order. The order of `torch.sum` depends on the tensor's size, which differs
+    among the forms of a batch."""
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    so_far = tl.zeros([BLOCK], tl.float32)
+    acc = tl.zeros([BLOCK], tl.float32)
     for split in tl.range(splits, num_stages=4):
-        so_far += tl.load(parts + split * size.to(tl.int64) + element, element < size, 0)
-    tl.store(total + element, so_far, element < size)
+        acc += tl.load(parts + split * size.to(tl.int64) + element, element < size, 0)
+    tl.store(total + element, acc, element < size)

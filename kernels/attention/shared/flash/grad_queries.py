@@ -1,4 +1,4 @@
-"""The backward by tiles of queries: what all gradients need first, and the gradient of q."""
+"""The backward by tiles of queries: the preprocessing for all gradients, and the gradient of q."""
 
 from typing import NamedTuple
 
@@ -6,23 +6,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from c128_inductor.kernels.attention.shared.flash.forward import share_of
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Keys, Queries
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries
+from c128_inductor.kernels.attention.shared.flash.forward import weight_of
 from c128_inductor.kernels.attention.shared.flash.keys import (
-    LOG2_E,
-    product,
+    dot,
+    key_range_of,
     read_rows,
     step_keys,
-    view_of,
     where_seen,
 )
+from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, grad_scores_of, logits_of
 from c128_inductor.kernels.attention.shared.flash.queries import (
+    QueryTile,
     Sequence,
-    Tile,
     inverse_rms,
     load_tile,
-    own_tile,
     prepared,
+    program_tile,
     rotated,
     store_tile,
 )
@@ -30,23 +30,26 @@ from c128_inductor.kernels.attention.shared.flash.queries import (
 _INFINITY = tl.constexpr(float("inf"))
 
 
-class Prepared(NamedTuple):
-    """Of a tile's rows. A logit's gradient is `exp(logit - lse) * (grad_mix · value - shift)`."""
+class PreparedTile(NamedTuple):
+    """What the backward needs of each row of a tile.
+
+    A logit's gradient is `exp(logit - lse) * (grad_acc · value - delta)`.
+    """
 
     query: tl.tensor  # normed and rotated
-    grad_mix: tl.tensor  # of the output before it is rotated back
+    grad_acc: tl.tensor  # of the output before it is rotated back
     lse: tl.tensor
-    shift: tl.tensor
+    delta: tl.tensor
 
 
-class Stored(NamedTuple):
-    """The same for every query, in memory."""
+class PreparedTensors(NamedTuple):
+    """The fields of `PreparedTile` for all the queries, in global memory."""
 
     query: Heads
-    grad_mix: Heads
+    grad_acc: Heads
     lse: Tensor
-    shift: Tensor
-    end: None = None  # see `inputs`
+    delta: Tensor
+    end: None = None  # for Triton 3.6: see `arguments.py`
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
@@ -56,39 +59,39 @@ def prepare(
     out: Heads,
     grad_out: Heads,
     grad_lse: tl.tensor,
-    results: Stored,
+    results: PreparedTensors,
     sink_terms: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """`query` and `grad_mix` are written only where they differ from `q` and `grad_out`."""
-    _, _, tile = own_tile(queries, sequences, tokens, ROWS, 0)
+    """`query` and `grad_acc` are written only where they differ from `q` and `grad_out`."""
+    _, _, tile = program_tile(queries, sequences, tokens, ROWS, 0)
     grad = load_tile(queries, grad_out, tile).to(tl.float32)
-    shift = tl.sum(grad * load_tile(queries, out, tile).to(tl.float32), 1)
+    delta = tl.sum(grad * load_tile(queries, out, tile).to(tl.float32), 1)
     if grad_lse is not None:
-        shift -= tl.load(grad_lse + tile.place, tile.live, 0)
-    tl.store(results.shift + tile.place, shift, tile.stored)
+        delta -= tl.load(grad_lse + tile.lse_offset, tile.live, 0)
+    tl.store(results.delta + tile.lse_offset, delta, tile.stored)
 
     if queries.sink is not None:
         sink = tl.load(queries.sink + tile.head, tile.live, 0)
-        weight = share_of(sink, tl.load(results.lse + tile.place, tile.live, 0))
-        tl.store(sink_terms + tile.place, -weight * shift, tile.stored)
+        weight = weight_of(sink, tl.load(results.lse + tile.lse_offset, tile.live, 0))
+        tl.store(sink_terms + tile.lse_offset, -weight * delta, tile.stored)
     if queries.cos is not None:
-        store_tile(queries, results.grad_mix, tile, rotated(queries, tile, grad, 1))
+        store_tile(queries, results.grad_acc, tile, rotated(queries, tile, grad, 1))
     if queries.cos is not None or queries.norm_eps is not None:
         query = prepared(queries, tile, load_tile(queries, q, tile))
         store_tile(queries, results.query, tile, query)
 
 
 @triton.jit
-def load_prepared(queries: Queries, stored: Stored, tile: Tile) -> Prepared:
+def load_prepared(queries: Queries, stored: PreparedTensors, tile: QueryTile) -> PreparedTile:
     """`lse` is in base 2. A row without a query gets no weights."""
-    return Prepared(
+    return PreparedTile(
         load_tile(queries, stored.query, tile),
-        load_tile(queries, stored.grad_mix, tile),
-        tl.load(stored.lse + tile.place, tile.live, _INFINITY) * LOG2_E,
-        tl.load(stored.shift + tile.place, tile.live, 0),
+        load_tile(queries, stored.grad_acc, tile),
+        tl.load(stored.lse + tile.lse_offset, tile.live, _INFINITY) * LOG2_E,
+        tl.load(stored.delta + tile.lse_offset, tile.live, 0),
     )
 
 
@@ -99,7 +102,7 @@ def grad_queries(
     keys: Keys,
     more_keys: Keys,
     HAS_MORE: tl.constexpr,
-    stored: Stored,
+    stored: PreparedTensors,
     grad_q: Heads,
     sequences: tl.tensor,
     tokens: tl.tensor,
@@ -107,41 +110,43 @@ def grad_queries(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    sequence, group, tile = own_tile(queries, sequences, tokens, ROWS, LISTED)
+    sequence, group, tile = program_tile(queries, sequences, tokens, ROWS, LISTED)
     rows = load_prepared(queries, stored, tile)
     grad = tl.zeros([ROWS, queries.WIDTH], tl.float32)
-    grad = _include(queries, keys, sequence, group, tile, rows, grad, KEYS)
+    grad = _accumulate(queries, keys, sequence, group, tile, rows, grad, KEYS)
     if HAS_MORE:
-        grad = _include(queries, more_keys, sequence, group, tile, rows, grad, KEYS)
+        grad = _accumulate(queries, more_keys, sequence, group, tile, rows, grad, KEYS)
 
-    grad = rotated(queries, tile, grad * queries.scale, -1)
+    grad = rotated(queries, tile, grad * queries.logits.scale, -1)
     if queries.norm_eps is not None:
         raw = load_tile(queries, q, tile).to(tl.float32)
         factor = inverse_rms(queries, raw)
-        unit = raw * factor
-        grad = (grad - unit * (tl.sum(grad * unit, 1) / queries.CHANNELS)[:, None]) * factor
+        normed = raw * factor
+        grad = (grad - normed * (tl.sum(grad * normed, 1) / queries.CHANNELS)[:, None]) * factor
     tl.debug_barrier()  # `stored.query` may lie in `grad_q`
     store_tile(queries, grad_q, tile, grad)
 
 
 @triton.jit
-def _include(
+def _accumulate(
     queries: Queries,
     keys: Keys,
     sequence: Sequence,
     group: tl.tensor,
-    tile: Tile,
-    rows: Prepared,
+    tile: QueryTile,
+    rows: PreparedTile,
     grad: tl.tensor,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    view = view_of(keys, sequence, tile)
-    for step in range(tl.cdiv(view.stop - view.start, KEYS)):
-        first = view.start + step * KEYS
-        counted, seen = step_keys(keys, tile, view, first, KEYS)
-        k, v = read_rows(queries, keys.storage, view.extent, group, counted, seen)
-        logits = product(rows.query, tl.trans(k), None) * (queries.scale * LOG2_E)
-        grad_weights = product(rows.grad_mix, tl.trans(v), None)
-        grad_logits = tl.exp2(logits - rows.lse[:, None]) * (grad_weights - rows.shift[:, None])
-        grad = product(where_seen(keys, view, first, seen, grad_logits, 0), k, grad)
+    key_range = key_range_of(keys, sequence, tile)
+    for step in range(tl.cdiv(key_range.stop - key_range.start, KEYS)):
+        first = key_range.start + step * KEYS
+        key_index, seen = step_keys(keys, tile, key_range, first, KEYS)
+        k, v = read_rows(queries, keys.storage, key_range.extent, group, key_index, seen)
+        dots = dot(rows.query, tl.trans(k), None)
+        logits = logits_of(dots, queries.logits)
+        grad_weights = dot(rows.grad_acc, tl.trans(v), None)
+        grad_logits = tl.exp2(logits - rows.lse[:, None]) * (grad_weights - rows.delta[:, None])
+        grad_scores = grad_scores_of(grad_logits, dots, queries.logits)
+        grad = dot(where_seen(keys, key_range, first, seen, grad_scores, 0), k, grad)
     return grad

@@ -6,23 +6,27 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
+from c128_inductor.kernels.attention.shared.flash.configs import configs_for
 from c128_inductor.kernels.attention.shared.flash.forward import attend, merge
 from c128_inductor.kernels.attention.shared.flash.grad_keys import (
     add_splits,
     grad_keys,
     scatter_listed,
 )
-from c128_inductor.kernels.attention.shared.flash.grad_queries import Stored, grad_queries, prepare
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Keys, Queries, Rows
+from c128_inductor.kernels.attention.shared.flash.grad_queries import (
+    PreparedTensors,
+    grad_queries,
+    prepare,
+)
 from c128_inductor.kernels.attention.shared.flash.keys import read_rows
-from c128_inductor.kernels.attention.shared.flash.queries import places_of
-from c128_inductor.kernels.attention.shared.flash.tiles import tiles_for
+from c128_inductor.kernels.attention.shared.flash.queries import token_rows_of
 from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.triton_table import ENTRY_ROW, KEY_ROW, tile_count
-from c128_inductor.kernels.runtime.triton_host import Tile, launch, padded
+from c128_inductor.kernels.runtime.triton_host import Config, launch, padded
 
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 
 
 class Attention:
@@ -35,8 +39,8 @@ class Attention:
         self.sequences, self.tokens = len(queries.table), len(q)
         self.key_sets = [keys] if more_keys is None else [keys, more_keys]
         self.listed = self.key_sets[-1].LISTED.value
-        # Triton 3.6 cannot compare a tuple that holds a None with None, so it is told which it is.
-        self.inputs = queries, self.q, keys, more_keys, more_keys is not None
+        # Triton 3.6 cannot evaluate `more_keys is None` if the tuple holds a None, hence the flag.
+        self.arguments = queries, self.q, keys, more_keys, more_keys is not None
 
     @classmethod
     def compressed(
@@ -44,7 +48,7 @@ class Attention:
     ) -> Self:
         """Over a window of tokens and the entries, each given as its storage."""
         cos, sin, eps = options.cos, options.sin, options.q_norm_eps
-        queries = Queries.of(q, table, options.sink, options.scale, cos=cos, sin=sin, norm_eps=eps)
+        queries = Queries.of(q, table, options.sink, options, cos=cos, sin=sin, norm_eps=eps)
         window = Keys.of(tokens, table, KEY_ROW, reach=options.window - 1, window=options.window)
         if entries is None:
             return cls(q, queries, window)
@@ -52,19 +56,19 @@ class Attention:
         return cls(q, queries, window, pooled)
 
     def forward(self, out: Tensor, lse: Tensor) -> None:
-        self._attend(out, lse, read_rows, self._tiles("attend", self.listed > 0), None)
+        self._attend(out, lse, read_rows, self._configs("attend", self.listed > 0), None)
 
     def forward_in_splits(
-        self, out: Tensor, lse: Tensor, splits: int, read: Any, tiles: str = "attend"
+        self, out: Tensor, lse: Tensor, splits: int, read: Any, kind: str = "attend"
     ) -> None:
-        """`read` is a Triton function that does the work of `read_rows`."""
+        """`read` is a Triton function like `read_rows`, and `kind` names a list in `configs.py`."""
         tokens, heads, channels = out.shape
         parts = lse.new_empty(splits * tokens, heads, channels)
         part_lse = lse.new_empty(splits * tokens, heads)
-        self._attend(parts, part_lse, read, self._tiles(tiles, by_token=True), splits)
-        tile = {"WIDTH": padded(channels), "MOST_SPLITS": MOST_SPLITS, "STEP": 4, "num_warps": 4}
+        self._attend(parts, part_lse, read, self._configs(kind, by_token=True), splits)
+        config = {"WIDTH": padded(channels), "MAX_SPLITS": MAX_SPLITS, "STEP": 4, "num_warps": 4}
         arguments = parts, part_lse, out, lse, splits, channels
-        launch(merge, [lse.numel()], [tile], self.device, *arguments)
+        launch(merge, [lse.numel()], [config], self.device, *arguments)
 
     def backward(
         self,
@@ -76,7 +80,7 @@ class Attention:
         grad_sink: Tensor | None,
         grads_of_keys: Sequence[Sequence[Tensor]],
     ) -> None:
-        """For each set of keys, `grads_of_keys` has that of the keys and of any separate values."""
+        """`grads_of_keys` holds, for each set of keys, their gradient and that of any values."""
         stored = self._prepare(Heads.of(grad_out), grad_lse, out, lse, grad_q, grad_sink)
         for keys, grads in zip(self.key_sets, grads_of_keys, strict=True):
             if keys.indices is not None and not torch.are_deterministic_algorithms_enabled():
@@ -86,21 +90,30 @@ class Attention:
             else:
                 self._gather(keys, stored, [grad.zero_() for grad in grads], 1)
 
-        def grid(tile: Tile) -> list[int]:
-            return [self._programs(tile, self.listed)]
+        def grid(config: Config) -> list[int]:
+            return [self._programs(config, self.listed)]
 
-        tiles = self._tiles("grad_queries", self.listed > 0)
-        arguments = *self.inputs, stored, Heads.of(grad_q), self.sequences, self.tokens, self.listed
-        launch(grad_queries, grid, tiles, self.device, *arguments)
+        configs = self._configs("grad_queries", self.listed > 0)
+        arguments = (
+            *self.arguments,
+            stored,
+            Heads.of(grad_q),
+            self.sequences,
+            self.tokens,
+            self.listed,
+        )
+        launch(grad_queries, grid, configs, self.device, *arguments)
 
     def _attend(
-        self, out: Tensor, lse: Tensor, read: Any, tiles: Sequence[Tile], splits: int | None
+        self, out: Tensor, lse: Tensor, read: Any, configs: Sequence[Config], splits: int | None
     ) -> None:
-        def grid(tile: Tile) -> list[int]:
-            return [self._programs(tile, self.listed), splits or 1]
+        def grid(config: Config) -> list[int]:
+            return [self._programs(config, self.listed), splits or 1]
 
-        arguments = *self.inputs, Heads.of(out), lse, self.sequences, self.tokens
-        launch(attend, grid, tiles, self.device, *arguments, read, splits is not None, self.listed)
+        arguments = *self.arguments, Heads.of(out), lse, self.sequences, self.tokens
+        launch(
+            attend, grid, configs, self.device, *arguments, read, splits is not None, self.listed
+        )
 
     def _prepare(
         self,
@@ -110,10 +123,10 @@ class Attention:
         lse: Tensor,
         grad_q: Tensor,
         grad_sink: Tensor | None,
-    ) -> Stored:
-        """The prepared queries wait in `grad_q`, which is written last."""
+    ) -> PreparedTensors:
+        """The normed and rotated queries are kept in `grad_q`, which is overwritten last."""
         rotates, norms = self.queries.cos is not None, self.queries.norm_eps is not None
-        stored = Stored(
+        stored = PreparedTensors(
             Heads.of(grad_q) if rotates or norms else self.q,
             Heads.of(out.new_empty(out.shape)) if rotates else grad_out,
             dense(lse),
@@ -122,48 +135,50 @@ class Attention:
         sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
         given = Heads.of(out), grad_out, None if grad_lse is None else dense(grad_lse)
         arguments = self.queries, self.q, *given, stored, sink_terms, self.sequences, self.tokens
-        tile = {"ROWS": min(4096 // self.queries.WIDTH.value, 64) or 1, "num_warps": 4}
-        launch(prepare, [self._programs(tile)], [tile], self.device, *arguments)
+        config = {"ROWS": min(4096 // self.queries.WIDTH.value, 64) or 1, "num_warps": 4}
+        launch(prepare, [self._programs(config)], [config], self.device, *arguments)
         if grad_sink is not None and sink_terms is not None:
             grad_sink.copy_(sink_terms.sum(0))
         return stored
 
-    def _gather(self, keys: Keys, stored: Stored, sums: Sequence[Tensor], splits: int) -> None:
+    def _gather(
+        self, keys: Keys, stored: PreparedTensors, sums: Sequence[Tensor], splits: int
+    ) -> None:
         rows = len(sums[0]) // splits
 
-        def grid(tile: Tile) -> list[int]:
-            return [-(-rows // tile["KEYS"]) * self.queries.GROUPS.value, splits]
+        def grid(config: Config) -> list[int]:
+            return [-(-rows // config["KEYS"]) * self.queries.GROUPS.value, splits]
 
-        tiles = self._tiles("grad_keys", keys.indices is not None)
+        configs = self._configs("grad_keys", keys.indices is not None)
         arguments = self.queries, keys, stored, Rows(*map(Heads.of, sums)), self.sequences, rows
-        launch(grad_keys, grid, tiles, self.device, *arguments)
+        launch(grad_keys, grid, configs, self.device, *arguments)
 
-    def _gather_in_splits(self, keys: Keys, stored: Stored, grad: Tensor) -> None:
-        """Entries are few, and each is seen by many queries. With as many splits as the ratio they
-        fill the card as the tokens' keys do, and take as many rows."""
+    def _gather_in_splits(self, keys: Keys, stored: PreparedTensors, grad: Tensor) -> None:
+        """Entries are few, and many queries see each. Splitting the queries `ratio` ways gives as
+        many programs, and as many rows of partial sums, as the tokens' keys have."""
         splits = min(keys.RATIO.value, 128)
         parts = grad.new_zeros(splits * len(grad), grad.shape[1], dtype=torch.float32)
         self._gather(keys, stored, [parts], splits)
-        tile, size = {"BLOCK": 512, "num_warps": 4}, grad.numel()
-        grid = [-(-size // tile["BLOCK"])]
-        launch(add_splits, grid, [tile], self.device, parts, grad, size, splits)
+        config, size = {"BLOCK": 512, "num_warps": 4}, grad.numel()
+        grid = [-(-size // config["BLOCK"])]
+        launch(add_splits, grid, [config], self.device, parts, grad, size, splits)
 
-    def _scatter(self, keys: Keys, stored: Stored, grad: Tensor) -> None:
-        def grid(tile: Tile) -> list[int]:
-            return [self.tokens * -(-self.listed // tile["KEYS"])]
+    def _scatter(self, keys: Keys, stored: PreparedTensors, grad: Tensor) -> None:
+        def grid(config: Config) -> list[int]:
+            return [self.tokens * -(-self.listed // config["KEYS"])]
 
         total = grad.new_zeros(grad.shape, dtype=torch.float32)
         arguments = self.queries, keys, stored, Heads.of(total), self.sequences
-        launch(scatter_listed, grid, self._tiles("grad_keys", True), self.device, *arguments)
+        launch(scatter_listed, grid, self._configs("grad_keys", True), self.device, *arguments)
         grad.copy_(total)
 
-    def _programs(self, tile: Tile, listed: int = 0) -> int:
-        """One for each tile of queries."""
-        rows = tile["ROWS"]
-        places = places_of(self.queries.GROUP_HEADS.value, rows, listed)
-        return tile_count(self.tokens, self.sequences, rows, places) * self.queries.GROUPS.value
+    def _programs(self, config: Config, listed: int = 0) -> int:
+        """The grid's size, with a program for each tile of queries."""
+        rows = config["ROWS"]
+        token_rows = token_rows_of(self.queries.GROUP_HEADS.value, rows, listed)
+        return tile_count(self.tokens, self.sequences, rows, token_rows) * self.queries.GROUPS.value
 
-    def _tiles(self, kernel: str, by_token: bool) -> list[Tile]:
-        """`by_token`: a tile of queries will seldom or never hold more than one token."""
-        tiles, heads = tiles_for(kernel, self.q.data), padded(self.queries.GROUP_HEADS.value)
-        return [{**x, "ROWS": min(x["ROWS"], heads)} for x in tiles] if by_token else tiles
+    def _configs(self, kind: str, by_token: bool) -> list[Config]:
+        """With `by_token`, a tile seldom holds two tokens, so its rows are capped at the heads."""
+        configs, heads = configs_for(kind, self.q.data), padded(self.queries.GROUP_HEADS.value)
+        return [{**x, "ROWS": min(x["ROWS"], heads)} for x in configs] if by_token else configs

@@ -1,7 +1,7 @@
 """A tile of queries: where its rows lie, and the norm and rotation that prepare them.
 
 The rows of a tile are consecutive (token, head) pairs of one sequence and one group, so any head
-count fills it. Channels lie at the end of their block, which puts the rotary ones at its edge.
+count fills it. Channels are padded at the front, so the rotary ones are always a block's last.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from c128_inductor.kernels.attention.shared.flash.inputs import Heads, Queries
+from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Queries
 from c128_inductor.kernels.common.triton_table import LENGTH, POSITION, QUERY_ROW, cell, find_tile
 
 
@@ -20,20 +20,20 @@ class Sequence(NamedTuple):
     position: tl.tensor
 
 
-class Tile(NamedTuple):
-    """For each row."""
+class QueryTile(NamedTuple):
+    """Each field has an element for each row of the tile."""
 
     index: tl.tensor  # of its token in the sequence
     token: tl.tensor  # its row of q
     head: tl.tensor
-    place: tl.tensor  # its element of `lse`
-    stored: tl.tensor  # whether the tile answers for it: it may be padding
-    live: tl.tensor
+    lse_offset: tl.tensor  # its element of `lse`
+    stored: tl.tensor  # whether this tile writes the row's results
+    live: tl.tensor  # whether it also holds a token, and not padding
 
 
 @triton.constexpr_function
-def places_of(heads: int, rows: int, listed: int) -> int:
-    """The rows that a token takes. Tokens that list their own keys cannot share a tile."""
+def token_rows_of(heads: int, rows: int, listed: int) -> int:
+    """How many tile rows a token takes. Tokens that list their own keys cannot share a tile."""
     return -(-heads // rows) * rows if listed else heads
 
 
@@ -45,20 +45,22 @@ def sequence_at(queries: Queries, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def own_tile(
+def program_tile(
     queries: Queries,
     sequences: tl.tensor,
     tokens: tl.tensor,
     ROWS: tl.constexpr,
     LISTED: tl.constexpr,
-) -> tuple[Sequence, tl.tensor, Tile]:
+) -> tuple[Sequence, tl.tensor, QueryTile]:
     """This program's sequence, group and tile. Late tokens see the most keys, so they go first."""
-    PLACES: tl.constexpr = places_of(queries.GROUP_HEADS, ROWS, LISTED)
+    TOKEN_ROWS: tl.constexpr = token_rows_of(queries.GROUP_HEADS, ROWS, LISTED)
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, group = program // queries.GROUPS, program % queries.GROUPS
-    number, first, span = find_tile(queries.table, sequences, tokens, tile, QUERY_ROW, ROWS, PLACES)
+    number, first, span = find_tile(
+        queries.table, sequences, tokens, tile, QUERY_ROW, ROWS, TOKEN_ROWS
+    )
     sequence = sequence_at(queries, number)
-    return sequence, group, tile_at(queries, sequence, group, first, span, ROWS, PLACES)
+    return sequence, group, tile_at(queries, sequence, group, first, span, ROWS, TOKEN_ROWS)
 
 
 @triton.jit
@@ -69,29 +71,29 @@ def tile_at(
     first: tl.tensor,
     span: tl.tensor,
     ROWS: tl.constexpr,
-    PLACES: tl.constexpr,
-) -> Tile:
-    """The rows from place `first` of a sequence, as far as its first `span` tokens go."""
+    TOKEN_ROWS: tl.constexpr,
+) -> QueryTile:
+    """The tile from a sequence's (token, head) row `first`, cut off after `span` tokens."""
     # Unsigned, so that dividing by a power of two is a shift.
-    places = (first.to(tl.uint64) % PLACES).to(tl.uint32) + tl.arange(0, ROWS).to(tl.uint32)
-    earlier = (first.to(tl.uint64) // PLACES).to(tl.int32)
-    later, member = (places // PLACES).to(tl.int32), (places % PLACES).to(tl.int32)
-    stored = (later < span.to(tl.int32) - earlier) & (member < queries.GROUP_HEADS)
+    packed = (first.to(tl.uint64) % TOKEN_ROWS).to(tl.uint32) + tl.arange(0, ROWS).to(tl.uint32)
+    earlier = (first.to(tl.uint64) // TOKEN_ROWS).to(tl.int32)
+    later, group_head = (packed // TOKEN_ROWS).to(tl.int32), (packed % TOKEN_ROWS).to(tl.int32)
+    stored = (later < span.to(tl.int32) - earlier) & (group_head < queries.GROUP_HEADS)
     live = stored & (later < sequence.length.to(tl.int32) - earlier)
     HEADS: tl.constexpr = queries.GROUPS * queries.GROUP_HEADS
     token, head = sequence.query_row + earlier, group * queries.GROUP_HEADS
-    place = (token * HEADS + head) + (later * HEADS + member)
-    return Tile(earlier + later, token + later, head + member, place, stored, live)
+    lse_offset = (token * HEADS + head) + (later * HEADS + group_head)
+    return QueryTile(earlier + later, token + later, head + group_head, lse_offset, stored, live)
 
 
 @triton.jit
-def moved(queries: Queries, tile: Tile, tokens: tl.tensor) -> Tile:
-    place = tile.place + tokens * (queries.GROUPS * queries.GROUP_HEADS)
-    return Tile(tile.index, tile.token + tokens, tile.head, place, tile.stored, tile.live)
+def shifted(queries: Queries, tile: QueryTile, tokens: tl.tensor) -> QueryTile:
+    lse_offset = tile.lse_offset + tokens * (queries.GROUPS * queries.GROUP_HEADS)
+    return QueryTile(tile.index, tile.token + tokens, tile.head, lse_offset, tile.stored, tile.live)
 
 
 @triton.jit
-def cells(
+def row_pointers(
     queries: Queries, x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to some rows of `x` and their mask, both `[rows, WIDTH]`."""
@@ -103,15 +105,15 @@ def cells(
 
 
 @triton.jit
-def load_tile(queries: Queries, x: Heads, tile: Tile) -> tl.tensor:
-    pointers, mask = cells(queries, x, tile.token, tile.head, tile.live)
+def load_tile(queries: Queries, x: Heads, tile: QueryTile) -> tl.tensor:
+    pointers, mask = row_pointers(queries, x, tile.token, tile.head, tile.live)
     return tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def store_tile(queries: Queries, x: Heads, tile: Tile, values: tl.tensor) -> None:
-    """Padding gets zeros."""
-    pointers, mask = cells(queries, x, tile.token, tile.head, tile.stored)
+def store_tile(queries: Queries, x: Heads, tile: QueryTile, values: tl.tensor) -> None:
+    """Store the tile's rows, with zeros for padding."""
+    pointers, mask = row_pointers(queries, x, tile.token, tile.head, tile.stored)
     tl.store(pointers, tl.where(tile.live[:, None], values, 0), mask)
 
 
@@ -122,8 +124,8 @@ def inverse_rms(queries: Queries, q: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prepared(queries: Queries, tile: Tile, q: tl.tensor) -> tl.tensor:
-    """The queries as the keys meet them, in their own dtype."""
+def prepared(queries: Queries, tile: QueryTile, q: tl.tensor) -> tl.tensor:
+    """The normed and rotated queries, in their own dtype."""
     wide = q.to(tl.float32)
     if queries.norm_eps is not None:
         wide *= inverse_rms(queries, wide)
@@ -131,7 +133,7 @@ def prepared(queries: Queries, tile: Tile, q: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rotated(queries: Queries, tile: Tile, x: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
+def rotated(queries: Queries, tile: QueryTile, x: tl.tensor, DIRECTION: tl.constexpr) -> tl.tensor:
     if queries.cos is not None:
         # The channels are cut into chunks, of which the last holds every rotary pair.
         CHUNK: tl.constexpr = _power_of_two(queries.PAIRS)
@@ -143,8 +145,8 @@ def rotated(queries: Queries, tile: Tile, x: tl.tensor, DIRECTION: tl.constexpr)
         sin = tl.load(queries.sin + angles, mask, 0) * DIRECTION
 
         a, b = tl.split(tl.reshape(x, [x.shape[0], CHUNKS, CHUNK, 2]))
-        turns = (tl.arange(0, CHUNKS)[None, :, None] == CHUNKS - 1) & (pair >= 0)
-        a, b = tl.where(turns, a * cos - b * sin, a), tl.where(turns, a * sin + b * cos, b)
+        is_rotary = (tl.arange(0, CHUNKS)[None, :, None] == CHUNKS - 1) & (pair >= 0)
+        a, b = tl.where(is_rotary, a * cos - b * sin, a), tl.where(is_rotary, a * sin + b * cos, b)
         # Not `tl.join`: the queries would get a layout for which Triton does not prefetch keys.
         is_a = tl.arange(0, 2)[None, None, None, :] == 0
         x = tl.reshape(tl.where(is_a, a[:, :, :, None], b[:, :, :, None]), x.shape)

@@ -1,7 +1,7 @@
-"""What the kernels are told of a call.
+"""The tuples that describe a call to the kernels.
 
-Triton takes these tuples as arguments. It compiles a kernel for the fields that are None and for
-those in capitals, which are constants, so an option that is off costs nothing.
+Triton takes them as arguments. It specialises a kernel on the fields that are None and on those in
+capitals, which are constants, so an option that is off costs nothing.
 
 A tuple that holds both tuples and plain values must have a constant or a None after the tuples.
 Otherwise Triton 3.6 loses the inner tuples' constants at a loop.
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Self
 import triton.language as tl
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.flash.logits import Logits
+from c128_inductor.kernels.attention.shared.options import LogitOptions
 from c128_inductor.kernels.common.layout import dense, dense_floats, regular_rows
 from c128_inductor.kernels.runtime.triton_host import padded
 
@@ -25,7 +27,7 @@ class Heads(NamedTuple):
     data: Tensor
     row_stride: int
     head_stride: int
-    ALIGNMENT: tl.constexpr  # divides both; Triton itself notes only multiples of 16
+    ALIGNMENT: tl.constexpr  # divides both strides; Triton detects only multiples of 16
 
     @classmethod
     def of(cls, x: Tensor) -> Self:
@@ -36,18 +38,18 @@ class Heads(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """All but the data of q. A *group* is the heads that read the same keys."""
+    """Everything about the queries except q itself. A *group* is heads that read the same keys."""
 
     table: Tensor
     sink: Tensor | None
     cos: Tensor | None
     sin: Tensor | None
-    scale: float
+    logits: Logits
     norm_eps: float | None
     GROUPS: tl.constexpr
     GROUP_HEADS: tl.constexpr
     CHANNELS: tl.constexpr
-    WIDTH: tl.constexpr  # of a block that holds the channels
+    WIDTH: tl.constexpr  # the channels, padded to a power of two
     PAIRS: tl.constexpr  # of rotary channels
 
     @classmethod
@@ -56,7 +58,7 @@ class Queries(NamedTuple):
         q: Tensor,
         table: Tensor,
         sink: Tensor | None,
-        scale: float,
+        options: LogitOptions,
         *,
         groups: int = 1,
         cos: Tensor | None = None,
@@ -67,7 +69,14 @@ class Queries(NamedTuple):
         pairs = 0 if cos is None else cos.shape[1]
         rope = (dense_floats(cos), dense_floats(sin)) if pairs else (None, None)
         sizes = groups, heads // groups, channels, padded(channels), pairs
-        return cls(table, dense_floats(sink), *rope, scale, norm_eps, *map(tl.constexpr, sizes))
+        return cls(
+            table,
+            dense_floats(sink),
+            *rope,
+            Logits.of(options),
+            norm_eps,
+            *map(tl.constexpr, sizes),
+        )
 
 
 class Rows(NamedTuple):
@@ -87,7 +96,7 @@ class Keys(NamedTuple):
 
     storage: Any  # Rows, or what the op's own reader takes
     table: Tensor
-    COLUMN: tl.constexpr  # holds the row of entry 0, or else that of the key at `position`
+    COLUMN: tl.constexpr  # of the table, with the row of entry 0 or of the key at `position`
     reach: int  # how many keys before `position` there may be
     window: int
     RATIO: tl.constexpr
