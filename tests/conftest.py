@@ -1,4 +1,5 @@
-"""Runs each test that takes `target` on every device and backend that this machine has."""
+"""Runs each test that takes `target` on every device and backend that this machine has, and marks
+the tests that need a GPU."""
 
 import os
 
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import c128_inductor as c128
 from c128_inductor._ops.attention import attention_forward
 from c128_inductor.kernels.runtime.device import why_not_hopper
-from tests.support.targets import DEVICES, skipped_if_declined, targets_of
+from tests.support.targets import DEVICES, forced, targets_of
 
 settings.register_profile(
     "seeded",
@@ -23,16 +24,40 @@ settings.load_profile("seeded")
 
 _workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 torch.set_num_threads(max(1, torch.get_num_threads() // _workers))
+if _workers > 1:  # each would start a pool of compilers as large as the machine
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="fail without a GPU, or if a backend that the GPU should have is unavailable",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and "cuda" not in DEVICES:
+        raise pytest.UsageError("--require-gpu was given, and PyTorch finds no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        devices = [parameters.get("device"), getattr(parameters.get("target"), "device", None)]
+        if "gpu" in item.fixturenames or "cuda" in devices:
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(params=targets_of(attention_forward), ids=str)
 def target(request):
     """Forces the backend, so that no test passes by falling to another."""
-    with c128.use_backend(request.param.backend):
-        q = torch.zeros(1, 1, 8, 128, device=request.param.device, dtype=request.param.dtype)
-        with skipped_if_declined():
-            c128.compressed_attention(q, q[:, :, 0])
-        yield request.param
+    q = torch.empty(1, 8, 128, device=request.param.device, dtype=request.param.dtype)
+    unused = dict.fromkeys(["entries", "table", "sink", "cos", "sin", "q_norm_eps", "indices"])
+    inputs = attention_forward.record(q=q, kv=q[:, 0], ratio=1, window=128, scale=1.0, **unused)
+    with forced(request.config, request.param, attention_forward, inputs) as target:
+        yield target
 
 
 @pytest.fixture(params=DEVICES)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import c128_inductor as c128
 from c128_inductor.kernels.common import pages
+from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
     SMALL,
-    assert_accurate,
     assert_same_bits,
     deterministic,
     offsets_of,

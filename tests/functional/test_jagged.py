@@ -13,9 +13,10 @@ import c128_inductor as c128
 from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.attention.jagged import torch as torch_backend
 from c128_inductor.kernels.common import formulas
+from c128_inductor.kernels.runtime.backends import BackendDeclinedError
 from tests.support.harness import LargestTensor, assert_matches, assert_same_bits, offsets_of, run
 from tests.support.jagged import check, inputs_for, packed, plain, self_attention
-from tests.support.targets import skipped_if_declined, targets_of
+from tests.support.targets import forced, targets_of
 
 LENGTHS, KV_LENGTHS = [37, 0, 130, 5, 1], [150, 9, 70, 0, 1]
 MASKS = [{}, {"causal": True}, {"causal": True, "window": 20}]
@@ -24,19 +25,14 @@ MASKS = [{}, {"causal": True}, {"causal": True, "window": 20}]
 @pytest.fixture(params=targets_of(jagged_forward), ids=str)
 def target(request):
     """In place of the usual one, whose backends are those of compressed attention."""
-    with c128.use_backend(request.param.backend):
-        skip_if_declined(request.param, inputs_on(request.param, 1, 1)["q"])
-        yield request.param
+    inputs = self_attention(inputs_on(request.param, 1, 1)["q"])
+    with forced(request.config, request.param, jagged_forward, inputs) as target:
+        yield target
 
 
 def inputs_on(target, rows=180, kv_rows=240, **sizes):
     channels = 64 if target.backend == "tilelang" else 16
     return inputs_for(rows, kv_rows, target.device, target.dtype, channels=channels, **sizes)
-
-
-def skip_if_declined(target, q):
-    with skipped_if_declined():
-        jagged_forward.kernel.choose(self_attention(q), target.backend)
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
@@ -57,8 +53,11 @@ def test_every_dtype_and_head_size_is_served(target, dtype, channels):
     lengths = [3, 70] if target.device == "cpu" else [3, 700]
     rows = sum(lengths)
     inputs = inputs_for(rows, rows, target.device, dtype, channels=channels, sink=False)
-    skip_if_declined(target, inputs["q"])
-    check(lengths, lengths, inputs, causal=True)
+    if target.backend == "tilelang" and (dtype == torch.float32 or channels == 40):
+        with pytest.raises(BackendDeclinedError):
+            check(lengths, lengths, inputs, causal=True)
+    else:
+        check(lengths, lengths, inputs, causal=True)
 
 
 @given(

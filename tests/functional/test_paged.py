@@ -13,7 +13,8 @@ from torch.export import Dim
 
 import c128_inductor as c128
 from tests.support import paged_reference, reference
-from tests.support.harness import assert_accurate, assert_same_bits
+from tests.support.accuracy import assert_accurate
+from tests.support.harness import assert_same_bits
 from tests.support.paged import (
     CHANNELS,
     HEAVY,

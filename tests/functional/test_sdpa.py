@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import c128_inductor as c128
 from c128_inductor._functional import sdpa as _sdpa
-from tests.support.harness import ROOT, assert_accurate, offsets_of, python, run_layer, spy
+from tests.support.accuracy import assert_accurate
+from tests.support.harness import ROOT, offsets_of, python, run_layer, spy
 
 LENGTHS = [37, 1, 70]
 

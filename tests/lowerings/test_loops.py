@@ -11,8 +11,8 @@ from torch._inductor.utils import run_and_get_code
 
 import c128_inductor as c128
 from tests.support import reference
+from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
-    assert_accurate,
     assert_matches,
     assert_results_match,
     offsets_of,

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import c128_inductor as c128
-from tests.support.harness import SMALL, assert_accurate, offsets_of, run_layer, small_layer
+from tests.support.accuracy import assert_accurate
+from tests.support.harness import SMALL, offsets_of, run_layer, small_layer
 
 transformers = pytest.importorskip("transformers")
 modeling = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")

@@ -13,9 +13,9 @@ from torch.export import Dim
 import c128_inductor as c128
 from c128_inductor._ops.planning import plan
 from c128_inductor._ops.registry import KERNEL_OPS
+from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
     ROOT,
-    assert_accurate,
     assert_same_bits,
     offsets_of,
     python,

@@ -7,6 +7,7 @@ import torch
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
+from tests.support.decode import Step
 from tests.support.harness import (
     ROOT,
     assert_same_bits,
@@ -81,6 +82,24 @@ def calls(target):
 )
 def test_opcheck_passes(target, name):
     verdicts = torch.library.opcheck(getattr(ops, name.split()[0]).default, calls(target)[name])
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_opcheck_passes_for_a_decode(target, listed):
+    sizes = {"heads": 8, "channels": 128, "pairs": 32}
+    step = Step([(40, 1), (2, 2)], torch.bfloat16, target.device, listed=listed, **sizes)
+    for pool in step.pools:
+        pool.nan_to_num_()  # opcheck takes a NaN for a changed input
+    verdicts = torch.library.opcheck(ops.decode.default, step.arguments(target.backend))
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("rows", [0, 5])
+def test_opcheck_passes_for_the_chunk_planner(device, rows):
+    verdicts = torch.library.opcheck(
+        ops.chunks.default, (offsets_of([130, 5], device), 64, 140, rows)
+    )
     assert set(verdicts.values()) == {"SUCCESS"}
 
 

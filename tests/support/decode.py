@@ -4,7 +4,8 @@ import torch
 
 from c128_inductor.kernels.common import pages
 from tests.support import reference
-from tests.support.harness import assert_accurate, random_indices, random_inputs
+from tests.support.accuracy import assert_accurate
+from tests.support.harness import random_indices, random_inputs
 
 RATIO, SCALE, EPS = 4, 0.2, 1e-6
 
@@ -43,13 +44,17 @@ class Step:
         window = ring_row + torch.arange(first, end, device=self.pages.device) % self.ring
         return window, pages.rows_of(self.pages)[entry_row:][: end // RATIO]
 
-    def decode(self, backend, dtype=None, sequences=None):
+    def arguments(self, backend, dtype=None, sequences=None):
         table = self.table[:sequences]
         rows = slice(None if sequences is None else int(table[:, 1].sum()))
         q, cos, sin = (self.inputs[name][rows] for name in ("q", "cos", "sin"))
         tensors = q.to(dtype), *self.pools, table, self.pages, self.ring, self.inputs["sink"]
         options = cos, sin, RATIO, self.window, SCALE, EPS, self.indices, backend
-        return dict(zip(("out", "lse"), torch.ops.c128.decode(*tensors, *options), strict=True))
+        return *tensors, *options
+
+    def decode(self, backend, **changes):
+        out, lse = torch.ops.c128.decode(*self.arguments(backend, **changes))
+        return {"out": out, "lse": lse}
 
     def plain(self, dtype):
         q, cos, sin, sink = (self.inputs[name] for name in ("q", "cos", "sin", "sink"))

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import c128_inductor as c128
 from tests.support import reference
+from tests.support.accuracy import assert_accurate
 
 ROOT = Path(__file__).parents[2]
 
@@ -125,17 +126,6 @@ def assert_results_match(ours, plain, inputs):
         torch.testing.assert_close(ours, exact)
     else:
         assert_accurate(ours, run(plain, inputs), exact)
-
-
-def assert_accurate(ours, plain, exact):
-    """Our error against fp64 is at most twice plain PyTorch's, or twice that of one rounding."""
-    assert ours.keys() == exact.keys()
-    for name, right in exact.items():
-        assert ours[name].shape == right.shape, name
-        rounding = torch.finfo(ours[name].dtype).eps / 2 * right.norm()
-        budget = 2 * max((plain[name] - right).norm(), rounding)
-        error = (ours[name] - right).norm()
-        assert error <= budget, f"{name}: the error is {error:.3g}, and {budget:.3g} is allowed"
 
 
 def assert_layer_matches(ours, layer, lengths, x):

@@ -6,7 +6,7 @@ import torch
 
 import c128_inductor as c128
 from tests.support import paged_reference
-from tests.support.harness import assert_accurate
+from tests.support.accuracy import assert_accurate
 
 CHANNELS, SLOTS = 64, 5
 

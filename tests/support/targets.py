@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from c128_inductor.kernels.runtime import backends
-from c128_inductor.kernels.runtime.device import DeviceProperties, properties_of
+from c128_inductor.kernels.runtime.device import DeviceProperties, properties_of, why_not_hopper
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -44,12 +44,28 @@ def targets_of(op):
     ]
 
 
+def backends_expected_on_this_gpu():
+    """Those that only a broken installation would lack."""
+    is_hopper = why_not_hopper(torch.device("cuda")) is None
+    return set(backends.BACKENDS) if is_hopper else {"triton", "torch"}
+
+
+def skip_backend(config, backend, reason):
+    """Skip a test whose backend is unavailable, unless `--require-gpu` expects that backend."""
+    if config.getoption("--require-gpu") and backend in backends_expected_on_this_gpu():
+        pytest.fail(f"this GPU should have the {backend} backend, but {reason}", pytrace=False)
+    pytest.skip(reason)
+
+
 @contextlib.contextmanager
-def skipped_if_declined():
+def forced(config, target, op, inputs):
+    """Force a target's backend, if it serves these inputs of `op`. Asking compiles nothing."""
     try:
-        yield
+        op.kernel.choose(inputs, target.backend)
     except backends.BackendDeclinedError as error:
-        pytest.skip(str(error))
+        skip_backend(config, target.backend, str(error))
+    with backends.use_backend(target.backend):
+        yield target
 
 
 @contextlib.contextmanager

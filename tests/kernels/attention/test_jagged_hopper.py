@@ -12,15 +12,16 @@ from c128_inductor.kernels.attention.jagged.tiling import CONFIGS
 from c128_inductor.kernels.runtime import tilelang_host
 from tests.support.harness import assert_same_bits, offsets_of, run
 from tests.support.jagged import check, inputs_for, packed, self_attention
+from tests.support.targets import skip_backend
 
 BF16 = torch.bfloat16
 EDGES = [63, 64, 65, 0, 127, 128, 129, 700]
 
 
 @pytest.fixture
-def toolchain():
+def toolchain(request):
     if reason := tilelang_host.why_unavailable():
-        pytest.skip(reason)
+        skip_backend(request.config, "tilelang", reason)
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import torch
 
 import c128_inductor as c128
 from c128_inductor.kernels.common import pages
-from tests.support.harness import assert_accurate, assert_same_bits
+from tests.support.accuracy import assert_accurate
+from tests.support.harness import assert_same_bits
 
 DATA_ROW, SCALE_ROW = 576, 8
 

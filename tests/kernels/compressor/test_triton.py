@@ -50,7 +50,7 @@ def test_entries_and_gradients_match_the_formula(
 
 
 def test_a_program_of_the_backward_serves_many_entries():
-    with interpreted(GPUS["sm_86"]._replace(processors=1)):
+    with interpreted(GPUS["sm_86"]._replace(multiprocessors=1)):
         check([41, 3, 50], inputs_for(94, FP32, 4, 16, True), overlap=True)
 
 

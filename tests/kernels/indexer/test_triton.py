@@ -11,8 +11,8 @@ from c128_inductor.kernels.common import formulas
 from c128_inductor.kernels.indexer.topk import triton as selection
 from c128_inductor.kernels.runtime.backends import BackendDeclinedError
 from tests.support import reference
+from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
-    assert_accurate,
     assert_matches,
     assert_same_bits,
     deterministic,
@@ -67,7 +67,7 @@ def test_long_contexts_are_selected_from_pages_of_another_dtype(k, draw):
     q, weights = small_integers([4, 2, 16]).bfloat16(), draw([4, 2]).bfloat16()
     pool, pages = small_integers([50, 64, 16]).half(), torch.randperm(50)[:42].int()
     table = table_of((0, 2, 4 * 2300 - 2, 0), (2, 1, 4 * 300, 37 * 64))
-    with interpreted(GPUS["sm_86"]._replace(processors=1)):
+    with interpreted(GPUS["sm_86"]._replace(multiprocessors=1)):
         assert_selects_as_torch(q, pool, weights, table, pages, k)
 
 
