@@ -52,6 +52,12 @@ def main() -> None:
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
     documents = read_documents(parser, arguments.paths)
+    if arguments.save:
+        try:  # `save_pretrained` only logs that its path is a file, and would do so after training
+            arguments.save.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=arguments.save).close()
+        except OSError as error:
+            parser.error(f"--save cannot use {arguments.save} as a folder: {error.strerror}")
 
     transformers.set_seed(0)
     on_gpu = torch.cuda.is_available()

@@ -20,11 +20,15 @@ def sample(logits: Tensor, temperature: float) -> Tensor:
 
 @torch.no_grad()
 def generate(
-    model: ByteModel, prompts: list[bytes], count: int, temperature: float, compiled: bool
+    model: ByteModel,
+    cache: c128.Cache,
+    prompts: list[bytes],
+    count: int,
+    temperature: float,
+    compiled: bool,
 ) -> list[bytes]:
     device, slots = model.embedding.weight.device, range(len(prompts))
     lengths = [len(prompt) for prompt in prompts]
-    cache = c128.Cache(model, len(prompts), sum(lengths) + count * len(prompts))
 
     batch = cache.extend(slots, lengths)
     logits = model.logits(torch.tensor(list(b"".join(prompts)), device=device), batch, cache)
@@ -62,9 +66,15 @@ def main() -> None:
         parser.error(f"{arguments.model} is not a model that train.py --save wrote")
     if torch.cuda.is_available():
         model.to("cuda", torch.bfloat16)
+    try:
+        cache = c128.Cache(model, len(prompts), sum(len(x) + arguments.bytes for x in prompts))
+    except (ValueError, RuntimeError) as error:  # too many tokens to number, or to fit in memory
+        parser.error(f"--bytes {arguments.bytes} is more than a cache can hold: {error}")
 
     start = time.perf_counter()
-    samples = generate(model, prompts, arguments.bytes, arguments.temperature, arguments.compile)
+    samples = generate(
+        model, cache, prompts, arguments.bytes, arguments.temperature, arguments.compile
+    )
     seconds = time.perf_counter() - start
     for number, (prompt, text) in enumerate(zip(prompts, samples, strict=True)):
         print(f"--- {number}\n{(prompt + text).decode(errors='replace')}")

@@ -36,6 +36,8 @@ def test_the_example_learns_any_bytes_in_one_graph_and_then_generates_them(tmp_p
     process = python(GENERATE, tmp_path / "model", "ABC", "0123", "--bytes=4", "--temperature=0")
     assert process.returncode == 0, process.stderr
     assert "ABCDEFG\n--- 1\n01234567\n" in process.stdout
+    process = python(GENERATE, tmp_path / "model", "--bytes=2000000000")
+    assert (process.returncode, "is more than a cache can hold" in process.stderr) == (2, True)
     process = python(GENERATE, tmp_path / "text")
     assert (process.returncode, "is not a model" in process.stderr) == (2, True)
 
@@ -62,6 +64,14 @@ def test_the_transformers_example_learns_and_saves(tmp_path):
     before, after = re.search(r"^loss +(\S+) -> (\S+)", process.stdout, re.M).groups()
     assert float(after) < float(before) - 1
     assert (tmp_path / "model.safetensors").exists()
+
+
+def test_the_transformers_example_refuses_to_save_to_a_file_before_it_trains(tmp_path):
+    pytest.importorskip("transformers")
+    (file := tmp_path / "model").write_text("kept")
+    process = python(ROOT / "examples" / "finetune_hf.py", "--save", file)
+    assert (process.returncode, process.stdout, file.read_text()) == (2, "", "kept")
+    assert f"--save cannot use {file} as a folder" in process.stderr
 
 
 @pytest.mark.parametrize(("name", "message"), [("missing", "cannot read"), (".", "found no file")])
