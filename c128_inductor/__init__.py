@@ -11,12 +11,13 @@ from c128_inductor import (
 from c128_inductor._batch.batch import Batch, mark_ragged
 from c128_inductor._cache.model import Cache
 from c128_inductor._explain import explain
+from c128_inductor._functional.attention import compressed_attention
 from c128_inductor._functional.chunks import (
     prepare_chunk_indices,
     prepare_chunk_offsets,
     prepare_lens,
 )
-from c128_inductor._functional.compressed import compress, compressed_attention
+from c128_inductor._functional.compress import compress
 from c128_inductor._functional.indexer import index_topk, indexer_loss
 from c128_inductor._functional.jagged import jagged_attention
 from c128_inductor._functional.paged import (

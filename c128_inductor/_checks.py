@@ -59,6 +59,20 @@ def check_int(name: str, value: object, least: int) -> None:
         fail(ValueError, f"{name} must be at least {least}, got {as_text(value)}")
 
 
+def check_int32(name: str, value: object, least: int) -> None:
+    """Check an int that reaches a kernel, which holds it in 32 bits."""
+    check_int(name, value, least)
+    if not expect_true(value <= MAX_ROWS):  # type: ignore[operator]
+        fail(ValueError, f"{name} must be at most {MAX_ROWS}, got {as_text(value)}")
+
+
+def check_offsets(name: str, offsets: Tensor) -> None:
+    check_tensor(name, offsets, INDICES)
+    check_shape(name, offsets, ["B + 1"])
+    if not expect_true(offsets.shape[0] > 0):
+        fail(ValueError, f"{name} must hold at least its leading 0, got an empty tensor")
+
+
 def check_float(name: str, value: object, least: float = -math.inf) -> None:
     if not isinstance(value, (int, float)) or isinstance(value, bool):
         fail(TypeError, f"{name} must be a float, got {type(value).__name__}")
@@ -69,7 +83,10 @@ def check_float(name: str, value: object, least: float = -math.inf) -> None:
 
 
 def check_no_tangent(**tensors: Tensor | None) -> None:
-    """PyTorch takes a custom op's forward-mode derivative to be zero, and says nothing."""
+    """Refuse a forward-mode tangent by the argument's public name.
+
+    This sees only the innermost of nested transforms. The ops themselves refuse the others.
+    """
     for name, x in tensors.items():
         if x is not None and unpack_dual(x).tangent is not None:
             fail(NotImplementedError, f"{name} has a tangent, and there is no forward-mode AD")

@@ -6,13 +6,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._library.autograd import make_autograd_impl
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 assert_async = torch._assert_async
 assume = torch._check
+real_tensors = unset_fake_temporarily  # a context that suspends any `FakeTensorMode`
 
 _pooled_dims = WeakTensorKeyDictionary()
 
@@ -133,7 +136,7 @@ def known_compile_backends() -> dict[str, Any] | None:
 
 
 def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
-    """`torch.library.custom_op`, without its import of Dynamo at the first call.
+    """`torch.library.custom_op` that refuses tangents, and whose first call imports no Dynamo.
 
     The import takes seconds, and only hides `function` from a Dynamo that is already tracing.
     """
@@ -148,7 +151,31 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
         return hidden(*args, **kwargs)
 
     implementations[None] = until_dynamo_is_imported
+    _refuse_tangents(definition)
     return definition
+
+
+def _refuse_tangents(definition: Any) -> None:
+    """PyTorch silently takes a custom op's forward-mode derivative to be zero.
+
+    Each level of nested transforms runs the op's autograd kernel, so a check there sees every
+    tangent. A kernel for a device's own autograd key takes precedence over the general one.
+    """
+    overload = definition._opoverload
+    names = [argument.name for argument in overload._schema.arguments]
+    autograd_kernel = make_autograd_impl(overload, definition)
+
+    def checked(keyset: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            for name, x in zip(names, args, strict=False):
+                if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                    raise NotImplementedError(
+                        f"{name} has a tangent, and {overload} has no forward-mode AD"
+                    )
+        return autograd_kernel(keyset, *args)
+
+    for key in "AutogradCPU", "AutogradCUDA":
+        definition._lib.impl(overload, checked, key, with_keyset=True)
 
 
 def decompose_in_place(overload: Any) -> None:

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from c128_inductor._checks import check_float, check_int
+from c128_inductor._checks import check_float, check_int, check_int32
 
 HEAVY = "heavily_compressed_attention"
 SPARSE = "compressed_sparse_attention"
 SLIDING = "sliding_attention"
+
+# These may be of any size: the window is clamped, and the other never reaches a kernel.
+_UNBOUNDED = ("sliding_window", "max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,8 @@ class AttentionConfig:
             )
         for spec in fields(self):
             if spec.type is int:
-                check_int(spec.name, getattr(self, spec.name), 1)
+                check = check_int if spec.name in _UNBOUNDED else check_int32
+                check(spec.name, getattr(self, spec.name), 1)
             elif spec.type is float:
                 check_float(spec.name, getattr(self, spec.name), 0)
         if self.layer_type != SLIDING:
@@ -55,7 +59,7 @@ class AttentionConfig:
                 raise TypeError(
                     f"compress_rates must be a dict that holds {self.layer_type!r}, got {rates!r}"
                 )
-            check_int(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
+            check_int32(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
         if self._width % self.o_groups:
             raise ValueError(
                 f"o_groups must divide num_attention_heads * head_dim = {self._width}, "

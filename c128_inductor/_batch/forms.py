@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._batch.batch import DEFAULT_RATIO, Batch
+from c128_inductor._batch.batch import DEFAULT_RATIO, Batch, NamedBatch
 from c128_inductor._checks import Dim, check_shape, check_sizes
 from c128_inductor._compat import (
     as_text,
@@ -28,23 +28,17 @@ from c128_inductor.kernels.common.table import entry_bound
 
 
 class Packed:
-    """`[N, ...]` beside offsets."""
+    """`[N, ...]`, with a batch that says where its sequences lie."""
 
-    def __init__(self, name: str, x: Tensor, offsets: Tensor | Batch, ratio: int) -> None:
-        rows = x.shape[0]
-        self.batch = offsets if isinstance(offsets, Batch) else Batch(offsets, rows, ratios=[ratio])
-        if self.batch.offsets.device != x.device:
-            fail(
-                ValueError,
-                f"offsets must be on {x.device} with {name}, got {self.batch.offsets.device}",
-            )
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
 
     def pack(self, name: str, x: Tensor, *dims: Dim) -> Tensor:
         check_shape(name, x, [self.batch.rows, *dims], " in this packed batch")
         return x
 
     def unpack(self, x: Tensor) -> Tensor:
-        return x
+        return x if self.batch._has_gradients else x.detach()
 
     def entry_rows(self, ratio: int) -> int:
         return entry_bound(self.batch.rows, ratio)
@@ -148,19 +142,31 @@ Form = Packed | Dense | Jagged
 
 
 def form_of(
-    name: str, x: Tensor, dims: Sequence[Dim], offsets: Tensor | Batch | None, ratio: int | None
+    name: str,
+    x: Tensor,
+    dims: Sequence[Dim],
+    offsets: Tensor | Batch | None,
+    ratio: int | None,
+    offsets_name: str = "offsets",
 ) -> Form:
     """The form of a batch in which each token of `x` has shape `dims`, planned for `ratio`."""
     ratio = DEFAULT_RATIO if ratio is None else ratio
     if x.is_nested:
         if offsets is not None:
-            fail(ValueError, f"offsets must be None: {name} is a NestedTensor, which has its own")
+            fail(
+                ValueError,
+                f"{offsets_name} must be None: {name} is a NestedTensor, which has its own",
+            )
         return Jagged(name, x, [ratio])
     if offsets is None:
         check_shape(name, x, ["B", "T", *dims], " (a packed batch needs offsets)")
         return Dense(x, ratio)
-    check_shape(name, x, ["N", *dims], " beside offsets")
-    return Packed(name, x, offsets, ratio)
+    check_shape(name, x, ["N", *dims], f" beside {offsets_name}")
+    if not isinstance(offsets, Batch):
+        offsets = NamedBatch(offsets_name, offsets, x.shape[0], [ratio])
+    if (device := offsets.offsets.device) != x.device:
+        fail(ValueError, f"{offsets_name} must be on {x.device} with {name}, got {device}")
+    return Packed(offsets)
 
 
 def _check_jagged(name: str, x: Tensor) -> None:
@@ -180,10 +186,12 @@ def _lengths(x: Any) -> Tensor:
 
 
 def _length_over(known: Tensor | None, ratio: int) -> Tensor | None:
+    """One of `known_lengths`, divided by the ratio."""
     if known is None:
         return None
     length = known.shape[0] // ratio
-    if is_dynamic(length):  # tracing would keep 0 apart; the tensor that hides it is on the host
+    if is_dynamic(length):
+        # Tracing would compile again for a length of 0. Passing it through a CPU tensor hides it.
         length = torch.ops.c128.read_size(torch.full((), length, dtype=torch.int64, device="cpu"))
     return known.new_empty(length, 0)
 

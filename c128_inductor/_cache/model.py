@@ -12,7 +12,7 @@ from c128_inductor._cache.allocator import PageAllocator, SequenceState, integer
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step, StepId
 from c128_inductor._cache.planner import Planner
-from c128_inductor._checks import FLOATS, MAX_ROWS, check_int
+from c128_inductor._checks import FLOATS, check_int, check_int32
 from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
 from c128_inductor._old_names import rename_attributes
@@ -48,13 +48,12 @@ class Cache(nn.Module):
         check_int("max_sequences", max_sequences, 1)
         check_int("max_tokens", max_tokens, 1)
         check_int("max_rollback", max_rollback, 0)
-        if max_tokens > MAX_ROWS // 2:
-            raise ValueError(f"max_tokens must be at most {MAX_ROWS // 2}, got {max_tokens}")
         configs = _configs(model)
         _check_dtype(dtype, list(configs.values()))
 
         window = max(config.sliding_window for config in configs.values())
         self._rings = RingSizes(window, max_rollback, _overlaps(list(configs.values())))
+        self._rings.check_limits(max_sequences, max_tokens)
         self._allocator = PageAllocator(
             self._rings.overlaps, max_sequences, max_tokens, max_rollback
         )
@@ -173,6 +172,7 @@ class Cache(nn.Module):
         """Raise the limits to at least these. Earlier batches no longer fit."""
         allocator = self._allocator
         if max_sequences > allocator.max_sequences or max_tokens > allocator.max_tokens:
+            self._rings.check_limits(max_sequences, max_tokens)
             allocator.max_sequences = max(max_sequences, allocator.max_sequences)
             allocator.rebuild(allocator.sequences, max(max_tokens, allocator.max_tokens))
             for memory in self._memories():
@@ -202,7 +202,7 @@ class Cache(nn.Module):
             pad_to = out.rows
         if pad_to is None:
             return sum(counts), None
-        check_int("pad_to", pad_to, 1)
+        check_int32("pad_to", pad_to, 1)
         if max(sum(counts), len(slots)) > pad_to:
             raise ValueError(
                 f"a batch padded to {pad_to} rows cannot hold {sum(counts)} tokens of "

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import PageAllocator
+from c128_inductor._checks import MAX_ROWS
 from c128_inductor._compat import as_text, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
-from c128_inductor.kernels.compressor.paged.records import span_of
+from c128_inductor.kernels.compressor.paged.records import check_ratio, span_of
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,21 @@ class RingSizes:
     def sizes(self, allocator: PageAllocator) -> list[int]:
         """The sizes on which a step and the cache that runs it must agree."""
         return [self.window, self.rollback, allocator.max_sequences, allocator.max_tokens]
+
+    def check_limits(self, max_sequences: int, max_tokens: int) -> None:
+        """Refuse a cache whose row numbers or plans would overflow the kernels' integers."""
+        most = MAX_ROWS // 2  # a pool of entries has rows for the tokens and for the slots
+        if max_tokens > most:
+            raise ValueError(f"max_tokens must be at most {most}, got {max_tokens}")
+        for ratio, overlap in self.overlaps.items():
+            check_ratio(ratio, overlap)
+        ring = max([self.key_rows, *map(self.group_rows, self.overlaps)])
+        if (max_sequences + 1) * ring > most:
+            raise ValueError(
+                f"the cache's rings must have under {most} rows in all, got {ring} for each of "
+                f"max_sequences={max_sequences}, from sliding_window={self.window} and "
+                f"max_rollback={self.rollback}"
+            )
 
     def history(self, ratio: int) -> int:
         """How many of a sequence's last tokens the compressor may have to read again."""

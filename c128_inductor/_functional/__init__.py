@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments, packs them and calls an op."""
+"""The public functions. Each checks its arguments, packs them and hands them to the batch."""

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from c128_inductor._checks import INDICES, MAX_ROWS, check_int, check_shape, check_tensor
-from c128_inductor._compat import as_text, expect_true, fail
+from c128_inductor._checks import MAX_ROWS, check_int32, check_offsets
 from c128_inductor._ops.planning import chunks
 
 
@@ -45,7 +44,7 @@ def prepare_chunk_indices(
 
 
 def _bound(offsets: Tensor, chunk_size: int, num_tokens: int) -> int:
-    """Every whole chunk, and a partial one for each sequence."""
+    """The most chunks that there can be: every whole one, and a partial one for each sequence."""
     return num_tokens // chunk_size + offsets.shape[0] - 1
 
 
@@ -57,16 +56,7 @@ def _plan(
 
 
 def _check(offsets: Tensor, chunk_size: int, num_tokens: int | None) -> None:
-    check_tensor("offsets", offsets, INDICES)
-    check_shape("offsets", offsets, ["B + 1"])
-    if not expect_true(offsets.shape[0] > 0):
-        fail(ValueError, "offsets must hold at least its leading 0, got an empty tensor")
-    _check_size("chunk_size", chunk_size, 1)
+    check_offsets("offsets", offsets)
+    check_int32("chunk_size", chunk_size, 1)
     if num_tokens is not None:
-        _check_size("num_tokens", num_tokens, 0)
-
-
-def _check_size(name: str, size: int, least: int) -> None:
-    check_int(name, size, least)
-    if not expect_true(size <= MAX_ROWS):
-        fail(ValueError, f"{name} must be at most {MAX_ROWS}, got {as_text(size)}")
+        check_int32("num_tokens", num_tokens, 0)

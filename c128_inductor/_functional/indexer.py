@@ -9,13 +9,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.collectives import check_mesh, gather
 from c128_inductor._batch.forms import Form, form_of
-from c128_inductor._cache.layer import LayerCache, check_cache
-from c128_inductor._cache.plan import Step
-from c128_inductor._checks import FLOATS, INDICES, check_int, check_no_tangent, check_tensor
-from c128_inductor._compat import fail
-from c128_inductor._functional.compressed import query_options, rope_of
+from c128_inductor._batch.options import SelectOptions
+from c128_inductor._cache.layer import LayerCache
+from c128_inductor._checks import FLOATS, INDICES, check_int32, check_no_tangent, check_tensor
+from c128_inductor._functional.attention import pack_entries, query_options, rope_of
+from c128_inductor._functional.binding import bind
 from c128_inductor._ops import composite
-from c128_inductor._ops.indexer import scores_forward, target, topk
+from c128_inductor._ops.indexer import scores_forward, target
 
 
 def index_topk(
@@ -44,16 +44,11 @@ def index_topk(
         `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
         A tie goes to the lower number.
     """
-    check_int("k", k, 1)
-    check_cache(offsets, cache)
+    offsets = bind("index_topk", offsets, cache)
+    check_int32("k", k, 1)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
     q, keys, weights = (x.detach() for x in inputs)
-    if cache is not None:
-        return cache._select(form.batch, q, keys, weights, ratio, k)
-    table = form.batch._table(ratio)
-    return form.unpack(
-        topk(q=q, keys=keys, weights=weights, table=table, pages=None, ratio=ratio, k=k)
-    )
+    return form.unpack(form.batch._select(q, keys, weights, SelectOptions(ratio=ratio, k=k)))
 
 
 def indexer_loss(
@@ -80,21 +75,20 @@ def indexer_loss(
     Args:
         index_q, index_keys, weights: as for `index_topk`.
         indices, q, entries, scale, q_norm_eps, rope: as they were given to `compressed_attention`.
-        lse: as that returned it.
+        lse: as `compressed_attention` returned it.
         head_mesh: the ranks over which the heads of `q` are split, under tensor parallelism.
 
     Returns:
         `[N]` in fp32, or fp64 for fp64. It is zero for padding and for a token with no entries.
     """
-    if isinstance(offsets, Step):
-        fail(ValueError, "the indexer's loss takes no batch of a cache, which has no gradients")
+    offsets = bind("indexer_loss", offsets)
     form, (index_q, index_keys, weights) = _pack(index_q, index_keys, weights, ratio, offsets)
     check_tensor("indices", indices, INDICES, index_q.device)
     check_tensor("q", q, FLOATS, index_q.device)
     check_tensor("entries", entries, [q.dtype], index_q.device)
     check_tensor("lse", lse, FLOATS, index_q.device)
     indices, q = form.pack("indices", indices, "K"), form.pack("q", q, "H", "D").detach()
-    entries = form.pack_entries("entries", entries, ratio, q.shape[2]).detach()
+    entries = pack_entries(form, "entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
     check_no_tangent(index_q=index_q, index_keys=index_keys, weights=weights)
@@ -127,15 +121,15 @@ def _pack(
     check_tensor("index_q", index_q, FLOATS)
     check_tensor("index_keys", index_keys, [index_q.dtype], index_q.device)
     check_tensor("weights", weights, FLOATS, index_q.device)
-    check_int("ratio", ratio, 1)
+    check_int32("ratio", ratio, 1)
     form = form_of("index_q", index_q, ["H", "D"], offsets, ratio)
     index_q = form.pack("index_q", index_q, "H", "D")
-    index_keys = form.pack_entries("index_keys", index_keys, ratio, index_q.shape[2])
+    index_keys = pack_entries(form, "index_keys", index_keys, ratio, index_q.shape[2])
     return form, [index_q, index_keys, form.pack("weights", weights, index_q.shape[1])]
 
 
 def _divergence(target: Tensor, scores: Tensor) -> Tensor:
-    """Between the softmaxes of two sets of logits, whose rows may be all -inf."""
+    """The KL divergence between the softmaxes of two sets of logits. A row may be all -inf."""
     lowest = torch.finfo(scores.dtype).min
     log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
     return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)

@@ -17,6 +17,7 @@ from c128_inductor._checks import (
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
+from c128_inductor._functional.binding import Use, bind
 from c128_inductor._ops import composite
 from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.common.table import Sequences, table_of
@@ -43,7 +44,8 @@ def jagged_attention(
     Args:
         q: `[N, H, D]`.
         k, v: `[M, H_kv, D]`, where `H_kv` divides `H`.
-        offsets: `[B + 1]` or a `Batch`, for a packed batch.
+        offsets: `[B + 1]` or a `Batch`, for a packed batch. With a `distributed.Slice`, q, k and v
+            are this rank's rows, and the keys and values of all the ranks are gathered.
         kv_offsets: the same for `k` and `v`; by default `offsets`.
         causal: a sequence's last query sees all its keys, and each earlier one a key less.
         window: with `causal`, a query sees only the last `window` of those keys.
@@ -73,6 +75,8 @@ def attend(
     align_ends: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. Without `align_ends`, the first query sees the first key."""
+    use: Use = "jagged_attention" if kv_offsets is None else "jagged_attention with kv_offsets"
+    offsets, kv_offsets = bind(use, offsets), bind(use, kv_offsets)
     check_tensor("q", q, FLOATS)
     check_tensor("k", k, [q.dtype], q.device)
     check_tensor("v", v, [q.dtype], q.device)
@@ -85,7 +89,7 @@ def attend(
 
     form = form_of("q", q, ["H", "D"], offsets, None)
     shared = offsets is not None and kv_offsets is None
-    kv_form = form if shared else form_of("k", k, ["H_kv", "D"], kv_offsets, None)
+    kv_form = form if shared else form_of("k", k, ["H_kv", "D"], kv_offsets, None, "kv_offsets")
     q = form.pack("q", q, "H", "D")
     heads, channels = q.shape[1:]
     check_int("the channel count of q", channels, 1)
@@ -102,12 +106,17 @@ def attend(
         check_shape("sink", sink, [heads])
     check_no_tangent(q=q, k=k, v=v, sink=sink)
 
-    table, kv_table = _tables(form.batch, kv_form.batch)
+    k, v, kv_table = kv_form.batch._all_keys(k, v)
+    table = form.batch._table()
+    if not shared:
+        table, kv_table = _matched(table, kv_table, form.batch, kv_form.batch)
+        if causal and align_ends:
+            table = _ending_with(table, kv_table)
     out, lse = jagged_forward(
         q=q,
         k=k,
         v=v,
-        table=_ending_with(table, kv_table) if causal and align_ends and not shared else table,
+        table=table,
         kv_table=kv_table,
         sink=sink,
         causal=causal,
@@ -127,13 +136,13 @@ def _check_options(causal: bool, window: int | None, scale: float | None) -> Non
         check_float("scale", scale)
 
 
-def _tables(queries: Batch, keys: Batch) -> tuple[Tensor, Tensor]:
+def _matched(table: Tensor, kv_table: Tensor, queries: Batch, keys: Batch) -> tuple[Tensor, Tensor]:
+    """The tables of the queries and of the keys, with one row for each sequence in both."""
     count, kv_count = queries.offsets.shape[0] - 1, keys.offsets.shape[0] - 1
     if not expect_true(count == kv_count):
         fail(
             ValueError, f"k must have the {as_text(count)} sequences of q, got {as_text(kv_count)}"
         )
-    table, kv_table = queries._table(), keys._table()
     if expect_true(table.shape[0] == kv_table.shape[0]):
         return table, kv_table
     return table[:count], kv_table[:count]  # one was planned with spare sequences

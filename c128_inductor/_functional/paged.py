@@ -6,6 +6,7 @@ B sequences, N new tokens in all, ratio R and D channels. W is D, or 2D with `ov
 import operator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._checks import (
@@ -14,10 +15,12 @@ from c128_inductor._checks import (
     MAX_ROWS,
     check_flag,
     check_int,
+    check_int32,
     check_shape,
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail, is_traced
+from c128_inductor._functional.provenance import record_settings, settings_of
 from c128_inductor._ops.compressor import paged_decode, paged_prefill
 from c128_inductor.kernels.common import table as tables
 from c128_inductor.kernels.compressor.paged import planning
@@ -25,6 +28,7 @@ from c128_inductor.kernels.compressor.paged.records import (
     GROUP_BYTES,
     MAX_TOKENS,
     WRITE_BYTES,
+    check_ratio,
     span_of,
 )
 
@@ -56,8 +60,8 @@ def compress_prefill(
     """
     _check_state(kv_buffer, kv_input, ape, overlap)
     _check_tokens("the row count of kv_input", kv_input.shape[0])
-    _check_plan("plan_c", plan_c, "C", GROUP_BYTES, kv_input.device)
-    _check_plan("plan_w", plan_w, "*", WRITE_BYTES, kv_input.device)
+    _check_plan("plan_c", plan_c, "C", GROUP_BYTES, ape, overlap)
+    _check_plan("plan_w", plan_w, "*", WRITE_BYTES, ape, overlap)
     result = _output(out, out_dtype, plan_c.shape[0], kv_input, overlap)
     paged_prefill(
         kv_buffer=kv_buffer,
@@ -89,7 +93,7 @@ def compress_decode(
     `compress_prefill`.
     """
     _check_state(kv_buffer, kv_input, ape, overlap)
-    _check_plan("plan_d", plan_d, kv_input.shape[0], GROUP_BYTES, kv_input.device)
+    _check_plan("plan_d", plan_d, kv_input.shape[0], GROUP_BYTES, ape, overlap)
     result = _output(out, out_dtype, kv_input.shape[0], kv_input, overlap)
     paged_decode(
         kv_buffer=kv_buffer,
@@ -118,7 +122,7 @@ def plan_prefill(
     Args:
         seq_lens: `[B]`, each sequence's length with its new tokens.
         extend_lens: `[B]`, how many are new.
-        slots: `[B]`, each sequence's ring in the buffer. The input rows of slot -1 are skipped.
+        slots: `[B]`, each sequence's own ring in the buffer. The input rows of slot -1 are skipped.
         num_tokens: the row count of `kv_input`.
         ring_size: a slot's rows in the buffer, a multiple of `ratio`. By default the least, which
             is R, or 2R with `overlap`, and allows no rollback.
@@ -133,13 +137,16 @@ def plan_prefill(
     fits = (extend_lens >= 0) & ((extend_lens <= seq_lens) | (slots < 0))
     _require(fits, "extend_lens must lie between 0 and seq_lens")
     _require(extend_lens.cumsum(0) <= num_tokens, "extend_lens must add up to num_tokens at most")
+    _check_distinct(slots.where(extend_lens > 0, -1))
 
     spare = ring_size - span_of(ratio, overlap)
     pad = min(spare + 2, ring_size) if spare else 0  # as SGLang's planner has it
     ring = {"ratio": ratio, "ring_size": ring_size, "pad": pad}
-    return planning.prefill(
+    plan_c, plan_w = planning.prefill(
         seq_lens, extend_lens, slots, num_tokens=num_tokens, overlap=overlap, **ring
     )
+    settings = {"ratio": ratio, "overlap": overlap}
+    return record_settings(plan_c, **settings), record_settings(plan_w, **settings)
 
 
 def plan_decode(
@@ -153,7 +160,10 @@ def plan_decode(
     """`plan_d` for `compress_decode`. The arguments are as for `plan_prefill`."""
     ring_size = _ring_size(ratio, ring_size, overlap)
     _check_sequences(seq_lens, slots, ring_size, least=1)
-    return planning.decode(seq_lens, slots, ratio=ratio, ring_size=ring_size)
+    _check_distinct(slots)
+    plan_d = planning.decode(seq_lens, slots, ratio=ratio, ring_size=ring_size)
+    # Its bytes do not depend on `overlap`, which only needs a ring with room for two groups.
+    return record_settings(plan_d, ratio=ratio, ring_size=ring_size)
 
 
 def _check_state(kv_buffer: Tensor, kv_input: Tensor, ape: Tensor, overlap: bool) -> None:
@@ -194,9 +204,22 @@ def _check_tokens(name: str, tokens: int) -> None:
         )
 
 
-def _check_plan(name: str, plan: Tensor, rows: int | str, width: int, device: torch.device) -> None:
-    check_tensor(name, plan, [torch.uint8], device)
+def _check_plan(
+    name: str, plan: Tensor, rows: int | str, width: int, ape: Tensor, overlap: bool
+) -> None:
+    """Check a plan's shape and, if one of our planners returned it, the settings that it had."""
+    check_tensor(name, plan, [torch.uint8], ape.device)
     check_shape(name, plan, [rows, width])
+    made, ratio = settings_of(plan), ape.shape[0]
+    if made.get("ratio", ratio) != ratio:
+        fail(
+            ValueError,
+            f"{name} must be planned with ratio={as_text(ratio)}, the row count of ape, "
+            f"got ratio={as_text(made['ratio'])}",
+        )
+    span = span_of(ratio, overlap)
+    if made.get("overlap", overlap) != overlap or made.get("ring_size", span) < span:
+        fail(ValueError, f"{name} must be planned with overlap={overlap}, as this call has it")
 
 
 def _output(
@@ -216,13 +239,11 @@ def _output(
 def _ring_size(ratio: int, ring_size: int | None, overlap: bool) -> int:
     check_flag("overlap", overlap)
     check_int("ratio", ratio, 1)
+    check_ratio(ratio, overlap)
     span = span_of(ratio, overlap)
-    if span > MAX_TOKENS:  # buffer_len has 16 bits too
-        most = MAX_TOKENS // span_of(1, overlap)
-        fail(ValueError, f"ratio must be at most {most}, got {as_text(ratio)}")
     if ring_size is None:
         return span
-    check_int("ring_size", ring_size, span)
+    check_int32("ring_size", ring_size, span)
     if ring_size % ratio:
         fail(
             ValueError,
@@ -242,6 +263,13 @@ def _check_sequences(seq_lens: Tensor, slots: Tensor, ring_size: int, least: int
     _require(fits, f"seq_lens must be at least {least} and under 2**31")
 
 
+def _check_distinct(slots: Tensor) -> None:
+    """Two sequences in one ring would overwrite each other's rows."""
+    ordered = slots.sort().values
+    is_new = F.pad(ordered, (1, 0), value=-1).diff() != 0
+    _require(is_new | (ordered < 0), "slots must not repeat, except for -1")
+
+
 def _require(condition: Tensor, message: str) -> None:
-    """Only a graph needs the op, which costs an eager call more than the check does."""
+    """Check values. Only a graph needs the op for that: an eager call is quicker without it."""
     (torch.ops.c128.require if is_traced(condition) else tables.require)(condition, message)

@@ -1,4 +1,4 @@
-"""Where the rows of a batch lie in their sequences, and RoPE, which turns them by that."""
+"""The positions of a batch's tokens and entries, and RoPE, which rotates by them."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from c128_inductor._batch.forms import Jagged
 from c128_inductor._checks import (
     FLOATS,
     MAX_ROWS,
-    check_int,
+    check_int32,
     check_rotary_width,
     check_shape,
     check_tensor,
@@ -48,7 +48,7 @@ def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:
 
     `offsets` may also be a `Batch`, or a NestedTensor of tokens.
     """
-    check_int("ratio", ratio, 1)
+    check_int32("ratio", ratio, 1)
     if isinstance(offsets, Batch):
         return offsets._entry_offsets(ratio)
     if isinstance(offsets, Tensor) and offsets.is_nested:
@@ -77,5 +77,5 @@ def entry_positions(batch: Batch, ratio: int) -> Tensor:
     """For each row that `compress` returns for `batch`, the position of its group's first token."""
     if not isinstance(batch, Batch):
         fail(TypeError, f"batch must be a c128.Batch, got {type(batch).__name__}")
-    check_int("ratio", ratio, 1)
+    check_int32("ratio", ratio, 1)
     return batch._entry_positions(ratio).to(batch.offsets.dtype)

@@ -19,14 +19,17 @@ Result = TypeVar("Result")
 
 class _Memo(NamedTuple):
     result: Any
-    versions: list[int]  # the version counters of the arguments' tensors, then the result's
+    states: list[Hashable]  # `_states` of the arguments, and then of the result
     watchers: list[weakref.ref[Tensor]]  # each drops the memo when its argument dies
 
 
 def tensor_cache(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Remember the last 256 results of `function`, by tensors' identity and other values' equality.
 
-    A result is dropped when it or an argument is changed in place, or when an argument dies.
+    A result is dropped when it or an argument is changed in place, by `requires_grad_` too, or when
+    an argument dies. Writes that PyTorch does not count go unseen, such as those through `.data`
+    and those of fused optimizers.
+
     The function just runs for inference tensors, which count no changes, for unhashable arguments,
     during CUDA graph capture and under `torch.compile`.
     """
@@ -40,16 +43,16 @@ def tensor_cache(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         if key is None or any(x.is_inference() for x in tensors):
             return function(*args, **kwargs)
 
-        versions = _versions(tensors)
+        states = _states(tensors)
         memo = memos.pop(key, None)
-        if memo is None or memo.versions != versions + _versions(memo.result):
+        if memo is None or memo.states != states + _states(memo.result):
             result = function(*args, **kwargs)
             if _would_keep_alive(result, tensors) or any(
                 x.is_inference() for x in _tensors(result)
             ):
                 return result
             watchers = [weakref.ref(x, lambda _: memos.pop(key, None)) for x in tensors]
-            memo = _Memo(result, versions + _versions(result), watchers)
+            memo = _Memo(result, states + _states(result), watchers)
         memos[key] = memo
         if len(memos) > _CAPACITY:
             memos.popitem(last=False)
@@ -81,8 +84,9 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in flatten(tree)[0] if isinstance(x, Tensor)]
 
 
-def _versions(tree: Any) -> list[int]:
-    return [version_of(x) for x in _tensors(tree)]
+def _states(tree: Any) -> list[Hashable]:
+    """What shows that a tensor was changed: `requires_grad_` and `Module.to` count no write."""
+    return [(version_of(x), x.requires_grad, x.dtype, x.device) for x in _tensors(tree)]
 
 
 def _would_keep_alive(result: Any, arguments: list[Tensor]) -> bool:

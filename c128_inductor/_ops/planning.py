@@ -14,7 +14,8 @@ from c128_inductor.kernels.planning.plan.inputs import Inputs as PlanInputs
 @kernel_op(
     "plan",
     PlanInputs,
-    "(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None) -> Tensor table",
+    "(Tensor offsets, Tensor? lengths, SymInt rows, int ratio, str? backend=None, "
+    'str name="offsets") -> Tensor table',
 )
 def plan(inputs: PlanInputs) -> Tensor:
     offsets = inputs.offsets

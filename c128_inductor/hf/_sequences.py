@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._batch.batch import Batch
-from c128_inductor._checks import INDICES, check_shape, check_tensor
+from c128_inductor._batch.batch import Batch, NamedBatch
+from c128_inductor._checks import check_offsets, check_shape
 from c128_inductor._compat import as_text, expect_true, fail
 
 _NO_GAPS = (
@@ -56,7 +56,7 @@ class TokenLayout:
         """The packed batch. Unless the count of sequences is known, it is read from the device."""
         total = self.rows * self.columns
         if self.mask is None and self.bounds is not None:
-            return Batch(self._checked_bounds(), total, ratios=ratios)
+            return NamedBatch("cu_seq_lens_q", self._checked_bounds(), total, ratios)
         is_token, starts = self.is_token().flatten(), self.starts().flatten().cumsum(0)
         if self.positions is None and self.numbers is None and self.mask is None:
             count = self.rows
@@ -82,13 +82,17 @@ class TokenLayout:
             if numbers is not None:
                 starts = starts | (_increments(numbers).narrow(1, -self.columns, self.columns) != 0)
         if self.bounds is not None:
-            marks = F.pad(starts.flatten(), (0, 1)).index_fill(0, self._checked_bounds().long(), 1)
+            bounds = self._checked_bounds().long()
+            torch.ops.c128.require(
+                (bounds[0] == 0) & (bounds.diff() >= 0).all() & (bounds[-1] <= self.columns),
+                "cu_seq_lens_q must start at 0, not decrease, and end within the batch's rows",
+            )
+            marks = F.pad(starts.flatten(), (0, 1)).index_fill(0, bounds.clamp(0, self.columns), 1)
             starts = marks[:-1].view(self.rows, self.columns)
         return starts & is_token
 
     def _checked_bounds(self) -> Tensor:
-        check_tensor("cu_seq_lens_q", self.bounds, INDICES)
-        check_shape("cu_seq_lens_q", self.bounds, ["B + 1"])
+        check_offsets("cu_seq_lens_q", self.bounds)
         if not expect_true(self.rows == 1):
             fail(ValueError, f"cu_seq_lens_q needs a batch of one row, got {as_text(self.rows)}")
         return self.bounds.to(self.device)

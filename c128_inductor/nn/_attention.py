@@ -4,18 +4,21 @@ from dataclasses import fields
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._batch.forms import form_of
+from c128_inductor._batch.forms import Form, form_of
 from c128_inductor._batch.slice import slice_of
-from c128_inductor._cache.layer import LayerCache, check_cache
+from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.model import Cache
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
-from c128_inductor._compat import fail
-from c128_inductor._config import AttentionConfig
-from c128_inductor._functional.compressed import compress, compressed_attention
+from c128_inductor._compat import expect_true, fail
+from c128_inductor._config import SPARSE, AttentionConfig
+from c128_inductor._functional.attention import compressed_attention
+from c128_inductor._functional.binding import bind
+from c128_inductor._functional.compress import compress
 from c128_inductor._functional.indexer import index_topk, indexer_loss
 from c128_inductor._functional.positions import apply_rope
 from c128_inductor.kernels.common.formulas import widen
@@ -95,106 +98,122 @@ class CompressedAttention(nn.Module):
         return_indices: bool = False,
         return_indexer_loss: bool = False,
     ) -> Any:
-        """`x` is `[N, hidden]` beside `offsets`, jagged `[B, j, hidden]` or `[B, T, hidden]`.
+        """Attend over `x`: packed `[N, hidden]`, jagged `[B, j, hidden]` or dense `[B, T, hidden]`.
 
         With a `cache`, `offsets` is what its `extend` returned, and there are no gradients.
         A sparse layer attends to `indices` `[N, K]` if they are given, and else to its indexer's
-        choice. The result is `y`, or a tuple of `y`, the indices and the indexer's loss `[N]`, of
-        which the last two are there as asked for.
+        choice. The result is `y`. If either is asked for, it is a tuple of `y` and then the indices
+        or the indexer's loss `[N]`, or both.
         """
-        config = self.config
-        check_tensor("x", x, FLOATS)
-        asks_for_indexer = indices is not None or return_indices or return_indexer_loss
-        if asks_for_indexer and not config._is_sparse:
-            fail(ValueError, f"only a sparse layer has indices, and this is {config.layer_type}")
-        if return_indexer_loss and cache is not None:  # before anything is stored
-            fail(ValueError, "return_indexer_loss must be False with a cache, which is for serving")
-        if self._context_mesh is not None:
-            offsets = slice_of(x, offsets, self._context_mesh, config._ratio)
-        part = cache[self] if isinstance(cache, Cache) else cache
-        check_cache(offsets, part)
-        form = form_of("x", x, [config.hidden_size], offsets, config._ratio)
+        config, ratio, eps = self.config, self.config._ratio, self.config.rms_norm_eps
+        form = self._form(x, offsets, cache, return_indexer_loss)
+        indices = self._given_indices(form, indices, return_indices or return_indexer_loss)
         batch = form.batch
-        positions, live = batch._locate()
-        cos, sin = self.rotary_emb(positions)
-        # A NaN in the padding, of x or of the result's gradient, would reach the weights'.
-        x = form.pack("x", x, config.hidden_size).where(live[:, None], 0)
+        positions, is_token = batch._locate()
+        rope = self.rotary_emb(positions)
+        # Padding is zeroed on the way in and out, or a NaN there would reach the gradients.
+        x = form.pack("x", x, config.hidden_size).where(is_token[:, None], 0)
 
         latent = self.q_a_norm(self.q_a_proj(x))
         q = self.q_b_proj(latent).unflatten(1, (-1, config.head_dim))
-        kv = apply_rope(self.kv_norm(self.kv_proj(x)), cos, sin).to(q.dtype)
+        kv = apply_rope(self.kv_norm(self.kv_proj(x)), *rope).to(q.dtype)
         entries: Any = None
         if self.compressor is not None:
-            entries = self._entries(self.compressor, x, batch, part).to(q.dtype)
+            entries = self._entries(self.compressor, x, batch).to(q.dtype)
+        if config._is_sparse:
+            indices, indexer = self._select(x, latent, rope, batch, indices, return_indexer_loss)
 
-        common: dict[str, Any] = {"offsets": batch, "ratio": config._ratio}
-        if indices is not None:
-            check_tensor("indices", indices, INDICES, x.device)
-            indices = form.pack("indices", indices, "K")
-        selects = indices is None or part is not None  # which is how a cache gets the new keys
-        if config._is_sparse and (selects or return_indexer_loss):
-            of_indexer = None if part is None else part.indexer
-            indexer = self._indexer_inputs(x.detach(), latent.detach(), cos, sin, batch, of_indexer)
-            if selects:
-                best = index_topk(*indexer, config.index_topk, cache=of_indexer, **common)
-                indices = best if indices is None else indices
-
-        common |= {"q_norm_eps": config.rms_norm_eps, "rope": (cos, sin)}
-        options: dict[str, Any] = {
-            "window": config.sliding_window,
-            "sink": self._local(self.sinks),
-            "indices": indices,
-            "cache": part,
-        }
-        out, lse = compressed_attention(q, kv, entries, return_lse=True, **options, **common)
-        groups = out.flatten(1).unflatten(1, (-1, config._width // config.o_groups))
-        y = self.o_b_proj(self.o_a_proj(groups).flatten(1)).where(live[:, None], 0)
-        results = [y if part is None else y.detach()]
-        if indices is not None and return_indices:
+        shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
+        window, sink = config.sliding_window, self._local(self.sinks)
+        out, lse = compressed_attention(
+            q, kv, entries, window=window, sink=sink, indices=indices, return_lse=True, **shared
+        )
+        results: list[Any] = [self._project_out(out).where(is_token[:, None], 0)]
+        if return_indices:
             results.append(indices)
-        if indices is not None and return_indexer_loss:
-            common["head_mesh"] = self._head_mesh
-            results.append(indexer_loss(*indexer, indices, q, entries, lse, **common))
+        if return_indexer_loss:
+            inputs: Any = *indexer, indices, q, entries, lse
+            results.append(indexer_loss(*inputs, head_mesh=self._head_mesh, **shared))
         return tuple(map(form.unpack, results)) if len(results) > 1 else form.unpack(results[0])
 
-    def _local(self, parameter: Any) -> Tensor:
-        return parameter if self._head_mesh is None else parameter.to_local()
+    def _form(
+        self,
+        x: Tensor,
+        offsets: Tensor | Batch | None,
+        cache: Cache | LayerCache | None,
+        with_loss: bool,
+    ) -> Form:
+        check_tensor("x", x, FLOATS)
+        if self._context_mesh is not None:
+            offsets = slice_of(x, offsets, self._context_mesh, self.config._ratio)
+        offsets = bind("layer with its loss" if with_loss else "layer", offsets, cache, self)
+        return form_of("x", x, [self.config.hidden_size], offsets, self.config._ratio)
 
-    def _entries(self, compressor: Any, x: Tensor, batch: Batch, part: LayerCache | None) -> Tensor:
-        inputs = (
-            compressor.kv_proj(x),
-            compressor.gate_proj(x),
-            self._local(compressor.position_bias),
-        )
-        entries = compress(*inputs, offsets=batch, overlap=self.config._is_sparse, cache=part)
-        cos, sin = self.rotary_emb(batch._entry_positions(compressor.position_bias.shape[0]))
+    def _given_indices(self, form: Form, indices: Any, asks_for_indexer: bool) -> Tensor | None:
+        """The caller's `indices`, packed. They are checked before anything is stored in a cache."""
+        if (asks_for_indexer or indices is not None) and not self.config._is_sparse:
+            kind = self.config.layer_type
+            fail(ValueError, f"only a sparse layer has indices, and this is {kind}")
+        if indices is None:
+            return None
+        check_tensor("indices", indices, INDICES, form.batch.offsets.device)
+        return form.pack("indices", indices, "K")
+
+    def _entries(self, compressor: Any, x: Tensor, batch: Batch) -> Tensor:
+        """The pooled, normalised and rotated entries of the layer's compressor or the indexer's."""
+        kv, score = compressor.kv_proj(x), compressor.gate_proj(x)
+        ape = self._local(compressor.position_bias)
+        entries = compress(kv, score, ape, offsets=batch, overlap=self.config._is_sparse)
+        cos, sin = self.rotary_emb(batch._entry_positions(ape.shape[0]))
         return apply_rope(compressor.kv_norm(entries), cos, sin)
 
-    def _indexer_inputs(
+    def _select(
         self,
         x: Tensor,
         latent: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        rope: tuple[Tensor, Tensor],
         batch: Batch,
-        part: LayerCache | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        heads, channels = self.config.index_n_heads, self.config.index_head_dim
-        indexer = self.compressor.indexer
+        indices: Tensor | None,
+        with_loss: bool,
+    ) -> tuple[Tensor, Any]:
+        """The indices to attend to, and the indexer's queries, keys and weights if it ran."""
+        if indices is not None and not with_loss and not batch._stores_keys:
+            return indices, None
+        config, indexer, batch = self.config, self.compressor.indexer, batch._for_indexer()
+        heads, channels = config.index_n_heads, config.index_head_dim
+        ratio = config.compress_rates[SPARSE]
+        x, latent = x.detach(), latent.detach()  # the indexer's loss trains the indexer alone
         q = indexer.q_b_proj(latent).unflatten(1, (heads, channels))
-        keys = self._entries(indexer, x, batch, part).to(q.dtype)
+        keys = self._entries(indexer, x, batch).to(q.dtype)
         weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
-        return apply_rope(q, cos.unsqueeze(1), sin.unsqueeze(1)), keys, weights
+        q = apply_rope(q, rope[0].unsqueeze(1), rope[1].unsqueeze(1))
+        if indices is None:
+            indices = index_topk(q, keys, weights, config.index_topk, ratio=ratio, offsets=batch)
+        else:
+            batch._store_index_keys(keys, ratio)
+        return indices, (q, keys, weights)
+
+    def _project_out(self, out: Tensor) -> Tensor:
+        groups = out.flatten(1).unflatten(1, (-1, self.config._width // self.config.o_groups))
+        # transformers' grouped linear fails on zero rows, so it is then given one of padding.
+        # If tracing does not know the row count, it takes it to be positive.
+        if isinstance(self.o_a_proj, GroupedLinear) or expect_true(groups.shape[0] > 0):
+            return self.o_b_proj(self.o_a_proj(groups).flatten(1))
+        return self.o_b_proj(self.o_a_proj(F.pad(groups, (0, 0, 0, 0, 0, 1)))[:0].flatten(1))
+
+    def _local(self, parameter: Any) -> Tensor:
+        """This rank's part of a parameter, which is a DTensor under tensor parallelism."""
+        return parameter if self._head_mesh is None else parameter.to_local()
 
 
 def _move_rotary(layer: CompressedAttention, _: Any) -> None:
-    """With `assign=True` the weights bring their own device, and the frequencies are not saved."""
+    """Move the frequencies, which are not saved, to the device of weights loaded with `assign`."""
     if not layer.sinks.is_meta and layer.rotary_emb.inv_freq.device != layer.sinks.device:
         layer.rotary_emb.to_empty(device=layer.sinks.device)
 
 
 def _check_layout(theirs: nn.Module, ours: nn.Module, path: str = "") -> None:
-    """The same parts hold weights in both. A projection or a norm may be of any class."""
+    """Check that the same submodules hold weights in both. Their classes may differ."""
     expected, found = _weighted_parts(ours), _weighted_parts(theirs)
     for name in sorted(expected ^ found):
         verb = "has" if name in found else "lacks"

@@ -23,8 +23,8 @@ class RMSNorm(nn.RMSNorm):
             if form.batch.lengths is None:
                 return form.unpack(self._normalize(values))
             # Zero the holes both ways, or a NaN there would reach the weight's gradient.
-            live = form.batch._locate()[1].view(-1, *[1] * len(dims))
-            return form.unpack(self._normalize(values.where(live, 0)).where(live, 0))
+            is_token = form.batch._locate()[1].view(-1, *[1] * len(dims))
+            return form.unpack(self._normalize(values.where(is_token, 0)).where(is_token, 0))
         return self._normalize(x)
 
     def _normalize(self, x: Tensor) -> Tensor:

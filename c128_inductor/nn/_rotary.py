@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from c128_inductor._batch.forms import Jagged
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
+from c128_inductor._compat import real_tensors
 from c128_inductor._config import AttentionConfig
 
 
@@ -22,8 +23,9 @@ class RotaryEmbedding(nn.Module):
 
     def __init__(self, config: AttentionConfig) -> None:
         super().__init__()
-        frequencies, self.attention_factor = _frequencies(config)
-        self._exact_frequencies = frequencies.tolist()
+        with real_tensors():
+            frequencies, self.attention_factor = _frequencies(config)
+            self._exact_frequencies = frequencies.tolist()
         self.register_buffer("inv_freq", torch.tensor(self._exact_frequencies), persistent=False)
         self.reset_parameters()
 

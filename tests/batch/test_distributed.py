@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -323,6 +324,67 @@ def test_a_rank_sends_only_its_last_rows_and_its_entries(ranks):
     ranks.run(check_exchanges)
 
 
+def check_jagged_attention(backend, cases):
+    mesh = mesh_of(context=dist.get_world_size())
+
+    def attend(x, offsets, **options):
+        q, k, v = x.unflatten(1, (4, 2)).split([2, 1, 1], dim=1)
+        return c128.jagged_attention(q, k, v, offsets=offsets, **options).flatten(1)
+
+    def sliced(x, offsets, **options):
+        return attend(x, c128.distributed.Slice(offsets, x.shape[0], mesh), **options)
+
+    forward = torch.compile(sliced, backend=backend, fullgraph=True) if backend else sliced
+    masks = [{"causal": True}] + ([] if backend else [{}, {"causal": True, "window": 40}])
+    for case, options in itertools.product(cases, masks):
+        (x, offsets), rows = draw(CUTS[case][0]), own_rows(CUTS[case][1], mesh)
+        x[-PADDING:] = torch.nan
+        expected = step(partial(attend, **options), x, offsets)[rows]
+        torch.testing.assert_close(step(partial(forward, **options), x[rows], offsets), expected)
+
+
+def test_jagged_attention_on_slices_equals_one_process(ranks):
+    ranks.run(check_jagged_attention, None, [*CUTS])
+    if ranks.count == 2:
+        ranks.run(check_jagged_attention, "aot_eager", [*CUTS][:1])
+
+
+def check_endless_window():
+    mesh, layer = mesh_of(context=dist.get_world_size()), Stack([SLIDING], sliding_window=2**32)
+    (x, offsets), rows = draw([3, 20]), own_rows([5, 9, 14], mesh)
+    expected = step(layer.double(), x, offsets)[rows]
+    c128.distributed.context_parallel(layer, mesh)
+    torch.testing.assert_close(step(layer, x[rows], offsets), expected)
+
+
+def test_a_window_longer_than_the_batch_fetches_no_more_than_the_batch(ranks):
+    ranks.run(check_endless_window)
+
+
+def check_nested_tensors_under_compiled_ddp():
+    """Dynamo's splitting of a graph at DDP's buckets fails for any model of NestedTensors."""
+    sizes = SMALL | {"hidden_size": 1024, "q_lora_rank": 256}  # several buckets of the default size
+    ours = c128.nn.CompressedAttention(c128.nn.AttentionConfig(**sizes)).double()
+    single, count = copy.deepcopy(ours), dist.get_world_size()
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        compiled = torch.compile(DistributedDataParallel(ours), backend="aot_eager")
+        for lengths in [5, 131], [9, 2, 140]:
+            x = torch.randn(count, sum(lengths), 1024, dtype=torch.float64)
+            offsets = offsets_of(lengths, "cpu")
+            for rows in x:
+                single(rows, offsets).sin().sum().backward()
+            nested = torch.nested.nested_tensor_from_jagged(x[dist.get_rank()].clone(), offsets)
+            compiled(nested).values().sin().sum().backward()
+            torch.testing.assert_close(gradients(ours, count), gradients(single))
+
+
+@pytest.mark.slow
+def test_compiled_ddp_takes_nested_tensors_with_optimize_ddp_off(ranks):
+    if ranks.count > 2:
+        pytest.skip("each rank compiles for itself")
+    ranks.run(check_nested_tensors_under_compiled_ddp)
+
+
 def check_errors():
     mesh, count = mesh_of(ranks=dist.get_world_size()), dist.get_world_size()
     split, Slice = c128.distributed.tensor_parallel, c128.distributed.Slice
@@ -346,6 +408,12 @@ def check_errors():
         Slice(torch.tensor([0, 5 * count + 1]), 5, mesh)
     with pytest.raises(ValueError, match="max_rows must be at least every rank's rows"):
         Slice(torch.tensor([0, 5]), 5 + dist.get_rank(), mesh, max_rows=5)
+    with pytest.raises(ValueError, match=r"max_rows must be at most \d+ on this mesh"):
+        Slice(torch.tensor([0, 5]), 5, mesh, max_rows=2**30)
+    q, offsets = torch.ones(5, 1, 4), torch.tensor([0, 5])
+    for pair in itertools.permutations([offsets, Slice(offsets, 5, mesh)]):
+        with pytest.raises(ValueError, match="kv_offsets must be None with a Slice"):
+            c128.jagged_attention(q, q, q, offsets=pair[0], kv_offsets=pair[1])
 
 
 def test_every_rank_gets_the_error(ranks):

@@ -110,6 +110,12 @@ def test_a_cache_and_its_batch_come_together(server):
         layer(x, batch, cache=cache, return_indexer_loss=True)
     with pytest.raises(ValueError, match="the indexer's loss takes no batch of a cache"):
         c128.indexer_loss(*[x] * 7, ratio=2, offsets=batch)
+    heads = x.unsqueeze(1)
+    for given in {"offsets": batch}, {"offsets": batch.offsets, "kv_offsets": batch}:
+        with pytest.raises(ValueError, match="jagged_attention takes no batch of a cache"):
+            c128.jagged_attention(heads, heads, heads, causal=True, **given)
+    with pytest.raises(TypeError, match="indices must have dtype"):
+        layer(x, batch, cache=cache, indices=x)
     with pytest.raises(TypeError, match=r"cache must be one layer's, cache\[layer\], got Cache"):
         c128.compress(x, x, x, offsets=batch, cache=cache)
     with pytest.raises(ValueError, match="this cache was made for ratio=3, got 2"):

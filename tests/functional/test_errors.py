@@ -18,6 +18,8 @@ compress = partial(c128.compress, kv=KV, score=KV, ape=APE, offsets=OFFSETS)
 attend = partial(c128.compressed_attention, q=Q, kv=KV, offsets=OFFSETS)
 dense = partial(attend, q=Q[None], kv=KV[None], offsets=None)
 jagged = partial(attend, q=JAGGED_Q, kv=JAGGED_KV, offsets=None)
+cross = partial(c128.jagged_attention, q=Q, k=Q, v=Q, offsets=OFFSETS)
+topk = partial(c128.index_topk, index_q=Q, weights=ANGLES, k=2, offsets=OFFSETS)
 rope = partial(c128.apply_rope, x=KV, cos=ANGLES, sin=ANGLES)
 
 BAD_TYPES = [
@@ -29,6 +31,7 @@ BAD_TYPES = [
     (compress, {"offsets": OFFSETS.float()}, "offsets must have dtype torch.int32 or torch.int64"),
     (attend, {"kv": KV.double()}, "kv must have dtype torch.float32, got torch.float64"),
     (attend, {"entries": KV.half(), "ratio": 4}, "entries must have dtype torch.float32"),
+    (cross, {"kv_offsets": [0, 4, 9]}, "kv_offsets must be a tensor, got list"),
     (attend, {"window": 2.5}, "window must be an int, got float"),
     (attend, {"scale": "1"}, "scale must be a float, got str"),
     (attend, {"rope": ANGLES}, r"rope must be the pair \(cos, sin\), got Tensor"),
@@ -50,6 +53,13 @@ BAD_VALUES = [
     (attend, {"q": Q[None]}, "q must have shape [N, H, D] beside offsets, got [1, 9, 2, 8]"),
     (attend, {"entries": KV}, "ratio must be given with entries"),
     (attend, {"entries": KV, "ratio": 0}, "ratio must be at least 1, got 0"),
+    (
+        attend,
+        {"entries": compress(), "ratio": 128},
+        "must be 4, at which entries was made, got 128",
+    ),
+    (dense, {"entries": c128.compress(KV[None], KV[None], APE), "ratio": 8}, "ratio must be 4"),
+    (topk, {"index_keys": compress(), "ratio": 128}, "must be 4, at which index_keys was made"),
     (attend, {"window": -3}, "window must be at least 1, got -3"),
     (attend, {"sink": torch.ones(3)}, "sink must have shape [2], got [3]"),
     (attend, {"q_norm_eps": -1.0}, "q_norm_eps must be at least 0, got -1.0"),
@@ -70,6 +80,9 @@ BAD_CONTENTS = [
     (compress, {"offsets": torch.tensor([1, 9])}, "offsets must start at 0"),
     (compress, {"offsets": torch.tensor([0, 6, 4])}, "offsets must not decrease"),
     (compress, {"offsets": torch.tensor([0, 2**32 + 4])}, "must end within the batch's 9 rows"),
+    (cross, {"kv_offsets": torch.tensor([1, 4, 9])}, "kv_offsets must start at 0"),
+    (cross, {"kv_offsets": torch.tensor([0, 6, 4])}, "kv_offsets must not decrease"),
+    (cross, {"kv_offsets": torch.tensor([0, 4, 10])}, "kv_offsets must end within"),
     (attend, {"entries": KV[:1], "ratio": 4}, "entries has 1 rows, too few for this batch"),
     (
         jagged,
@@ -78,7 +91,7 @@ BAD_CONTENTS = [
     ),
     (
         jagged,
-        {"entries": c128.compress(JAGGED_KV, JAGGED_KV, APE), "ratio": 2},
+        {"entries": c128.compress(JAGGED_KV, JAGGED_KV, APE) * 2, "ratio": 2},
         "entries must have the lengths of q over the ratio",
     ),
     (

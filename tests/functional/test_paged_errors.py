@@ -9,7 +9,7 @@ import torch
 import c128_inductor as c128
 from tests.support.bad_plans import BAD_PLANS, bad_call
 from tests.support.harness import assert_same_bits, python
-from tests.support.paged import HEAVY, LAUNCHERS, columns
+from tests.support.paged import HEAVY, LAUNCHERS, SPARSE, Ring, columns
 from tests.support.paged_reference import COMPRESS, WRITE, pack
 
 eager_and_compiled = pytest.mark.parametrize(
@@ -112,3 +112,73 @@ def test_the_planner_names_a_bad_value(wrap, sequences, options, message):
 def test_a_decoded_sequence_has_a_token():
     with pytest.raises(ValueError, match="seq_lens must be at least 1"):
         HEAVY.plan_decode([(0, 0)], "cpu")
+
+
+def plan_and_run(launcher, planned, ring, device="cpu", copy=lambda plan: plan):
+    """Plan with the settings of `planned`, and run on the state of `ring`."""
+    if launcher == "decode":
+        rows, plans = 2, planned.plan_decode([(264, 1), (264, 0)], device)
+    else:
+        rows, plans = 264, planned.plan_prefill([(264, 264, 0)], device)
+    state = ring.random_state(rows, device, torch.float32)
+    return LAUNCHERS[launcher](*state, *map(copy, plans), overlap=ring.overlap)
+
+
+PLAIN = Ring(4, 4, False)
+MISMATCHES = [  # the launcher, what it was planned for, what it runs on, and what is named
+    ("prefill", PLAIN, SPARSE, "overlap=True"),
+    ("prefill", SPARSE, Ring(4, 8, False), "overlap=False"),
+    ("prefill", HEAVY, PLAIN, "ratio=4, the row count of ape, got ratio=128"),
+    ("prefill", PLAIN, HEAVY, "ratio=128"),
+    ("decode", PLAIN, SPARSE, "overlap=True"),
+    ("decode", HEAVY, Ring(4, 128, False), "ratio=4"),
+    ("decode", PLAIN, HEAVY, "ratio=128"),
+]
+
+
+@pytest.mark.parametrize(("launcher", "planned", "ring", "message"), MISMATCHES)
+def test_a_plan_for_other_settings_is_refused_on_the_host(device, launcher, planned, ring, message):
+    with pytest.raises(ValueError, match=f"must be planned with {message}"):
+        plan_and_run(launcher, planned, ring, device)
+
+
+@pytest.mark.parametrize(("launcher", "planned", "ring", "_"), MISMATCHES[:2] + MISMATCHES[3:])
+def test_a_copy_of_such_a_plan_is_refused_if_its_records_show_it(launcher, planned, ring, _):
+    with pytest.raises(
+        ValueError, match=r"was made (for another|without)|closes a group in a page"
+    ):
+        plan_and_run(launcher, planned, ring, copy=torch.clone)
+
+
+@pytest.mark.parametrize("compiled", ["the planner", "the compressor", "both"])
+def test_compiled_code_refuses_a_plan_for_another_ratio(compiled):
+    def call(plan, run):
+        return run(*state, plan(*sequences))
+
+    state, sequences = PLAIN.random_state(1, "cpu", torch.float32), columns([(1, 0)], 2, "cpu")
+    wrap = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    plan = wrap(c128.plan_decode) if compiled == "the planner" else c128.plan_decode
+    run = wrap(c128.compress_decode) if compiled == "the compressor" else c128.compress_decode
+    with pytest.raises(ValueError, match="plan_d must be planned with ratio=4"):
+        (wrap(call) if compiled == "both" else call)(plan, run)
+
+
+def test_a_plan_that_has_the_right_bytes_is_served_whatever_it_was_made_with():
+    state = SPARSE.random_state(1, "cpu", torch.float32)
+    (right,), (overwritten,) = (ring.plan_decode([(8, 1)], "cpu") for ring in (SPARSE, HEAVY))
+    (roomy,) = Ring(4, 8, False).plan_decode([(8, 1)], "cpu")
+    expected = c128.compress_decode(*state, right, overlap=True)
+    for plan in roomy, overwritten.copy_(right):
+        assert_same_bits(c128.compress_decode(*state, plan, overlap=True), expected)
+
+
+@eager_and_compiled
+def test_a_slot_may_repeat_only_as_padding(wrap):
+    prefill, decode = partial(wrap(c128.plan_prefill), num_tokens=8), wrap(c128.plan_decode)
+    with pytest.raises(ValueError, match="slots must not repeat"):
+        prefill(*columns([(5, 2, 3), (5, 2, 0), (5, 2, 3)], 3, "cpu"))
+    with pytest.raises(ValueError, match="slots must not repeat"):
+        decode(*columns([(5, 0), (5, 3), (5, 0)], 2, "cpu"))
+    _, plan_w = prefill(*columns([(5, 2, 0), (0, 0, 0), (5, 2, -1), (5, 2, -1)], 3, "cpu"))
+    assert_same_bits(plan_w[:2], pack(WRITE, [(0, 3), (1, 4)]))
+    assert (decode(*columns([(5, -1), (5, 0), (5, -1)], 2, "cpu"))[::2] == 255).all()

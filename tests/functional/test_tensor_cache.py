@@ -99,3 +99,16 @@ def test_it_steps_aside_during_cuda_graph_capture(scaled, gpu):
     x.add_(1)
     graph.replay()
     assert captured.item() == 4
+
+
+def test_an_argument_that_starts_to_require_a_gradient_gets_it(scaled):
+    x = torch.ones(3)
+    scaled(x)
+    scaled(x.requires_grad_()).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+def test_a_parameter_that_its_module_casts_is_computed_again(scaled):
+    module = torch.nn.Linear(1, 1).requires_grad_(False)
+    scaled(module.weight)
+    assert scaled(module.double().weight).dtype == torch.float64

@@ -231,3 +231,12 @@ def test_trainer_trains_on_packed_documents_as_on_each_alone(tmp_path):
     alone(model, texts)
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert_close(ours.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("bounds", [[1, 4, 9], [0, 6, 4, 9], [0, 4, 10], [0, -5, 9]], ids=str)
+def test_wrong_values_in_cu_seq_lens_q_are_named(bounds, masked):
+    ids = documents([9])[0][None]
+    mask = {"attention_mask": torch.ones_like(ids)} if masked else {}
+    with pytest.raises(ValueError, match=r"^cu_seq_lens_q must"):
+        patched(tiny_model())(ids, cu_seq_lens_q=torch.tensor(bounds), **mask)

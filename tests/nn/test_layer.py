@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
@@ -123,3 +124,17 @@ def test_a_training_step_never_makes_the_host_wait(gpu, target):
 def test_a_bad_config_is_named(fields, message):
     with pytest.raises(ValueError, match=message):
         c128.nn.CompressedAttention(c128.nn.AttentionConfig(**SMALL | fields))
+
+
+@pytest.mark.parametrize(
+    "rope", [None, {"rope_type": "yarn", "factor": 16.0}], ids=["plain", "yarn"]
+)
+def test_it_builds_and_runs_under_fake_tensor_mode(rope):
+    config = c128.nn.AttentionConfig(layer_type="compressed_sparse_attention", rope_parameters=rope)
+    with FakeTensorMode():
+        layer = c128.nn.CompressedAttention(config)
+        y = layer(torch.empty(2, 300, config.hidden_size))
+    assert all(isinstance(x, FakeTensor) for x in (y, *layer.parameters(), *layer.buffers()))
+    assert y.shape == (2, 300, config.hidden_size)
+    frequencies = layer.rotary_emb._exact_frequencies
+    assert frequencies == c128.nn.RotaryEmbedding(config).inv_freq.tolist()

@@ -147,3 +147,22 @@ def test_from_hf_refuses_what_it_cannot_serve():
         from_hf(hf_attention(hf_config(HEAVY, sizes=SMALL | {"attention_dropout": 0.1}), "cpu"))
     with pytest.raises(TypeError, match="must be a DeepseekV4Attention, got Linear"):
         from_hf(torch.nn.Linear(1, 1))
+
+
+def test_a_shared_layer_serves_marked_batches_in_one_graph():
+    layer = c128.nn.CompressedAttention.from_hf(hf_attention(hf_config(HEAVY), "cpu"))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for stance, lengths in ("default", [130, 70]), ("fail_on_recompile", [1]):
+        x, offsets = torch.randn(sum(lengths), SMALL["hidden_size"]), offsets_of(lengths, "cpu")
+        c128.mark_ragged(x, offsets)
+        with torch.compiler.set_stance(stance):
+            y = compiled(x, offsets)
+        torch.testing.assert_close(y, layer(x, offsets))
+
+
+def test_a_shared_layer_takes_a_batch_of_no_rows():
+    layer = c128.nn.CompressedAttention.from_hf(hf_attention(hf_config(HEAVY), "cpu"))
+    y = layer(torch.empty(0, SMALL["hidden_size"]), offsets_of([0], "cpu"))
+    y.sum().backward()
+    assert y.shape == (0, SMALL["hidden_size"])
+    assert not layer.o_a_proj.weight.grad.any()

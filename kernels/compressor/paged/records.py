@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from c128_inductor._compat import as_text, fail
+
 MAX_TOKENS = 1 << 16  # ragged_id has 16 bits
 GROUP_BYTES, WRITE_BYTES = 16, 8  # of a decode or compress record, and of a write record
 
@@ -40,6 +42,13 @@ class Writes(NamedTuple):
 
 def span_of(ratio: int, overlap: bool) -> int:
     return 2 * ratio if overlap else ratio
+
+
+def check_ratio(ratio: int, overlap: bool) -> None:
+    """A record's `buffer_len` counts a span's rows in 16 bits."""
+    if span_of(ratio, overlap) > MAX_TOKENS:
+        most = MAX_TOKENS // span_of(1, overlap)
+        fail(ValueError, f"ratio must be at most {most}, got {as_text(ratio)}")
 
 
 def pack_prefill(groups: Groups, writes: Writes) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,11 @@ def prefill(inputs: PrefillInputs) -> None:
     groups, writes = prefill_records(inputs)
     _check_groups("plan_c", groups, inputs)
     _check_writes("plan_w", writes, inputs)
+    # The token that closes a group is new, and no token before position 0 is.
+    span = records.span_of(inputs.ape.shape[0], inputs.overlap)
+    new_rows = span - groups.buffer_len
+    fits = (new_rows > 0) & (new_rows <= groups.seq_len)
+    require(fits | ~groups.exists, "plan_c was made for another ratio or overlap")
     inputs = replace(inputs, kv_input=_with_a_row(inputs.kv_input))
     _pool(groups, inputs)
     _store(writes, inputs)
@@ -33,6 +38,9 @@ def decode(inputs: DecodeInputs) -> None:
     in_its_page = writes.write_loc // inputs.ape.shape[0] == groups.read_page_1
     require(in_its_page | ~groups.exists, "plan_d closes a group in a page that it does not write")
     _check_groups("plan_d", groups, inputs)
+    in_its_row = (writes.write_loc + 1 - groups.seq_len) % inputs.ape.shape[0] == 0
+    is_token = writes.exists & (groups.seq_len > 0)
+    require(in_its_row | ~is_token, "plan_d was made for another ratio")
     _store(writes, inputs)
     _pool(groups, inputs)
 
@@ -50,10 +58,14 @@ def _check_groups(plan: str, groups: Groups, inputs: Inputs) -> None:
     kv_buffer, kv_input, overlap = inputs.kv_buffer, inputs.kv_input, inputs.overlap
     pages, ratio, _ = kv_buffer.shape
     span, skipped = records.span_of(ratio, overlap), ~groups.exists
+    require(skipped | (groups.seq_len % ratio == 0), f"{plan} was made for another ratio")
     require(skipped | (groups.buffer_len <= span), f"{plan} has a buffer_len over {span}")
     _, in_buffer, in_input, page, row = _sources(groups, ratio, overlap)
     require(~in_buffer | _below(page, pages), f"{plan} reads a page outside kv_buffer")
     require(~in_input | _below(row, kv_input.shape[0]), f"{plan} reads a row outside kv_input")
+    reads_two_groups = groups.exists & (groups.buffer_len > ratio) & (groups.seq_len > ratio)
+    has_two_pages = groups.read_page_0 != groups.read_page_1
+    require(has_two_pages | ~reads_two_groups, f"{plan} was made without overlap")
 
 
 def _check_writes(plan: str, writes: Writes, inputs: Inputs) -> None:

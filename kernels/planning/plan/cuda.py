@@ -11,9 +11,11 @@ SOURCE = Path(__file__).with_name("plan.cu")
 
 
 def declines(inputs: Inputs) -> str | None:
+    if not inputs.name.isidentifier():  # it becomes a macro
+        return f"it takes an identifier as the name of the offsets, not {inputs.name!r}"
     return nvcc.why_unavailable()
 
 
 def forward(inputs: Inputs, *, table: Tensor) -> None:
-    library = nvcc.load(SOURCE, table.device)
+    library = nvcc.load(SOURCE, table.device, OFFSETS_NAME=inputs.name)
     library.plan(inputs.offsets, inputs.lengths, inputs.rows, inputs.ratio, table)

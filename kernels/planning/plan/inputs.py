@@ -13,3 +13,4 @@ class Inputs:
     lengths: Tensor | None  # [B], int32 or int64; None if the sequences touch and start at row 0
     rows: int  # of the batch's tensors, under 2³¹
     ratio: int
+    name: str = "offsets"  # what error messages call `offsets`

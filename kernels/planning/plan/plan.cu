@@ -2,6 +2,13 @@
 // entry_row is a sum over all the earlier ones.
 #include "common/cuda.cuh"
 
+// What the assertions call the offsets. Their messages are constants, so each name is a build.
+#ifndef OFFSETS_NAME
+#define OFFSETS_NAME offsets
+#endif
+#define QUOTED_TOKEN(token) #token
+#define QUOTED(macro) QUOTED_TOKEN(macro)
+
 namespace c128 {
 namespace {
 
@@ -67,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
       start = offsets[index];
       const int64_t end = offsets[index + 1];
       length = has_holes ? lengths[index] : end - start;
-      C128_DEVICE_ASSERT(start <= end, "offsets must not decrease");
+      C128_DEVICE_ASSERT(start <= end, QUOTED(OFFSETS_NAME) " must not decrease");
       C128_DEVICE_ASSERT(0 <= length && length <= end - start,
                          "lengths must lie between 0 and the distance to the next offset");
     }
@@ -83,9 +90,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   if (threadIdx.x == 0) {
-    C128_DEVICE_ASSERT(has_holes || offsets[0] == 0, "offsets must start at 0");
-    C128_DEVICE_ASSERT(offsets[0] >= 0, "offsets must not be negative");
-    C128_DEVICE_ASSERT(offsets[sequences] <= rows, "offsets must end within the batch's rows");
+    C128_DEVICE_ASSERT(has_holes || offsets[0] == 0, QUOTED(OFFSETS_NAME) " must start at 0");
+    C128_DEVICE_ASSERT(offsets[0] >= 0, QUOTED(OFFSETS_NAME) " must not be negative");
+    C128_DEVICE_ASSERT(offsets[sequences] <= rows,
+                       QUOTED(OFFSETS_NAME) " must end within the batch's rows");
   }
 }
 

@@ -27,11 +27,11 @@ def forward(inputs: Inputs, *, table: Tensor) -> None:
 
 def _check(inputs: Inputs) -> None:
     offsets, lengths, rows = inputs.offsets, inputs.lengths, inputs.rows
-    require(offsets[1:] >= offsets[:-1], "offsets must not decrease")
-    require(offsets[-1] <= rows, f"offsets must end within the batch's {rows} rows")
+    require(offsets[1:] >= offsets[:-1], f"{inputs.name} must not decrease")
+    require(offsets[-1] <= rows, f"{inputs.name} must end within the batch's {rows} rows")
     if lengths is None:
-        require(offsets[0] == 0, "offsets must start at 0")
+        require(offsets[0] == 0, f"{inputs.name} must start at 0")
     else:
-        require(offsets[0] >= 0, "offsets must not be negative")
+        require(offsets[0] >= 0, f"{inputs.name} must not be negative")
         fits = (lengths >= 0) & (lengths <= offsets.diff())
         require(fits, "lengths must lie between 0 and the distance to the next offset")

@@ -24,7 +24,9 @@ def declines(inputs: Inputs) -> str | None:
 def forward(inputs: Inputs, *, table: Tensor) -> None:
     lengths = None if inputs.lengths is None else inputs.lengths.contiguous()
     arguments = inputs.offsets.contiguous(), lengths, table, *table.shape, inputs.rows, inputs.ratio
-    triton_host.launch(_plan, [1], _CONFIGS, table.device, *arguments, **triton_host.ASSERTING)
+    triton_host.launch(
+        _plan, [1], _CONFIGS, table.device, *arguments, inputs.name, **triton_host.ASSERTING
+    )
 
 
 @triton.jit(do_not_specialize=["offsets", "lengths", "sequences", "rows", "ratio"])
@@ -36,19 +38,20 @@ def _plan(
     COLUMNS: tl.constexpr,
     rows: tl.tensor,
     ratio: tl.tensor,
+    NAME: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     if lengths is None:
-        tl.device_assert(tl.load(offsets) == 0, "c128: offsets must start at 0")
-    tl.device_assert(tl.load(offsets) >= 0, "c128: offsets must not be negative")
-    tl.device_assert(tl.load(offsets + sequences) <= rows, "c128: offsets must end within the rows")
+        tl.device_assert(tl.load(offsets) == 0, f"c128: {NAME} must start at 0")
+    tl.device_assert(tl.load(offsets) >= 0, f"c128: {NAME} must not be negative")
+    tl.device_assert(tl.load(offsets + sequences) <= rows, f"c128: {NAME} must end within the rows")
 
     entries = 0
     for first in range(0, sequences, BLOCK):
         sequence = first + tl.arange(0, BLOCK).to(tl.int64)
         real = sequence < sequences
         start, end = tl.load(offsets + sequence, real, 0), tl.load(offsets + sequence + 1, real, 0)
-        tl.device_assert(start <= end, "c128: offsets must not decrease")
+        tl.device_assert(start <= end, f"c128: {NAME} must not decrease")
         length = end - start if lengths is None else tl.load(lengths + sequence, real, 0)
         tl.device_assert(
             (length >= 0) & (length <= end - start),
