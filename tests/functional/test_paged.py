@@ -78,7 +78,11 @@ def server(ring, rows, target):
 @example(ring=HEAVY, sequences=[(2**31 - 130, 129, 2**24 - 2)], spare_rows=0)
 @example(ring=SPARSE, sequences=[(i % 9, 2, i) for i in range(2000)], spare_rows=0)
 def test_the_planners_write_the_stated_bytes(device, ring, sequences, spare_rows):
-    sequences = [(old + new, new, slot) for old, new, slot in sequences]
+    slots = [slot for *_, slot in sequences]  # a slot's later uses become padding
+    sequences = [
+        (old + new, new, slot if slots.index(slot) == i else -1)
+        for i, (old, new, slot) in enumerate(sequences)
+    ]
     plan_c, plan_w = ring.plan_prefill(sequences, device, spare_rows)
     groups, writes = paged_reference.plan_prefill(sequences, *ring)
     assert len(plan_c) == (sum(s[1] for s in sequences) + spare_rows) // ring.ratio + len(sequences)
