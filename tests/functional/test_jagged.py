@@ -222,6 +222,35 @@ def test_an_exported_program_and_its_decomposition_run_on_other_lengths():
         torch.testing.assert_close(module(*inputs), Model()(*inputs), equal_nan=True)
 
 
+def check_a_slices_tables(inputs, mask):
+    """A rank has rows 100 to 280 of sequences [60, 90, 200, 30], and the keys of them all."""
+    device = inputs["q"].device
+    columns = [[0, 0, 0], [0, 50, 40], [50, 130, 0], [180, 0, 0]]  # row, length and position
+    table = torch.tensor([[*x, x[0], 0] for x in columns], dtype=torch.int32, device=device)
+    lengths = [60, 90, 200, 30]
+    kv_table = c128.Batch(offsets_of(lengths, device), 380)._table()
+
+    def ours(q, k, v):
+        options = {"causal": False, "window": None, "scale": q.shape[2] ** -0.5} | mask
+        return jagged_forward(q=q, k=k, v=v, sink=None, table=table, kv_table=kv_table, **options)
+
+    def whole(q, **others):
+        q = torch.nn.functional.pad(q, (0, 0, 0, 0, 100, 100))
+        return tuple(x[100:280] for x in plain(lengths, lengths, q=q, **others, **mask))
+
+    assert_matches(ours, whole, inputs)
+
+
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_every_backend_serves_the_queries_of_a_slice(target, mask):
+    check_a_slices_tables(inputs_on(target, 180, 380, sink=False), mask)
+
+
+def test_the_triton_kernels_serve_the_queries_of_a_slice(interpreter):
+    inputs = inputs_for(180, 380, interpreter, torch.float32, heads=2, kv_heads=1, sink=False)
+    check_a_slices_tables(inputs, MASKS[2])
+
+
 def test_opcheck_passes(target):
     q, k, v, sink = (x.requires_grad_() for x in inputs_on(target, 9, 9).values())
     table = c128.Batch(offsets_of([4, 3], target.device), 9)._table()

@@ -56,6 +56,14 @@ def test_each_planner_compiles_once_with_its_assertions(architecture):
     assert all("__assertfail" in launch.ptx for launch in launches)
 
 
+def test_the_planners_assertions_name_the_argument():
+    offsets = offsets_of([5], "cpu")
+    with compiled_for("sm_90") as launches:
+        plan(offsets=offsets, lengths=None, rows=5, ratio=4, name="kv_offsets")
+    message = ", ".join(map(str, b"c128: kv_offsets must not decrease"))  # PTX lists the bytes
+    assert message in launches[0].ptx
+
+
 @triton.jit
 def mark_owners(table, sequences, rows, owners, SIZE: tl.constexpr, PLACES: tl.constexpr):
     tile = tl.program_id(0)
