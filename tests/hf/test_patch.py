@@ -197,7 +197,7 @@ def test_a_model_that_accelerate_offloads_can_be_patched(tmp_path):
         ({"attention_mask": torch.tensor([[-1e9, 0, 0, 0]])}, "not be negative or additive"),
         ({"attention_mask": torch.ones(1, 3)}, r"attention_mask must have shape \[1, 4\]"),
         ({"position_ids": torch.arange(3)[None]}, "position_ids must have 4 columns, got 3"),
-        ({"cu_seq_lens_q": torch.tensor([0, 5])}, "offsets must end within"),
+        ({"cu_seq_lens_q": torch.tensor([0, 5])}, "cu_seq_lens_q must end within"),
     ],
 )
 def test_a_call_that_cannot_be_served_is_refused_by_name(arguments, message):
