@@ -14,7 +14,14 @@ from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.attention.jagged import torch as torch_backend
 from c128_inductor.kernels.common import formulas
 from c128_inductor.kernels.runtime.backends import BackendDeclinedError
-from tests.support.harness import LargestTensor, assert_matches, assert_same_bits, offsets_of, run
+from tests.support.harness import (
+    LargestTensor,
+    assert_matches,
+    assert_same_bits,
+    gradient_like,
+    offsets_of,
+    run,
+)
 from tests.support.jagged import check, inputs_for, packed, plain, self_attention
 from tests.support.targets import forced, targets_of
 
@@ -101,6 +108,15 @@ def test_an_extreme_sink_takes_all_the_weight_or_none(target, sink, weight):
     results = run(lambda **tensors: packed([1], [1], **tensors)[0], inputs)
     torch.testing.assert_close(results["out"], weight * inputs["v"])
     assert all(result.isfinite().all() for result in results.values())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_query_without_keys_gives_its_sink_all_the_weight(target, causal):
+    inputs = inputs_on(target, 208, 70)
+    inputs["sink"].fill_(-torch.inf)
+    results = run(partial(packed, [5, 200, 3], [0, 70, 0], causal=causal), inputs)
+    blind = [*range(135 if causal else 5), 205, 206, 207]
+    torch.testing.assert_close(results["sink"], gradient_like(results["lse"])[blind].sum(0))
 
 
 @pytest.mark.parametrize(("lengths", "rows"), [([], 0), ([0, 0], 0), ([], 3), ([0], 3)])

@@ -23,12 +23,13 @@ class Softmax:
         self._dots, self._seen, self._live, self._options = dots, seen, live, options
         logits = logits_of(dots, options).where(seen, -torch.inf)
         self._logits = torch.cat([logits, sink.expand(*dots.shape[:-1], 1)], dim=-1)
-        # Softmax gives NaN for a sink of +inf, and for a row that is all -inf. With the clamp, the
-        # sink takes all the weight in both cases.
+        # Softmax gives NaN for a sink of +inf, and for a row that is all -inf. In both cases the
+        # sink takes all the weight.
         limits = torch.finfo(dots.dtype)
         weights = self._logits.clamp(limits.min, limits.max).softmax(-1)
-        of_keys, self._sink_weight = weights.split([dots.shape[-1], 1], dim=-1)
+        of_keys, of_sink = weights.split([dots.shape[-1], 1], dim=-1)
         self.weights = of_keys.where(seen, 0)
+        self._sink_weight = of_sink.where(seen.any(-1, keepdim=True), 1)
 
     def lse(self) -> Tensor:
         """`[..., 1]`, and 0 for padding."""
