@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
+#include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/extra/cuda/device_guard.h>
@@ -106,6 +107,35 @@ template <class T>
 T* data(const OptionalTensor& tensor) {
   return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
 }
+
+// A launcher's arguments by name, which Python passes as a dict. Its tensors outlive the launch.
+struct Record {
+  using Fields = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
+
+  bool has(const char* name) const { return fields.at(name) != nullptr; }
+
+  template <class T = int>
+  T number(const char* name) const {
+    return fields.at(name).cast<T>();
+  }
+
+  Tensor tensor(const char* name) const {
+    const auto owner = fields.at(name).cast<tvm::ffi::Tensor>();
+    return Tensor(owner);
+  }
+
+  // Null for None.
+  template <class T>
+  T* data(const char* name) const {
+    return has(name) ? c128::data<T>(tensor(name)) : nullptr;
+  }
+
+  int size(const char* name, int dim, int if_none) const {
+    return has(name) ? tensor(name).size(dim) : if_none;
+  }
+
+  Fields fields;
+};
 
 inline Table as_table(const Tensor& table) {
   TVM_FFI_CHECK(table.ndim() == 2 && table.size(1) * sizeof(int32_t) == sizeof(Sequence) &&

@@ -21,6 +21,7 @@ from tests.support.harness import (
     pick,
     pipeline,
     plain_pipeline,
+    random_indices,
     random_inputs,
     run,
 )
@@ -158,6 +159,30 @@ def test_an_extreme_sink_takes_all_the_weight_or_none(target, sink, weight):
     torch.testing.assert_close(results["out"], weight * inputs["kv"].expand_as(inputs["q"]))
     assert all(result.isfinite().all() for result in results.values())
     assert results["kv"].any() == weight
+
+
+@pytest.mark.parametrize("sink", [1e7, 1e30, 3e38])
+def test_a_huge_sink_is_the_lse_and_takes_its_gradient(target, sink):
+    inputs = inputs_for(70, target.device, target.dtype, ("q", "kv", "sink"))
+    inputs["sink"] = sink / torch.linspace(1, 2, 8, device=target.device)
+    results = run(partial(attend, [70]), inputs)
+    assert_same_bits(results["lse"], inputs["sink"].expand(70, -1))
+    torch.testing.assert_close(results["sink"], gradient_like(results["lse"]).sum(0))
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["all entries", "listed"])
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_the_norm_keeps_fp16_gradients_accurate_for_any_size_of_q(target, size, listed):
+    inputs = inputs_for(sum(LENGTHS), target.device, torch.float16)
+    inputs["q"] *= size
+    indices = random_indices(sum(LENGTHS), 3, target.device, most=3) if listed else None
+    options = OPTIONS | {"indices": indices}
+    # The formula itself overflows in fp16, so the bound is two roundings of the exact result.
+    plain = partial(reference.attention, LENGTHS, **options)
+    exact = run(plain, {name: x.double() for name, x in inputs.items()})
+    results = run(partial(attend, LENGTHS, **options), inputs)
+    for name, right in exact.items():
+        assert (results[name] - right).norm() <= torch.finfo(torch.float16).eps * right.norm(), name
 
 
 def test_autocast_does_not_narrow_the_arithmetic(target):

@@ -7,20 +7,22 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from c128_inductor.kernels.attention.compressed.inputs import Inputs
-from c128_inductor.kernels.attention.shared.cuda import (
+from c128_inductor.kernels.attention.shared.cuda import defines, record_of
+from c128_inductor.kernels.common.layout import aligned_rows, dense, dense_floats
+from c128_inductor.kernels.common.sm90.launch import (
     CHUNK,
     TILE_ROWS,
-    NativeOptions,
+    Record,
+    copy_scattered,
     declines_heads,
-    defines,
+    scatter_sums,
 )
-from c128_inductor.kernels.common.layout import aligned_rows, dense, dense_floats
 from c128_inductor.kernels.runtime import nvcc
 from c128_inductor.kernels.runtime.device import properties_of
 
@@ -41,8 +43,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if out.numel():
-        call = _Call.of(inputs)
-        call.library().forward(*call.arguments(), out, lse)
+        _library(inputs).forward(dense(inputs.q), _record(inputs) | {"out": out, "lse": lse})
 
 
 def backward(
@@ -61,84 +62,87 @@ def backward(
     grad_keys = lse.new_zeros(key_rows + entry_rows, out.shape[2])
     sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
     if out.numel():
-        call = _Call.of(inputs)
-        results = dense(grad_out), dense_floats(grad_lse), dense(out), dense_floats(lse)
-        scratch = _scratch(call, entry_rows)
-        call.library().backward(
-            *call.arguments(), *results, *scratch, grad_q, grad_keys, sink_terms
-        )
+        ordered = inputs.indices is not None and torch.are_deterministic_algorithms_enabled()
+        record = {
+            **_record(inputs),
+            **_scratch(inputs),
+            **scatter_sums(grad_keys[key_rows:], ordered=ordered),
+            "grad_out": dense(grad_out),
+            "grad_lse": dense_floats(grad_lse),
+            "out": dense(out),
+            "lse": dense_floats(lse),
+            "grad_q": grad_q,
+            "grad_keys": grad_keys,
+            "sink_terms": sink_terms,
+        }
+        _library(inputs).backward(dense(inputs.q), record)
     grad_kv.copy_(grad_keys[:key_rows])
-    if grad_entries is not None:
+    if grad_entries is not None and inputs.indices is not None:
+        copy_scattered(grad_keys[key_rows:], grad_entries)
+    elif grad_entries is not None:
         grad_entries.copy_(grad_keys[key_rows:])
     if grad_sink is not None and sink_terms is not None:
         grad_sink.copy_(sink_terms.sum(0))
 
 
-class _Call(NamedTuple):
-    """The inputs as the kernels read them, and room for the tiles."""
-
-    q: Tensor
-    kv: Tensor
-    entries: Tensor | None
-    table: Tensor
-    options: NativeOptions
-    tiles: Tensor
-
-    @classmethod
-    def of(cls, inputs: Inputs) -> _Call:
-        tokens, heads, _ = inputs.q.shape
-        tiles = tokens * heads // TILE_ROWS + (len(inputs.table) + 1 if heads % TILE_ROWS else 0)
-        window = min(inputs.window, len(inputs.kv) + 1)
-        return cls(
-            q=dense(inputs.q),
-            kv=aligned_rows(inputs.kv),
-            entries=None if inputs.entries is None else aligned_rows(inputs.entries),
-            table=inputs.table,
-            options=NativeOptions.of(inputs)._replace(window=window),
-            tiles=inputs.table.new_empty(tiles, _TILE_INTS),
-        )
-
-    def arguments(self) -> tuple[Any, ...]:
-        """The first arguments of both C++ functions."""
-        return self.q, self.kv, self.entries, self.table, *self.options, self.tiles
-
-    def library(self) -> tvm_ffi.Module:
-        variant = defines(self.q.dtype, self.q.shape[2], self.options.indices is not None)
-        return nvcc.load(SOURCE, self.q.device, **variant)
-
-    def later_tokens(self, tiles: int) -> int:
-        """The most tokens in so many consecutive tiles, beside the first."""
-        heads = self.q.shape[1]
-        latest_first_head = heads - math.gcd(heads, TILE_ROWS)
-        return (latest_first_head + tiles * TILE_ROWS - 1) // heads
-
-    def window_keys(self, tiles: int) -> int:
-        """The most keys that the window ranges of so many consecutive tiles span."""
-        return min(max(self.options.window, TILE_ROWS) + self.later_tokens(tiles), len(self.kv))
+def _library(inputs: Inputs) -> tvm_ffi.Module:
+    q = inputs.q
+    return nvcc.load(SOURCE, q.device, **defines(q.dtype, q.shape[2], inputs.indices is not None))
 
 
-def _scratch(call: _Call, entry_rows: int) -> list[Any]:
-    """For one pass of the backward: the arguments of `run_backward` from `factors` to `peaks`."""
-    _, heads, channels = call.q.shape
-    entry_lines = framed_entries = entry_rows
-    exact_sums: list[Tensor | None] = [None, None]
-    if call.options.indices is not None:
-        entry_lines, framed_entries = (1 + call.later_tokens(1)) * call.options.indices.shape[1], 0
-        if torch.are_deterministic_algorithms_enabled():
-            sums = call.q.new_zeros(entry_rows, channels, dtype=torch.float64)
-            exact_sums = [sums, call.q.new_zeros(entry_rows, dtype=torch.float32)]
-    # A run of 64 tokens: a longer one multiplies more zeros, and a shorter one writes more frames.
+def _record(inputs: Inputs) -> Record:
+    """What `Call` reads: the inputs, and room for the tiles."""
+    return record_of(inputs) | {
+        "kv": aligned_rows(inputs.kv),
+        "entries": None if inputs.entries is None else aligned_rows(inputs.entries),
+        "table": inputs.table,
+        "window": min(inputs.window, len(inputs.kv) + 1),
+        "tiles": inputs.table.new_empty(_tile_count(inputs), _TILE_INTS),
+    }
+
+
+def _tile_count(inputs: Inputs) -> int:
+    tokens, heads, _ = inputs.q.shape
+    return tokens * heads // TILE_ROWS + (len(inputs.table) + 1 if heads % TILE_ROWS else 0)
+
+
+def _window_keys(inputs: Inputs, tiles: int) -> int:
+    """The most keys that the windows of so many consecutive tiles span."""
+    heads = inputs.q.shape[1]
+    latest_first_head = heads - math.gcd(heads, TILE_ROWS)
+    later_tokens = (latest_first_head + tiles * TILE_ROWS - 1) // heads
+    return min(max(inputs.window, TILE_ROWS) + later_tokens, len(inputs.kv))
+
+
+def _changed_chunks(inputs: Inputs) -> tuple[int, int]:
+    """How many of the last chunks of q and of grad_out the first kernel changes for the second."""
+    q, rotated = inputs.q, int(inputs.cos is not None and inputs.cos.shape[1] > 0)
+    scales_q = q.dtype == torch.float16 and inputs.q_norm_eps is not None
+    return q.shape[2] // CHUNK if scales_q else rotated, rotated
+
+
+def _scratch(inputs: Inputs) -> Record:
+    """The scratch memory of one pass of the backward, and its layout."""
+    q = inputs.q
+    _, heads, channels = q.shape
+    entries = 0 if inputs.entries is None or inputs.indices is not None else len(inputs.entries)
+    window_lines, changed = _window_keys(inputs, 1), _changed_chunks(inputs)
+    # A run is 64 tokens. A longer one multiplies more zeros, and a shorter one writes more sums.
     run_tiles = max(heads, 16)
-    of_a_run = [
-        ((run_tiles, 2, call.window_keys(1) + entry_lines, TILE_ROWS), call.q.dtype),
-        ((run_tiles, 2, TILE_ROWS, CHUNK), call.q.dtype),
-        ((1, call.window_keys(run_tiles) + framed_entries, channels), torch.float32),
-        ((1, 4), torch.int32),
-    ]
-    run_bytes = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in of_a_run)
+    of_a_run = {
+        "factors": ((run_tiles, 2, window_lines + entries, TILE_ROWS), q.dtype),
+        "changed": ((run_tiles, sum(changed), TILE_ROWS, CHUNK), q.dtype),
+        "partials": ((1, _window_keys(inputs, run_tiles) + entries, channels), torch.float32),
+        "partial_keys": ((1, 4), torch.int32),
+    }
+    run_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in of_a_run.values())
     runs = max(1, _SCRATCH_BYTES // run_bytes)
     # A run takes a block for each 128 channels. A pass is whole waves of those, if one wave fits.
-    wave = properties_of(call.q.device).multiprocessors * 128 // channels
-    runs = min(runs // wave * wave or runs, -(-len(call.tiles) // run_tiles))
-    room = [call.q.new_empty(runs * rows, *rest, dtype=dtype) for (rows, *rest), dtype in of_a_run]
-    return [*room, call.window_keys(1), *exact_sums]
+    wave = properties_of(q.device).multiprocessors * 128 // channels
+    runs = min(runs // wave * wave or runs, -(-_tile_count(inputs) // run_tiles))
+    tensors = {
+        name: q.new_empty(runs * rows, *rest, dtype=dtype)
+        for name, ((rows, *rest), dtype) in of_a_run.items()
+    }
+    layout = {"changed_of_q": changed[0], "changed_of_grad_out": changed[1]}
+    return {**tensors, **layout, "window_lines": window_lines}

@@ -4,164 +4,170 @@
 
 #include "attention/compressed/hopper/forward.cuh"
 #include "attention/compressed/hopper/grad_keys.cuh"
-#include "attention/compressed/hopper/grad_listed.cuh"
-#include "attention/compressed/hopper/grad_q.cuh"
 #include "attention/compressed/hopper/plan.cuh"
-#include "attention/shared/hopper/host.cuh"
+
+#if C128_LISTED
+#include "attention/compressed/hopper/grad_listed.cuh"
+#else
+#include "attention/compressed/hopper/grad_q.cuh"
+#endif
 
 namespace c128::attention {
 namespace {
 
-// The inputs of the forward, which the backward takes too.
+// What the forward and the backward both take.
 struct Call {
-  Tensor q, kv;
-  OptionalTensor entries;
-  Tensor table;
-  Options options;
-  Tensor tiles;
-
-  int tile_count() const { return tiles.size(0); }
-  Tile* tile_data() const { return reinterpret_cast<Tile*>(data<int32_t>(tiles)); }
-
-  // Any matrix will do for entries that no tile loads.
-  Tensor entries_or_kv() const {
-    return entries.has_value() && entries.value().numel() ? entries.value() : kv;
+  Call(const Tensor& q, const Record& r)
+      : stream(q),
+        kv(r.tensor("kv")),
+        entry_rows(r.size("entries", 0, -1)),
+        entries(entry_rows > 0 ? r.tensor("entries") : kv),
+        tiles(reinterpret_cast<Tile*>(r.data<int32_t>("tiles"))),
+        tile_count(r.tensor("tiles").size(0)),
+        params(Params::from(r, q.size(1), {tiles, 0, tile_count})),
+        tokens(q.size(0)),
+        table(as_table(r.tensor("table"))) {
+    TVM_FFI_ICHECK_EQ(r.tensor("tiles").size(1) * sizeof(int32_t), sizeof(Tile));
   }
 
   Matrix entry_matrix() const {
-    return {data<const Element>(entries_or_kv()), int(entries_or_kv().stride(0))};
+    return {data<const Element>(entries), uint32_t(entries.stride(0) * sizeof(Element))};
   }
 
-  Params params() const { return options.params(q, {tile_data(), 0, tile_count()}); }
+  // A persistent kernel's blocks, for so many tiles.
+  unsigned blocks(int count) const { return std::min(count, stream.multiprocessors()); }
 
-  void plan(const Stream& stream, Element* rows_to_clear, float* numbers_to_clear) const {
-    TVM_FFI_ICHECK_EQ(tiles.size(1) * sizeof(int32_t), sizeof(Tile));
-    const plan::Arguments arguments{
-        .table = as_table(table),
-        .geometry = params().geometry,
-        .tokens = int(q.size(0)),
-        .key_rows = int(kv.size(0)),
-        .entry_rows = entries.has_value() ? int(entries.value().size(0)) : -1,
-        .tiles = tile_data(),
-        .tile_count = tile_count(),
-        .rows_to_clear = rows_to_clear,
-        .numbers_to_clear = numbers_to_clear};
-    stream.launch(plan::kernel, {ceil_div(tile_count(), plan::kThreads / 32), plan::kThreads},
+  void plan(Element* rows_to_clear, float* numbers_to_clear) const {
+    const plan::Arguments arguments{.table = table,
+                                    .geometry = params.geometry,
+                                    .tokens = tokens,
+                                    .key_rows = int(kv.size(0)),
+                                    .entry_rows = entry_rows,
+                                    .tiles = tiles,
+                                    .tile_count = tile_count,
+                                    .rows_to_clear = rows_to_clear,
+                                    .numbers_to_clear = numbers_to_clear};
+    stream.launch(plan::kernel, {ceil_div(tile_count, plan::kThreads / 32), plan::kThreads},
                   arguments);
   }
+
+  Stream stream;
+  Tensor kv;
+  int entry_rows;  // -1 without entries
+  Tensor entries;  // or kv in their place, if there are none to load
+  Tile* tiles;
+  int tile_count;
+  Params params;
+  int tokens;
+  Table table;
 };
 
-void run_forward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
-                 OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
-                 tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles,
-                 Tensor out, Tensor lse) {
-  using Map = SlotMap;
+void run_forward(Tensor q, Record::Fields fields) {
   using HalfMap = ForwardArguments::HalfMap;
-  const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
-  const Call call{q, kv, entries, table, options, tiles};
-  const Stream stream(q);
-  call.plan(stream, data<Element>(out), data<float>(lse));
-  stream.launch(
-      kernel<Forward>,
-      {std::min(call.tile_count(), stream.multiprocessors()), kThreads, sizeof(Forward::Shared)},
-      Forward::Arguments{.q = map_of<Map>(q),
-                         .keys = {map_of<Map>(kv), map_of<Map>(call.entries_or_kv())},
-                         .half_keys = {map_of<HalfMap>(kv), map_of<HalfMap>(call.entries_or_kv())},
-                         .out = map_of<Accumulator::WarpMap>(out),
-                         .params = call.params(),
+  const Record r{fields};
+  const Call call(q, r);
+  call.plan(r.data<Element>("out"), r.data<float>("lse"));
+  call.stream.launch(
+      kernel<Forward>, {call.blocks(call.tile_count), kThreads, sizeof(Forward::Shared)},
+      Forward::Arguments{.q = map_of<SlotMap>(q),
+                         .keys = {map_of<SlotMap>(call.kv), map_of<SlotMap>(call.entries)},
+                         .half_keys = {map_of<HalfMap>(call.kv), map_of<HalfMap>(call.entries)},
+                         .out = map_of<Accumulator::WarpMap>(r.tensor("out")),
+                         .params = call.params,
                          .entries = call.entry_matrix(),
                          .q_rows = data<const Element>(q),
-                         .lse = data<float>(lse)});
+                         .lse = r.data<float>("lse")});
 }
 
+// Returns a function that launches the backward's first kernel on a pass of tiles.
+auto first_kernel(const Call& call, const Tensor& q, const Record& r,
+                  const BackwardArguments& common) {
+  const Tensor grad_out = r.tensor("grad_out"), factors = r.tensor("factors");
 #if C128_LISTED
-void add_listed(const Stream& stream, int entry_rows, const grad_listed::Arguments& a) {
   using namespace grad_listed;
-  const Grid grid{(a.tiles.end - a.tiles.begin) * (kChannels / kWidth), kWarpgroup, sizeof(Shared)};
-  if (!a.sums.exact) return stream.launch(grad_listed::kernel<Add>, grid, a);
-  stream.launch(grad_listed::kernel<FindPeaks>, grid, a);
-  stream.launch(grad_listed::kernel<AddExactly>, grid, a);
-  stream.launch(settle, {entry_rows, kChannels}, a.sums);
-}
+  Arguments a{common,
+              {map_of<QueryRows::Map>(q), map_of<QueryRows::Map>(grad_out)},
+              map_of<SliceMap>(call.kv),
+              map_of<SliceMap>(r.tensor("grad_q")),
+              map_of<FactorMap>(factors),
+              call.entry_matrix(),
+              scatter::Sums::from(r)};
+  return [&call, a](const Tiles& tiles) mutable {
+    a.params.tiles = tiles;
+    const Grid grid{call.blocks(tiles.end - tiles.begin), grad_listed::kThreads, sizeof(Shared)};
+    scatter::run(call.stream, a.entry_sums, std::max(call.entry_rows, 0),
+                 [&] { call.stream.launch(grad_listed::kernel, grid, a); });
+  };
+#else
+  GradQ::Arguments a{common,
+                     map_of<GradQ::HalfMap>(q),
+                     map_of<GradQ::HalfMap>(r.tensor("out")),
+                     {map_of<GradQ::Map>(call.kv), map_of<GradQ::Map>(call.entries)},
+                     map_of<GradQ::TileMap>(grad_out),
+                     map_of<RowMap<GradQ::kKeys, 1> >(factors),
+                     r.data<Element>("grad_q")};
+  return [&call, a](const Tiles& tiles) mutable {
+    a.params.tiles = tiles;
+    const Grid grid{call.blocks(tiles.end - tiles.begin), kThreads, sizeof(GradQ::Shared)};
+    call.stream.launch(kernel<GradQ>, grid, a);
+  };
 #endif
+}
 
-// The scratch holds one pass: `factors` [tiles, 2, lines, 64], `rotated` [tiles, 2, 64, 64],
-// `partials` [runs, partial rows, D] and `partial_keys` [runs, 4]. For `exact` and `peaks` see
-// `grad_listed`.
-void run_backward(Tensor q, Tensor kv, OptionalTensor entries, Tensor table, OptionalTensor sink,
-                  OptionalTensor cos, OptionalTensor sin, int ratio, int window, double scale,
-                  tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, Tensor tiles,
-                  Tensor grad_out, OptionalTensor grad_lse, Tensor out, Tensor lse, Tensor factors,
-                  Tensor rotated, Tensor partials, Tensor partial_keys, int window_lines,
-                  OptionalTensor exact, OptionalTensor peaks, Tensor grad_q, Tensor grad_keys,
-                  OptionalTensor sink_terms) {
-  const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
-  const Call call{q, kv, entries, table, options, tiles};
-  const Stream stream(q);
-  call.plan(stream, data<Element>(grad_q), data<float>(sink_terms));
+// Sums the gradient of the keys that are not listed, over one pass.
+void launch_grad_keys(const Stream& stream, const grad_keys::Arguments& a) {
+  using namespace grad_keys;
+  const int runs = ceil_div(a.tiles.end - a.tiles.begin, a.run_tiles);
+  const int window_rows = a.sums.window_rows, entry_rows = a.sums.partial_rows - window_rows;
+  const int shares =
+      ceil_div(ceil_div(window_rows, kKeys) + ceil_div(entry_rows, kKeys), kMostBlocks);
+  stream.launch(grad_keys::kernel,
+                {dim3(kChunks / kConsumers, shares, runs), grad_keys::kThreads, sizeof(Shared)}, a);
+  const int warps = window_rows + entry_rows * kPieces;
+  stream.launch(reduce, {dim3(ceil_div(warps, kReduceWarps), runs), 32 * kReduceWarps}, a.sums);
+}
 
-  const int entry_rows = grad_keys.size(0) - kv.size(0), partial_entries = kListed ? 0 : entry_rows;
-  const int pass_tiles = factors.size(0), run_tiles = pass_tiles / partials.size(0),
-            partial_rows = partials.size(1);
-  const Scratch scratch{data<Element>(factors), window_lines, int(factors.size(2)),
-                        data<Element>(rotated)};
-  const grad_keys::Sums sums{.total = data<float>(grad_keys),
-                             .key_rows = int(kv.size(0)),
-                             .partials = data<float>(partials),
-                             .window_rows = partial_rows - partial_entries,
-                             .partial_rows = partial_rows,
-                             .partial_keys = reinterpret_cast<Keys*>(data<int32_t>(partial_keys))};
-  GradQ::Arguments of_q{.q = map_of<GradQ::HalfMap>(q),
-                        .out = map_of<GradQ::HalfMap>(out),
-                        .keys = {map_of<GradQ::Map>(kv), map_of<GradQ::Map>(call.entries_or_kv())},
-                        .entries = call.entry_matrix(),
-                        .grad_out = map_of<GradQ::TileMap>(grad_out),
-                        .factors = map_of<RowMap<GradQ::kKeys, 1>>(factors),
-                        .params = call.params(),
-                        .scratch = scratch,
-                        .prefetched = {data<const Element>(q), data<const Element>(grad_out),
-                                       data<const Element>(out)},
-                        .lse = data<const float>(lse),
-                        .grad_lse = data<const float>(grad_lse),
-                        .grad_q = data<Element>(grad_q),
-                        .sink_terms = data<float>(sink_terms)};
+// The scratch holds one pass: `factors` [tiles, 2, lines, 64], `changed` [tiles, chunks, 64, 64],
+// `partials` [runs, rows, D] and `partial_keys` [runs, 4].
+void run_backward(Tensor q, Record::Fields fields) {
+  const Record r{fields};
+  const Call call(q, r);
+  call.plan(r.data<Element>("grad_q"), r.data<float>("sink_terms"));
+
+  const Tensor grad_out = r.tensor("grad_out"), factors = r.tensor("factors");
+  const Tensor partials = r.tensor("partials");
+  const int pass_tiles = factors.size(0), partial_rows = partials.size(1);
+  const Scratch scratch{
+      .factors = data<Element>(factors),
+      .window_lines = r.number("window_lines"),
+      .lines = int(factors.size(2)),
+      .changed = r.data<Element>("changed"),
+      .changed_chunks = {r.number("changed_of_q"), r.number("changed_of_grad_out")}};
+  auto launch_first = first_kernel(call, q, r,
+                                   {.params = call.params,
+                                    .scratch = scratch,
+                                    .q_rows = data<const Element>(q),
+                                    .grad_out_rows = data<const Element>(grad_out),
+                                    .out_rows = r.data<const Element>("out"),
+                                    .lse = r.data<const float>("lse"),
+                                    .grad_lse = r.data<const float>("grad_lse"),
+                                    .sink_terms = r.data<float>("sink_terms")});
   grad_keys::Arguments of_keys{
       .right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
       .factors = map_of<grad_keys::Map>(factors),
-      .run_tiles = run_tiles,
+      .run_tiles = pass_tiles / int(partials.size(0)),
       .scratch = scratch,
-      .sums = sums};
-  const int key_blocks =
-      ceil_div(sums.window_rows, grad_keys::kKeys) + ceil_div(partial_entries, grad_keys::kKeys);
-  const int shares = ceil_div(key_blocks, grad_keys::kMostBlocks);
+      .sums = {.total = r.data<float>("grad_keys"),
+               .key_rows = int(call.kv.size(0)),
+               .partials = data<float>(partials),
+               .window_rows = partial_rows - (kListed ? 0 : std::max(call.entry_rows, 0)),
+               .partial_rows = partial_rows,
+               .partial_keys = reinterpret_cast<Keys*>(r.data<int32_t>("partial_keys"))}};
 
-  for (int begin = 0; begin < call.tile_count(); begin += pass_tiles) {
-    const int count = std::min(pass_tiles, call.tile_count() - begin),
-              runs = ceil_div(count, run_tiles);
-    of_q.params.tiles = of_keys.tiles = {call.tile_data(), begin, begin + count};
-    stream.launch(kernel<GradQ>,
-                  {std::min(count, stream.multiprocessors()), kThreads, sizeof(GradQ::Shared)},
-                  of_q);
-    stream.launch(grad_keys::kernel,
-                  {dim3(kChunks / grad_keys::kConsumers, shares, runs), grad_keys::kThreads,
-                   sizeof(grad_keys::Shared)},
-                  of_keys);
-    stream.launch(grad_keys::reduce,
-                  {dim3(ceil_div(sums.window_rows + partial_entries * grad_keys::kPieces,
-                                 grad_keys::kReduceWarps),
-                        runs),
-                   32 * grad_keys::kReduceWarps},
-                  sums);
-#if C128_LISTED
-    add_listed(
-        stream, entry_rows,
-        {.right = {of_keys.right[0], of_keys.right[1]},
-         .factors = of_keys.factors,
-         .tiles = of_keys.tiles,
-         .geometry = of_q.params.geometry,
-         .scratch = scratch,
-         .sums = {sums.total + kv.size(0) * kChannels, data<double>(exact), data<float>(peaks)}});
-#endif
+  for (int begin = 0; begin < call.tile_count; begin += pass_tiles) {
+    of_keys.tiles = {call.tiles, begin, std::min(begin + pass_tiles, call.tile_count)};
+    launch_first(of_keys.tiles);
+    launch_grad_keys(call.stream, of_keys);
   }
 }
 

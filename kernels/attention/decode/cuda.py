@@ -9,6 +9,7 @@ from torch import Tensor
 from c128_inductor.kernels.attention.decode.inputs import Inputs
 from c128_inductor.kernels.attention.shared import cuda as attention
 from c128_inductor.kernels.common.layout import dense
+from c128_inductor.kernels.common.sm90.launch import TILE_ROWS, declines_heads
 from c128_inductor.kernels.runtime import nvcc
 from c128_inductor.kernels.runtime.device import properties_of
 
@@ -19,22 +20,30 @@ def declines(inputs: Inputs) -> str | None:
     q, pool = inputs.q, inputs.window_pool
     if pool.dtype not in (q.dtype, torch.uint8):
         return f"it takes pages of FP8 or of q's dtype, not {pool.dtype} beside {q.dtype}"
-    return attention.declines_heads(q, inputs.cos, inputs.scale)
+    return declines_heads(q, inputs.cos, inputs.scale)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if not out.numel():
         return
-    q, pools = inputs.q, (inputs.window_pool, inputs.entry_pool)
+    q = inputs.q
     tokens, heads, channels = q.shape
-    rows, blocks = attention.TILE_ROWS, properties_of(q.device).multiprocessors
-    splits = inputs.table.new_empty(tokens * -(-heads // rows), 2)
-    scratch = splits, q.new_empty(blocks, rows, channels), lse.new_empty(blocks, rows)
-    tensors = (x if x is None else dense(x) for x in (q, *pools, inputs.table, inputs.pages))
-    options = attention.NativeOptions.of(inputs)
-    may_split = not torch.are_deterministic_algorithms_enabled()
+    blocks = properties_of(q.device).multiprocessors
+    record = attention.record_of(inputs) | {
+        "window_pool": dense(inputs.window_pool),
+        "entry_pool": None if inputs.entry_pool is None else dense(inputs.entry_pool),
+        "pages": None if inputs.pages is None else dense(inputs.pages),
+        "table": dense(inputs.table),
+        "ring": inputs.ring,
+        "may_split": not torch.are_deterministic_algorithms_enabled(),
+        "splits": inputs.table.new_empty(tokens * -(-heads // TILE_ROWS), 2),
+        "parts": q.new_empty(blocks, TILE_ROWS, channels),
+        "part_lse": lse.new_empty(blocks, TILE_ROWS),
+        "out": out,
+        "lse": lse,
+    }
     library = nvcc.load(SOURCE, q.device, **defines(q.dtype, channels, inputs.window_pool.dtype))
-    library.forward(*tensors, inputs.ring, *options, may_split, *scratch, out, lse)
+    library.forward(dense(q), record)
 
 
 def defines(dtype: torch.dtype, channels: int, pool_dtype: torch.dtype) -> dict[str, nvcc.Define]:

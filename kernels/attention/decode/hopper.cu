@@ -3,48 +3,44 @@
 
 #include "attention/decode/hopper/decode.cuh"
 #include "attention/decode/hopper/merge.cuh"
-#include "attention/shared/hopper/host.cuh"
 
 namespace c128::attention::decode {
 namespace {
 
-Pool pool_of(const OptionalTensor& pool) {
+Pool pool_of(const Tensor& pool) {
   using Stored = std::conditional_t<kFp8, uint8_t, Element>;
-  TVM_FFI_CHECK(!pool.has_value() || pool.value().numel() * sizeof(Stored) ==
-                                         pool.value().size(0) * Pool::kPageBytes,
-                ValueError)
+  TVM_FFI_CHECK(pool.numel() * sizeof(Stored) == pool.size(0) * Pool::kPageBytes, ValueError)
       << "a pool's pages do not fit the channels of q";
   return {reinterpret_cast<const uint8_t*>(data<const Stored>(pool))};
 }
 
 // The scratch is `splits` [tiles, 2], `parts` [blocks, 64, D] and `part_lse` [blocks, 64].
-void run(Tensor q, Tensor window_pool, OptionalTensor entry_pool, Tensor table,
-         OptionalTensor pages, int ring, OptionalTensor sink, OptionalTensor cos,
-         OptionalTensor sin, int ratio, int window, double scale,
-         tvm::ffi::Optional<double> q_norm_eps, OptionalTensor indices, bool may_split,
-         Tensor splits, Tensor parts, Tensor part_lse, Tensor out, Tensor lse) {
-  const Options options{sink, cos, sin, ratio, window, scale, q_norm_eps, indices};
+void run(Tensor q, Record::Fields fields) {
+  const Record r{fields};
+  const Tensor window_pool = r.tensor("window_pool"), out = r.tensor("out"), lse = r.tensor("lse");
+  const Tensor splits = r.tensor("splits"), parts = r.tensor("parts"),
+               part_lse = r.tensor("part_lse");
   const Stream stream(q);
   const int heads = q.size(1), blocks = parts.size(0);
-  const Step step{.table = as_table(table),
+  const Step step{.table = as_table(r.tensor("table")),
                   .token_tiles = Divisor(ceil_div(heads, kTileRows)),
                   .tiles = int(splits.size(0)),
-                  .has_entries = entry_pool.has_value() && pages.has_value(),
-                  .may_split = may_split,
+                  .has_entries = r.has("entry_pool") && r.has("pages"),
+                  .may_split = r.number<bool>("may_split"),
                   .splits = reinterpret_cast<Split*>(data<int32_t>(splits))};
-  const Tensor paged =
-      step.has_entries && entry_pool.value().numel() ? entry_pool.value() : window_pool;
+  // Any pool will do for entries that no tile loads.
+  const Tensor paged = r.size("entry_pool", 0, 0) ? r.tensor("entry_pool") : window_pool;
   stream.launch(kernel<Decode>, {blocks, kThreads, sizeof(Decode::Shared), /*starts_early=*/true},
                 DecodeArguments{
                     .q = map_of<SlotMap>(q),
                     .out = {map_of<Accumulator::WarpMap>(out), map_of<Accumulator::WarpMap>(parts)},
                     .lse = {data<float>(lse), data<float>(part_lse)},
-                    .params = options.params(q),
+                    .params = Params::from(r, heads),
                     .step = step,
-                    .pools = {pool_of(window_pool), pool_of(entry_pool)},
+                    .pools = {pool_of(window_pool), pool_of(paged)},
                     .entry_pages = PageMap(pool_of(paged), paged.size(0)),
-                    .pages = data<const int32_t>(pages),
-                    .ring = Divisor(ring),
+                    .pages = r.data<const int32_t>("pages"),
+                    .ring = Divisor(r.number("ring")),
                     .q_rows = data<const Element>(q)});
 
   const int shares = std::clamp(3 * blocks / step.tiles, 1, kTileRows / merge::kRows);

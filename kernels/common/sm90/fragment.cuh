@@ -46,6 +46,11 @@ __device__ inline float2 unpack(uint32_t pair) {
   }
 }
 
+__device__ inline uint32_t scale_pair(uint32_t pair, float factor) {
+  const float2 x = unpack(pair);
+  return pack(x.x * factor, x.y * factor);
+}
+
 // The sum and the maximum over the four threads that share a row.
 __device__ inline float row_sum(float x) {
   x += __shfl_xor_sync(kWholeWarp, x, 1);
@@ -70,6 +75,15 @@ struct Chunk {
   __device__ void store(uint32_t lines) const {
 #pragma unroll
     for (int k = 0; k < 4; ++k) store_matrices(lines + offset(k), steps[k]);
+  }
+
+  // Adds the squares of this thread's part of each of its two rows.
+  __device__ void add_squares(float (&sums)[2]) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 x = unpack((*this)[i]);
+      sums[i % 2] += x.x * x.x + x.y * x.y;
+    }
   }
 
   __device__ uint32_t& operator[](int i) { return (&steps[i / 4].x)[i % 4]; }

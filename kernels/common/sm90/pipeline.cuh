@@ -22,8 +22,10 @@ __device__ inline uint32_t thread_in_block() {
 
 __device__ inline int lane() { return thread_in_block() % 32; }
 
-// The shuffle tells the compiler that a warp agrees, which keeps what follows in uniform registers.
-__device__ inline int warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that a warp agrees on a value, which keeps what follows in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ inline int warp_in_block() { return uniform(threadIdx.x / 32); }
 
 __device__ inline bool elect_one() {
   int elected;

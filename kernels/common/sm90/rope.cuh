@@ -25,6 +25,10 @@ struct Rope {
   const float *cos, *sin;  // [N, pairs]
   int pairs;               // 0 without RoPE
 
+  static Rope from(const Record& r) {
+    return {r.data<const float>("cos"), r.data<const float>("sin"), r.size("cos", 1, 0)};
+  }
+
   __device__ TokenAngles of(int token) const {
     const int unrotated = kChunk / 2 - pairs - lane() % 4;
     const int64_t first = int64_t(token) * pairs - unrotated;
@@ -35,6 +39,15 @@ struct Rope {
 struct Norm {
   bool enabled;
   float eps;
+
+  // The factor of a row with this sum of squares, after the row was multiplied by `gain`.
+  __device__ float factor(float squares, float gain = 1) const {
+    return rsqrtf(squares / kChannels + eps * gain * gain);
+  }
+
+  static Norm from(const Record& r) {
+    return r.has("q_norm_eps") ? Norm{true, r.number<float>("q_norm_eps")} : Norm{};
+  }
 };
 
 }  // namespace c128::sm90

@@ -1,97 +1,169 @@
 // Adds rows of an accumulator to rows of a gradient that lie anywhere, with atomics.
 //
-// Their order is not fixed, and rounding would show it. For the same bits on every run, one launch
-// finds each entry's largest part, and a second rounds the parts to 2^-30 of that and adds them in
-// fp64. Those sums are exact, as a pass has under 2^22 parts. `settle` moves them to the total.
+// A thread adds 16 bytes at a time, so within each 16 channels the total is in the accumulator's
+// order: channel 8b + 2q + e lies at 4q + 2b + e. `launch.py` puts them back.
+//
+// The order of atomics is not fixed, and rounding would show it. For the same bits on every run, a
+// kernel is launched twice. The first launch finds the largest part of each row of the gradient.
+// The second rounds the parts to 2^-30 of that and adds them in fp64. Those sums are exact in any
+// order, as long as a launch has under 2^22 parts for a row. `settle` moves them to the total.
 #pragma once
 
 #include "common/sm90/fragment.cuh"
 
 namespace c128::sm90::scatter {
 
-constexpr int kKeys = 64;
-constexpr int kWidth = std::min(kChannels, 2 * kChunk);  // a block's channels
-
-using Rows = float[kKeys][kWidth + 8];  // the padding spreads a warp's stores over the banks
+enum class Mode { kAdd, kFindPeaks, kAddExactly };
 
 struct Sums {
-  float* total;   // [E, D]
-  double* exact;  // [E, D], zeros between passes; null unless the order must not matter
-  float* peaks;   // [E], likewise
-};
-
-// A warp's 16 keys by the block's channels. Lanes 0 to 15 hold their rows of the entries, or -1.
-struct Part {
-  float values[kWidth / 2];
-  int row;
-
-  __device__ static int64_t start_of(int row) {
-    return int64_t(row) * kChannels + blockIdx.x % (kChannels / kWidth) * kWidth;
+  static Sums from(const Record& r) {
+    return {r.data<float>("total"), r.data<double>("exact"), r.data<float>("peaks")};
   }
 
-  // Calls visit(row, channel, value) for this thread's elements.
-  template <class Visit>
-  __device__ void for_each(Visit visit) const {
+  float* total;   // [E, D]
+  double* exact;  // [E, D], zeros between launches; null unless the order must not matter
+  float* peaks;   // [E], likewise
+  Mode mode = Mode::kAdd;
+};
+
+// Each mode has a class. It is made from the rows of a warp's 16 keys, which lanes 0 to 15 hold,
+// with -1 for none. It is then called with each chunk of the accumulator, and that chunk's number.
+
+// Eight threads hold two rows. They trade halves, so that each addition covers a whole cache line,
+// which is 10% faster in attention's backward.
+class Add {
+ public:
+  __device__ Add(const Sums& sums, int row) : total_(sums.total + threadIdx.x % 8 * 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      rows_[i / 2][i % 2] = __shfl_sync(kWholeWarp, row, i / 2 * 8 + lane() / 8 * 2 + i % 2);
+    }
+  }
+
+  __device__ void operator()(const float* values, int chunk) const {
+    const bool is_second = threadIdx.x & 4;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int own = __shfl_sync(kWholeWarp, row, 8 * h + lane() / 4);
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) {
-        if (row_half(i) == h && own >= 0) visit(own, first_column() + column(i), values[i]);
+      for (int line = 0; line < 2; ++line) {
+        float of_row[2][4];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const int i = 16 * line + e / 2 * 4 + 2 * h + e % 2;
+          const float left = values[i], right = values[i + 8];
+          const float traded = __shfl_xor_sync(kWholeWarp, is_second ? left : right, 4);
+          of_row[0][e] = is_second ? traded : left, of_row[1][e] = is_second ? right : traded;
+        }
+#pragma unroll
+        for (int i = 0; i < 2; ++i) add(rows_[h][i], chunk * kChunk + 32 * line, of_row[i]);
       }
     }
   }
-};
 
-struct Add {
-  __device__ static void apply(const Sums& sums, Rows& rows, const Part& part) {
-    wait_for_stores();
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; i += 2) {
-      float* pair = &rows[tile_row(row_half(i))][first_column() + column(i)];
-      *reinterpret_cast<float2*>(pair) = {part.values[i], part.values[i + 1]};
-    }
-    fence_async();
-    if (part.row >= 0) {
-      add_floats(sums.total + part.start_of(part.row),
-                 shared_address(rows[16 * warp_in_group() + lane()]), kWidth);
-    }
+ private:
+  __device__ void add(int row, int channel, const float (&x)[4]) const {
+    asm volatile(
+        "{ .reg .pred exists; setp.ge.s32 exists, %5, 0;\n"
+        "@exists red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+            total_ + int64_t(row) * kChannels + channel),
+        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(row)
+        : "memory");
   }
+
+  float* total_;
+  int rows_[2][2];
 };
 
-struct FindPeaks {
-  __device__ static void apply(const Sums& sums, Rows&, const Part& part) {
-    float peaks[2] = {};
+__device__ inline int own_row(int row, int h) {
+  return __shfl_sync(kWholeWarp, row, 8 * h + lane() / 4);
+}
+
+class FindPeaks {
+ public:
+  __device__ FindPeaks(const Sums& sums, int row)
+      : peaks_(reinterpret_cast<int*>(sums.peaks)), rows_{own_row(row, 0), own_row(row, 1)} {}
+
+  __device__ void operator()(const float* values, int chunk) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      const float size = isnan(part.values[i]) ? INFINITY : fabsf(part.values[i]);
-      peaks[row_half(i)] = fmaxf(peaks[row_half(i)], size);
+    for (int i = 0; i < kChunk / 2; ++i) {
+      const float size = isnan(values[i]) ? INFINITY : fabsf(values[i]);
+      largest_[row_half(i)] = fmaxf(largest_[row_half(i)], size);
     }
+    if (chunk < kChunks - 1) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int own = __shfl_sync(kWholeWarp, part.row, 8 * h + lane() / 4);
-      const int bits = __float_as_int(row_max(peaks[h]));
-      if (own >= 0 && lane() % 4 == 0) atomicMax(reinterpret_cast<int*>(sums.peaks + own), bits);
+      const int bits = __float_as_int(row_max(largest_[h]));
+      if (rows_[h] >= 0 && lane() % 4 == 0) atomicMax(peaks_ + rows_[h], bits);
     }
   }
+
+ private:
+  int* peaks_;
+  int rows_[2];
+  float largest_[2] = {};
 };
 
-struct AddExactly {
-  __device__ static void apply(const Sums& sums, Rows&, const Part& part) {
-    part.for_each([&](int row, int channel, float value) {
-      const float power = __int_as_float(__float_as_int(__ldg(sums.peaks + row)) & 0x7f800000);
-      const double coarse = power * (1.5 * (1 << 22));  // whose last bit is the step
-      atomicAdd(sums.exact + part.start_of(row) + channel, (value + coarse) - coarse);
-    });
+// A row's four threads add to adjacent numbers, so channel 8b + 2q + e lies at 8b + 4e + q here.
+class AddExactly {
+ public:
+  __device__ AddExactly(const Sums& sums, int row)
+      : exact_(sums.exact + threadIdx.x % 4), rows_{own_row(row, 0), own_row(row, 1)} {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      powers_[h] =
+          __int_as_float(__float_as_int(__ldg(sums.peaks + max(rows_[h], 0))) & 0x7f800000);
+    }
   }
+
+  __device__ void operator()(const float* values, int chunk) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (rows_[h] < 0) continue;
+      const double coarse = powers_[h] * (1.5 * (1 << 22));  // whose last bit is the step
+      double* target = exact_ + int64_t(rows_[h]) * kChannels + chunk * kChunk;
+#pragma unroll
+      for (int i = 0; i < kChunk / 4; ++i) {
+        atomicAdd(target + 4 * i, (values[i / 2 * 4 + 2 * h + i % 2] + coarse) - coarse);
+      }
+    }
+  }
+
+ private:
+  double* exact_;
+  int rows_[2];
+  float powers_[2];
 };
 
-// A block for each entry.
+// Calls body(add) with an object of the mode's class.
+template <class Body>
+__device__ void with_mode(const Sums& sums, int row, Body body) {
+  if (sums.mode == Mode::kAdd) {
+    body(Add(sums, row));
+  } else if (sums.mode == Mode::kFindPeaks) {
+    body(FindPeaks(sums, row));
+  } else {
+    body(AddExactly(sums, row));
+  }
+}
+
+// Moves the exact sums to the total. Each block takes one row.
 __global__ void __launch_bounds__(kChannels) settle(const Sums sums) {
-  const int64_t index = int64_t(blockIdx.x) * kChannels + threadIdx.x;
+  const int64_t first = int64_t(blockIdx.x) * kChannels + threadIdx.x / 16 * 16;
+  const int place = threadIdx.x % 16;
   if (!__syncthreads_or(sums.peaks[blockIdx.x] != 0)) return;
-  sums.total[index] += sums.exact[index];
-  sums.exact[index] = 0, sums.peaks[blockIdx.x] = 0;
+  sums.total[first + place % 4 * 4 + place / 4] += sums.exact[first + place];
+  sums.exact[first + place] = 0, sums.peaks[blockIdx.x] = 0;
+}
+
+// Calls launch() for each mode that is needed. `sums` is an argument of the kernel that it starts.
+template <class Launch>
+void run(const Stream& stream, Sums& sums, unsigned rows, Launch launch) {
+  if (!sums.exact) return launch();
+  for (const Mode mode : {Mode::kFindPeaks, Mode::kAddExactly}) {
+    sums.mode = mode;
+    launch();
+  }
+  stream.launch(settle, {rows, kChannels}, sums);
 }
 
 }  // namespace c128::sm90::scatter

@@ -41,13 +41,23 @@ __device__ inline void store_matrices(uint32_t address, uint4 pairs) {
                : "memory");
 }
 
-// Starts a copy of 4, 8 or 16 bytes, or of zeros. Only the last can bypass L1.
+__device__ inline void store_transposed(uint32_t address, uint4 pairs) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+      : "memory");
+}
+
+// Starts a copy of 4, 8 or 16 bytes, of which only the last can bypass L1. If the source's
+// `row` is negative it is not read, and the target gets zeros.
 template <int kBytes = 16>
-__device__ void copy_async(uint32_t target, const void* source, bool exists) {
+__device__ void copy_async(uint32_t target, const void* source, int row) {
   static constexpr char kCache[] = {'c', kBytes == 16 ? 'g' : 'a', 0};
-  asm volatile("cp.async.%4.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source),
-               "r"(exists ? kBytes : 0), "n"(kBytes), "C"(kCache)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.lt.s32 absent, %2, 0;\n"
+      "cp.async.%4.shared.global [%0], [%1], %3, absent; }" ::"r"(target),
+      "l"(source), "r"(row), "n"(kBytes), "C"(kCache)
+      : "memory");
 }
 
 }  // namespace c128::sm90

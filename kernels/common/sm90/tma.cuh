@@ -127,18 +127,10 @@ __device__ inline void store_bytes(void* target, uint32_t source, int bytes) {
       : "memory");
 }
 
-// Each thread that calls this starts an atomic addition of its own, which counts as a store.
-__device__ inline void add_floats(float* target, uint32_t source, int count) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-      "cp.async.bulk.commit_group;" ::"l"(target),
-      "r"(source), "r"(4 * count)
-      : "memory");
-}
-
-// Waits until the warp's stores have read their sources.
-__device__ inline void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+// Waits until the warp's stores, but for the last kPending, have read their sources.
+template <int kPending = 0>
+__device__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
   __syncwarp();
 }
 

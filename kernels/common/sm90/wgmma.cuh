@@ -13,8 +13,9 @@ namespace c128::sm90 {
 // Which way a 128-byte line of an operand runs: along the summed dimension, or across it.
 enum class Lines { kAlongSum, kAcrossSum };
 
-// An operand in shared memory: swizzled lines, in chunks that lie `chunk_bytes` apart.
-template <Lines kLines>
+// An operand in shared memory: swizzled lines, in chunks that lie `chunk_bytes` apart. Within a
+// chunk, groups of eight lines lie kGroupBytes apart.
+template <Lines kLines, int kGroupBytes = 1024>
 class Operand {
  public:
   __device__ Operand(uint32_t address, uint32_t chunk_bytes)
@@ -22,9 +23,10 @@ class Operand {
 
   // The descriptor of terms 16k to 16k + 15 of the sum.
   __device__ uint64_t operator[](int k) const {
-    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightLines = uint64_t(1024 >> 4) << 32;
-    const uint32_t low = kLines == Lines::kAlongSum ? start_ + k / 4 * chunk_ + k % 4 * (32 >> 4)
-                                                    : start_ + k * (2048 >> 4) + (chunk_ << 16);
+    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightLines = uint64_t(kGroupBytes >> 4) << 32;
+    const uint32_t low = kLines == Lines::kAlongSum
+                             ? start_ + k / 4 * chunk_ + k % 4 * (32 >> 4)
+                             : start_ + k * (2 * kGroupBytes >> 4) + (chunk_ << 16);
     return kSwizzle128 | kEightLines | low;
   }
 
@@ -95,8 +97,8 @@ struct PtxType<__half> {
                : C128_BIND_##N(0) : "r"(int(add)), "C"(PtxType<T>::kName), __VA_ARGS__)
 
 // Step k of a product of two operands in shared memory. Without `add`, d is overwritten.
-template <class T, int N, Lines kA, Lines kB>
-__device__ void wgmma(float* d, Operand<kA> a, Operand<kB> b, int k, bool add) {
+template <class T, int N, Lines kA, int kGroupA, Lines kB, int kGroupB>
+__device__ void wgmma(float* d, Operand<kA, kGroupA> a, Operand<kB, kGroupB> b, int k, bool add) {
 #define C128_INPUTS "l"(a[k]), "l"(b[k]), "n"(int(kA)), "n"(int(kB))
   static_assert(N == 32 || N == 64 || N == 128 || N == 192 || N == 256);
   if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "%18, %19, add, 1, 1, %20, %21", C128_INPUTS);

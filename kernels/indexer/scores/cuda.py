@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense, dense_floats, dense_int32
+from c128_inductor.kernels.common.sm90.launch import Record, copy_scattered, scatter_sums
 from c128_inductor.kernels.indexer.scores.inputs import Inputs
 from c128_inductor.kernels.indexer.shared.cuda import declines_query, library
 
@@ -19,7 +20,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, scores: Tensor) -> None:
     if scores.numel():
-        library(SOURCE, inputs.q).forward(*_arguments(inputs), scores)
+        library(SOURCE, inputs.q).forward(dense(inputs.q), _record(inputs) | {"scores": scores})
 
 
 def backward(
@@ -28,17 +29,24 @@ def backward(
     q = inputs.q
     key_sums = q.new_zeros(grad_keys.shape, dtype=torch.float32)
     weight_sums = q.new_empty(grad_weights.shape, dtype=torch.float32)
-    exact = peaks = None
-    if torch.are_deterministic_algorithms_enabled():
-        exact, peaks = key_sums.double(), key_sums.new_zeros(len(key_sums))
     if len(q):
-        results = grad_q, weight_sums, key_sums, exact, peaks
-        library(SOURCE, q).backward(dense(grad_scores.float()), *_arguments(inputs), *results)
-    grad_keys.copy_(key_sums)
+        record = {
+            **_record(inputs),
+            **scatter_sums(key_sums, ordered=torch.are_deterministic_algorithms_enabled()),
+            "grad_scores": dense_floats(grad_scores),
+            "grad_q": grad_q,
+            "grad_weights": weight_sums,
+        }
+        library(SOURCE, q).backward(dense(q), record)
+    copy_scattered(key_sums, grad_keys)
     grad_weights.copy_(weight_sums)
 
 
-def _arguments(inputs: Inputs) -> tuple[object, ...]:
-    """Those that both C++ functions take."""
-    tensors = dense(inputs.q), dense(inputs.keys), dense_floats(inputs.weights)
-    return *tensors, dense_int32(inputs.indices), inputs.table, inputs.ratio
+def _record(inputs: Inputs) -> Record:
+    return {
+        "keys": dense(inputs.keys),
+        "weights": dense_floats(inputs.weights),
+        "indices": dense_int32(inputs.indices),
+        "table": inputs.table,
+        "ratio": inputs.ratio,
+    }

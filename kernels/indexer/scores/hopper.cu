@@ -13,8 +13,8 @@ struct Inputs {
   const float* weights;  // [N, heads]
   int heads;
 
-  static Inputs of(Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table, int ratio) {
-    return {map_of<ChunkMap>(q), Lists::of(keys, indices, table, ratio), data<const float>(weights),
+  static Inputs from(const Tensor& q, const Record& r) {
+    return {map_of<ChunkMap>(q), Lists::from(r, "keys"), r.data<const float>("weights"),
             int(q.size(1))};
   }
 };
@@ -39,13 +39,13 @@ __global__ void __launch_bounds__(kWarpgroup)
                 [&](const float* dots, int h) { return row_sum(partial_score(dots, weights, h)); });
 }
 
-void run(Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table, int ratio,
-         Tensor scores) {
+void run(Tensor q, Record::Fields fields) {
+  const Record r{fields};
   const Stream stream(q);
-  const Inputs inputs = Inputs::of(q, keys, weights, indices, table, ratio);
+  const Inputs inputs = Inputs::from(q, r);
   stream.launch(check, {1, kWarpgroup}, inputs.lists.batch);
   stream.launch(kernel, {unsigned(q.size(0)), kWarpgroup, sizeof(Shared)}, inputs,
-                data<float>(scores));
+                r.data<float>("scores"));
 }
 
 }  // namespace forward
@@ -68,7 +68,6 @@ struct Shared {
   Keys::Room keys;
   // Both are [key][head], and 0 where relu is flat.
   uint8_t by_grad[kTileChunkBytes], by_weight[kTileChunkBytes];
-  scatter::Rows rows;
   float of_weights[kWarpgroup / 32][kHeads];
   Barrier loaded;
 };
@@ -109,8 +108,6 @@ __device__ void store_heads(const ChunkMap& target, int row, int heads, const fl
   for (int i = 0; i < kChunks; ++i) target.store(room.chunk(i), row, heads, i);
 }
 
-// `Action` is what `scatter_add.cuh` does with a part of the keys' gradient.
-template <class Action>
 __global__ void __launch_bounds__(kWarpgroup)
     kernel(const __grid_constant__ Inputs in, const __grid_constant__ Gradients grad, int start) {
   Shared& shared = shared_memory<Shared>();
@@ -156,49 +153,42 @@ __global__ void __launch_bounds__(kWarpgroup)
     fence_async();
     __syncthreads();  // the heads' gradient sums over every warp's keys
 
-    scatter::Part part;
-    wgmma_begin(part.values, of_heads);
+    float of_keys[kChannels / 2];
+    wgmma_begin(of_keys, of_heads);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      wgmma<Element, kChannels>(part.values, AlongSum(by_weight, 0),
+      wgmma<Element, kChannels>(of_keys, AlongSum(by_weight, 0),
                                 AcrossSum(shared.heads.chunk(0), kTileChunkBytes), k, k > 0);
       wgmma<Element, kChannels>(of_heads, AcrossSum(by_grad, kTileChunkBytes),
                                 AcrossSum(shared.keys[block], kTileChunkBytes), k, true);
     }
     wgmma_commit();
-    wgmma_wait(part.values, of_heads);
+    wgmma_wait(of_keys, of_heads);
     __syncthreads();
 
 #pragma unroll
-    for (int i = 0; i < kChannels / 2; ++i) part.values[i] *= of_score[row_half(i)];
-    part.row = lane() < 16 ? keys.row() : -1;
-    Action::apply(grad.keys, shared.rows, part);
+    for (int i = 0; i < kChannels / 2; ++i) of_keys[i] *= of_score[row_half(i)];
+    scatter::with_mode(grad.keys, keys.row(), [&](auto add) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) add(of_keys + chunk * kChunk / 2, chunk);
+    });
   }
   store_heads(grad.q, row, in.heads, of_heads, row_weights, shared.heads);
   store_sums(grad.weights + row, in.heads, of_weights, shared);
   wait_for_stores();
 }
 
-// For `key_sums`, `exact` and `peaks` see `scatter_add.cuh`.
-void run(Tensor grad_scores, Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table,
-         int ratio, Tensor grad_q, Tensor grad_weights, Tensor key_sums, OptionalTensor exact,
-         OptionalTensor peaks) {
+void run(Tensor q, Record::Fields fields) {
+  const Record r{fields};
   const Stream stream(q);
-  const Inputs inputs = Inputs::of(q, keys, weights, indices, table, ratio);
-  const Gradients grad{map_of<ChunkMap>(grad_q),
-                       data<const float>(grad_scores),
-                       data<float>(grad_weights),
-                       {data<float>(key_sums), data<double>(exact), data<float>(peaks)}};
+  const Inputs inputs = Inputs::from(q, r);
+  Gradients grad{map_of<ChunkMap>(r.tensor("grad_q")), r.data<const float>("grad_scores"),
+                 r.data<float>("grad_weights"), scatter::Sums::from(r)};
   stream.launch(check, {1, kWarpgroup}, inputs.lists.batch);
   for (int start = 0; start < q.size(0); start += kPassTokens) {
     const Grid grid{std::min<int>(kPassTokens, q.size(0) - start), kWarpgroup, sizeof(Shared)};
-    if (grad.keys.exact) {
-      stream.launch(kernel<scatter::FindPeaks>, grid, inputs, grad, start);
-      stream.launch(kernel<scatter::AddExactly>, grid, inputs, grad, start);
-      stream.launch(scatter::settle, {unsigned(keys.size(0)), kChannels}, grad.keys);
-    } else {
-      stream.launch(kernel<scatter::Add>, grid, inputs, grad, start);
-    }
+    scatter::run(stream, grad.keys, inputs.lists.batch.entry_rows,
+                 [&] { stream.launch(kernel, grid, inputs, grad, start); });
   }
 }
 

@@ -14,11 +14,11 @@ struct Lists {
   const int32_t* indices;  // [N, slots]
   int slots;
 
-  static Lists of(const Tensor& keys, const Tensor& indices, const Tensor& table, int ratio) {
-    return {{as_table(table), ratio, int(keys.size(0))},
-            data<const Element>(keys),
-            data<const int32_t>(indices),
-            int(indices.size(1))};
+  static Lists from(const Record& r, const char* keys) {
+    return {{as_table(r.tensor("table")), r.number("ratio"), int(r.tensor(keys).size(0))},
+            r.data<const Element>(keys),
+            r.data<const int32_t>("indices"),
+            int(r.tensor("indices").size(1))};
   }
 };
 
@@ -142,8 +142,7 @@ class ListedKeys {
         const uint32_t target = room_[step] + swizzled(16 * warp_in_group() + key, piece);
 #pragma unroll
         for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
-          copy_async(target + chunk * kTileChunkBytes, source + chunk * kChunk + 8 * piece,
-                     row >= 0);
+          copy_async(target + chunk * kTileChunkBytes, source + chunk * kChunk + 8 * piece, row);
         }
       }
     }

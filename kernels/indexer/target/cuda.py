@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.attention.shared.cuda import declines_heads
 from c128_inductor.kernels.common.layout import dense, dense_floats, dense_int32
+from c128_inductor.kernels.common.sm90.launch import declines_heads, logit_options
 from c128_inductor.kernels.indexer.shared.cuda import HEADS, library
 from c128_inductor.kernels.indexer.target.inputs import Inputs
 
@@ -21,18 +21,14 @@ def forward(inputs: Inputs, *, target: Tensor) -> None:
     count = -(-inputs.q.shape[1] // HEADS)
     parts = target[None] if count == 1 else target.new_empty(count, *target.shape)
     if parts.numel():
-        library(SOURCE, inputs.q).forward(
-            dense(inputs.q),
-            dense(inputs.entries),
-            dense_floats(inputs.lse),
-            dense_int32(inputs.indices),
-            inputs.table,
-            dense_floats(inputs.cos),
-            dense_floats(inputs.sin),
-            inputs.ratio,
-            inputs.scale,
-            inputs.q_norm_eps,
-            parts,
-        )
+        record = logit_options(inputs) | {
+            "entries": dense(inputs.entries),
+            "lse": dense_floats(inputs.lse),
+            "indices": dense_int32(inputs.indices),
+            "table": inputs.table,
+            "ratio": inputs.ratio,
+            "target": parts,
+        }
+        library(SOURCE, inputs.q).forward(dense(inputs.q), record)
     if count != 1:
         torch.logsumexp(parts, 0, out=target)

@@ -1,6 +1,7 @@
 // The indexer's target on Hopper. Block (token, part) serves 64 of a token's heads.
 #include <cfloat>
 
+#include "common/sm90/logit.cuh"
 #include "common/sm90/rope.cuh"
 #include "indexer/shared/listed.cuh"
 
@@ -40,11 +41,7 @@ __device__ void prepare(Shared& shared, const Arguments& a, int token) {
 #pragma unroll
   for (int number = 0; number < kChunks; ++number) {
     chunk = Chunk::load(shared.heads.chunk(number));
-#pragma unroll
-    for (int i = 0; i < Chunk::kPairs; ++i) {
-      const float2 x = unpack(chunk[i]);
-      squares[i % 2] += x.x * x.x + x.y * x.y;
-    }
+    chunk.add_squares(squares);
   }
 #pragma unroll
   for (int i = 0; i < Chunk::kPairs; ++i) {
@@ -54,7 +51,7 @@ __device__ void prepare(Shared& shared, const Arguments& a, int token) {
   chunk.store(shared.heads.chunk(kChunks - 1));
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const float norm = rsqrtf(row_sum(squares[h]) / kChannels + a.norm.eps);
+    const float norm = a.norm.factor(row_sum(squares[h]));
     if (lane() % 4 == 0) shared.factors[tile_row(h)] = a.norm.enabled ? a.scale * norm : a.scale;
   }
   fence_async();
@@ -73,7 +70,7 @@ __global__ void __launch_bounds__(kWarpgroup) kernel(const __grid_constant__ Arg
 
   float* target = a.target + (int64_t(blockIdx.y) * gridDim.x + token) * a.lists.slots;
   entries.evaluate(target, shared.heads, heads, [&](const float* dots, int h) {
-    const auto log_weight = [&](int i) { return dots[i] * factors[i] - lse[i]; };
+    const auto log_weight = [&](int i) { return logit(dots[i], factors[i], lse[i]); };
     float peak = -FLT_MAX, total = 0;
 #pragma unroll
     for (int i = 0; i < kDots; ++i) {
@@ -88,18 +85,17 @@ __global__ void __launch_bounds__(kWarpgroup) kernel(const __grid_constant__ Arg
   });
 }
 
-void run(Tensor q, Tensor entries, Tensor lse, Tensor indices, Tensor table, OptionalTensor cos,
-         OptionalTensor sin, int ratio, double scale, tvm::ffi::Optional<double> q_norm_eps,
-         Tensor target) {
+void run(Tensor q, Record::Fields fields) {
+  const Record r{fields};
   const Stream stream(q);
-  const int pairs = cos.has_value() ? cos.value().size(1) : 0;
+  const Tensor target = r.tensor("target");
   const Arguments a{.q = map_of<ChunkMap>(q),
-                    .lists = Lists::of(entries, indices, table, ratio),
+                    .lists = Lists::from(r, "entries"),
                     .heads = int(q.size(1)),
-                    .lse = data<const float>(lse),
-                    .rope = {data<const float>(cos), data<const float>(sin), pairs},
-                    .norm = {q_norm_eps.has_value(), float(q_norm_eps.value_or(0))},
-                    .scale = float(scale),
+                    .lse = r.data<const float>("lse"),
+                    .rope = Rope::from(r),
+                    .norm = Norm::from(r),
+                    .scale = r.number<float>("scale"),
                     .target = data<float>(target)};
   stream.launch(check, {1, kWarpgroup}, a.lists.batch);
   stream.launch(kernel, {dim3(q.size(0), target.size(0)), kWarpgroup, sizeof(Shared)}, a);

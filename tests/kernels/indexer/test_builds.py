@@ -2,7 +2,7 @@
 
 import pytest
 
-from c128_inductor.kernels.attention.shared import cuda as attention
+from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.indexer.scores import cuda as scores
 from c128_inductor.kernels.indexer.shared.cuda import CHANNELS
 from c128_inductor.kernels.indexer.target import cuda as target
@@ -14,21 +14,21 @@ pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.wh
 
 
 def each_build(sizes):
-    cases = ((dtype, size) for dtype in attention.DTYPES for size in reversed(sizes))
+    cases = ((dtype, size) for dtype in sm90.DTYPES for size in reversed(sizes))
     return pytest.mark.parametrize(("dtype", "channels"), first_fast(*cases))
 
 
 @each_build(CHANNELS)
 def test_the_selection_builds(dtype, channels):
-    assert_builds(topk, nvcc.HOPPER, ["forward"], **attention.defines(dtype, channels))
+    assert_builds(topk, nvcc.HOPPER, ["forward"], **sm90.defines(dtype, channels))
 
 
 @each_build(CHANNELS)
 def test_the_scores_build(dtype, channels):
     exports = ["forward", "backward"]
-    assert_builds(scores, nvcc.HOPPER, exports, **attention.defines(dtype, channels))
+    assert_builds(scores, nvcc.HOPPER, exports, **sm90.defines(dtype, channels))
 
 
-@each_build(attention.CHANNELS)
+@each_build(sm90.CHANNELS)
 def test_the_target_builds(dtype, channels):
-    assert_builds(target, nvcc.HOPPER, ["forward"], **attention.defines(dtype, channels))
+    assert_builds(target, nvcc.HOPPER, ["forward"], **sm90.defines(dtype, channels))

@@ -6,6 +6,7 @@ import torch
 from c128_inductor.kernels.attention.compressed import cuda as attention
 from c128_inductor.kernels.attention.decode import cuda as decode
 from c128_inductor.kernels.attention.shared import cuda as hopper
+from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.compressor.compress import cuda as compress
 from c128_inductor.kernels.compressor.paged import cuda as paged
 from c128_inductor.kernels.planning.plan import cuda as plan
@@ -70,7 +71,7 @@ def test_the_paged_compressor_builds(arch, ratio, overlap, buffer_dtype, dtype, 
     assert_builds(paged, arch, ["prefill", "decode"], **defines)
 
 
-HEADS = [(dtype, size) for dtype in hopper.DTYPES for size in hopper.CHANNELS[::-1]]
+HEADS = [(dtype, size) for dtype in sm90.DTYPES for size in sm90.CHANNELS[::-1]]
 
 
 @pytest.mark.parametrize(

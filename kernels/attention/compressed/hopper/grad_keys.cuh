@@ -72,7 +72,7 @@ __device__ inline Segment segment_at(const Arguments& a, int begin, int run_end)
   Keys keys = a.tiles.all[end - 1].keys;
   keys.window_count += keys.window_row - first.keys.window_row;
   keys.window_row = first.keys.window_row;
-  if constexpr (kListed) keys.entry_count = 0;  // those are for `grad_listed`
+  if constexpr (kListed) keys.entry_count = 0;  // `grad_listed` adds those
   // Equal shares keep the blocks of a run in step.
   const int blocks = keys.blocks<kKeys>(), shares = ceil_div(blocks, kMostBlocks);
   const int from = min(int(blockIdx.y), shares) * blocks / shares;

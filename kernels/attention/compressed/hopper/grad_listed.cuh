@@ -1,89 +1,202 @@
-// The gradient of listed entries. Any tile may list any entry, so each adds its part with atomics.
+// The backward's first kernel where entries are listed. It computes the gradients of q, of the sink
+// and of the entries, and the factors from which `grad_keys` sums that of the window.
+//
+// Any tile may list any entry, so the entries' gradient takes atomic additions, and those take
+// longer than all the products. This kernel therefore runs them side by side. One warp-specialized
+// block stays on each SM until no tile is left:
+//
+//   scheduler   a warp that fetches the block's tiles ahead of the others
+//   producers   two warps that load the keys
+//   mover       a warp that loads q and grad_out, and stores the window's factors and grad_q
+//   consumers   two warpgroups that compute the factors and grad_q
+//   scatterer   a warpgroup that multiplies the factors by q and grad_out, and adds the result to
+//               the entries' gradient
 #pragma once
 
-#include "attention/compressed/hopper/scratch.cuh"
-#include "common/sm90/scatter_add.cuh"
+#include "attention/compressed/hopper/grad_listed/consumer.cuh"
 
 namespace c128::attention::grad_listed {
 
-using namespace scatter;
-using Map = RowMap<64, 1>;
-struct Arguments {
-  Map right[kTerms];  // q and grad_out
-  Map factors;
-  Tiles tiles;
-  Geometry geometry;
-  Scratch scratch;
-  Sums sums;
-};
+struct Producer : Role {
+  int number;
 
-struct Shared {
-  Stages<1, kTerms * 2 * Map::kBytes> right;
-  Stages<2, kTerms * Map::kBytes> factors;
-  alignas(16) Rows rows;
-  decltype(right)::Ring right_ring;
-  decltype(factors)::Ring factor_ring;
-};
-
-// A block for each tile and kWidth channels. Its first warp also issues the loads.
-template <class Action>
-__global__ void __launch_bounds__(kWarpgroup) kernel(const __grid_constant__ Arguments a) {
-  constexpr int kSlices = kChannels / kWidth;
-  const int kept = blockIdx.x / kSlices, first_chunk = blockIdx.x % kSlices * 2;
-  const Tile tile = a.tiles.all[a.tiles.begin + kept];
-  const int blocks = ceil_div(tile.keys.entry_count, kKeys);
-  if (blocks == 0) return;
-
-  Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.right_ring.init(1, 1), shared.factor_ring.init(1, 4);
-  fence_async();
-  __syncthreads();
-
-  const bool loads = warp_in_block() == 0;
-  const auto right = [&](int term) { return shared.right[0] + term * 2 * Map::kBytes; };
-  const auto factor = [&](int step, int term) { return shared.factors[step] + term * Map::kBytes; };
-  const auto load_factors = [&](int step) {
-    Barrier& done = shared.factor_ring.expect(step);
-    for (int term = 0; term < kTerms; ++term) {
-      const int line = a.scratch.factor_line(kept, term, true) + step * kKeys;
-      a.factors.load<Use::kShared>(factor(step, term), done, line, 0,
-                                   tile.keys.entry_count - step * kKeys);
-    }
-  };
-  if (loads) {
-    Barrier& done = shared.right_ring.expect(0);
-    for (int term = 0; term < kTerms; ++term) {
-      for (int i = 0; i < 2; ++i) {
-        a.scratch.load_right(right(term) + i * Map::kBytes, done, a.right[term], tile, kept, term,
-                             first_chunk + i);
+  __device__ void run(const Tile& tile, uint32_t) {
+    ListedEntries<kKeys, kProducers> listed(tile, p.geometry, number);
+    const Keys keys = keys_of(tile);
+    const int blocks = keys.blocks<kKeys>();
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i) {
+      const KeyBlock block = block_at(keys, i);
+      if (block.of_entries) {
+        gather(listed, listed.next_row(block));
+      } else {
+        load_window(keys.row(block), block.count);
       }
     }
-    load_factors(0);
+    // The result's slots are handed over empty.
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; ++slice, ++slot_step) {
+      shared.slot_ring.wait_empty(slot_step);
+      shared.slot_ring.full(slot_step).arrive();
+    }
   }
 
-  for (int step = 0; step < blocks; ++step) {
-    if (loads && step + 1 < blocks) load_factors(step + 1);
-    const int place = step * kKeys + 16 * warp_in_group() + lane();
-    const int entry = lane() < 16 ? tile.listed(place, a.geometry) : -1;
-    Part part{};
-    shared.right_ring.wait_full(0);
-    shared.factor_ring.wait_full(step);
-    wgmma_begin(part.values);
+  __device__ void gather(const Gather<kKeys, kProducers>& keys, int row) {
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; ++slice, ++slot_step) {
+      const Matrix channels{a.entries.first + slice * kSliceWidth, a.entries.row_bytes};
+      const Destination to{shared.slots[slot_step], key_mask(), shared.slot_ring.full(slot_step)};
+      shared.slot_ring.wait_empty(slot_step);
+      keys.copy<kKeys, kSliceChunks>(channels, row, to);
+    }
+  }
+
+  __device__ void load_window(int row, int count) {
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; ++slice, ++slot_step) {
+      shared.slot_ring.feed(slot_step, number, [&](Barrier& done) {
+        a.kv.load(shared.slots[slot_step], done, row, 0, count, slice * kSliceChunks);
+      });
+    }
+  }
+};
+
+struct Mover : Role {
+  __device__ void run(const Tile& tile, uint32_t tile_step) {
+    if (tile_step == 0) load_rows(tile, tile_step, kOfValue);
+    if (tile_step == 0 || p.norm.enabled) load_rows(tile, tile_step, kOfKey);
+    store_factors(tile);
+    // The next rows arrive while the result is written, unless the norm's derivative needs q.
+    if (const Tile& next = shared.scheduler.peek(tile_step + 1); next.rows > 0) {
+      load_rows(next, tile_step + 1, kOfValue);
+      if (!p.norm.enabled) load_rows(next, tile_step + 1, kOfKey);
+    }
+    store_result(tile);
+  }
+
+  __device__ void load_rows(const Tile& tile, uint32_t tile_step, int term) const {
+    Barrier& done = shared.row_ring.expect(kTerms * tile_step + term);
+#pragma unroll 1
+    for (int group = 0; group < QueryRows::kGroups; ++group) {
+      const int first = group * QueryRows::kGroupRows;
+      a.right[term].load<Use::kLast>(shared.rows.group(group, term), done, tile.row + first, 0,
+                                     tile.rows - first);
+    }
+  }
+
+  __device__ void store_factors(const Tile& tile) {
+    const Keys keys = keys_of(tile);
+    const int blocks = keys.blocks<kKeys>();
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, slot_step += kSlices, ++factor_step) {
+      const KeyBlock block = block_at(keys, i);
+      shared.factor_ring.wait_full(factor_step);
+      for (int term = 0; term < kTerms && !block.of_entries; ++term) {
+        const int line = a.scratch.factor_line(tile.number - p.tiles.begin, term, false);
+        a.factors.store(factors(term), line + block.first, block.count);
+      }
+      wait_for_stores();
+      shared.factor_ring.empty(factor_step).arrive();
+    }
+  }
+
+  __device__ void store_result(const Tile& tile) {
+#pragma unroll 1
+    for (int slice = 0; slice < kSlices; slice += 2, slot_step += 2, ++result_step) {
+      shared.result_ring.wait_full(result_step);
+      for (int i = 0; i < 2; ++i) {
+        a.grad_q.store(shared.slots[slot_step + i], tile.row, tile.rows,
+                       (slice + i) * kSliceChunks);
+      }
+      wait_for_stores<1>();
+      shared.slot_ring.empty(slot_step).arrive(kConsumerWarps / 2);
+      wait_for_stores();
+      shared.slot_ring.empty(slot_step + 1).arrive(kConsumerWarps / 2);
+      shared.result_ring.empty(result_step).arrive();
+    }
+  }
+};
+
+struct Scatterer : Role {
+  __device__ void run(const Tile& tile, uint32_t) {
+    const Keys keys = keys_of(tile);
+    const int blocks = keys.blocks<kKeys>();
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i, ++factor_step) {
+      const KeyBlock block = block_at(keys, i);
+      if (block.of_entries) {
+        const int place = block.first + 16 * warp_in_group() + lane();
+        const int entry = lane() < 16 ? tile.listed(place, p.geometry) : -1;
+        shared.factor_ring.wait_full(factor_step);
+        scatter::with_mode(a.entry_sums, tile.listed_row(place, entry, p.geometry),
+                           [&](auto add) { for_each_chunk(add); });
+      } else {
+        shared.factor_ring.wait_full(factor_step);
+        shared.factor_ring.empty(factor_step).arrive();
+        for (int term = 0; term < kTerms; ++term) release_rows(term, block.first == 0);
+      }
+    }
+  }
+
+  // Calls add(values, chunk) for each chunk of the keys' gradient, while the next is multiplied.
+  template <class Add>
+  __device__ void for_each_chunk(Add add) const {
+    float values[2][kChunk / 2];
+    start(values[0], 0);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      wgmma_wait(values[chunk % 2]);
+      if (chunk + 1 < kChunks) {
+        start(values[(chunk + 1) % 2], chunk + 1);
+      } else {
+        shared.factor_ring.empty(factor_step).arrive();
+      }
+      add(values[chunk % 2], chunk);
+    }
+  }
+
+  __device__ void start(float (&values)[kChunk / 2], int chunk) const {
+    wgmma_begin(values);
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) {
+      const auto right = shared.rows.of_term(term).after_chunks(chunk);
 #pragma unroll
       for (int k = 0; k < kTileRows / 16; ++k) {
-        wgmma<Element, kWidth>(part.values, AlongSum(factor(step, term), 0),
-                               AcrossSum(right(term), Map::kBytes), k, true);
+        wgmma<Element, kChunk>(values, AlongSum(factors(term), 0), right, k, term + k > 0);
       }
     }
     wgmma_commit();
-    wgmma_wait(part.values);
-    shared.factor_ring.empty(step).arrive();
-    part.row = tile.listed_row(place, entry, a.geometry);
-    Action::apply(a.sums, shared.rows, part);
   }
-  wait_for_stores();
+};
+
+__global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Arguments a) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.init();
+  fence_async();
+  __syncthreads();
+
+  const Role start{a, a.params, shared};
+  const auto play = [&](auto role) {
+    shared.scheduler.for_each([&](const Tile& tile, uint32_t step) { role.run(tile, step); });
+  };
+  // The budgets add up to the SM's registers. ptxas needs 26 beside a warpgroup's accumulators.
+  const int warp = warp_in_block(), spare = warp - kConsumerWarps - kScatterWarps;
+  if (warp < kConsumerWarps) {
+    grow_registers<192>();
+    play(Consumer{start, warp});
+  } else if (spare < 0) {
+    shrink_registers<96>();
+    play(Scatterer{start});
+  } else {
+    shrink_registers<32>();
+    if (spare < kProducers) {
+      play(Producer{start, spare});
+    } else if (spare == kProducers) {
+      play(Mover{start});
+    } else {
+      shared.scheduler.schedule(a.params.tiles, [&](const Tile& tile) { a.prefetch(tile); });
+    }
+  }
 }
 
 }  // namespace c128::attention::grad_listed

@@ -1,14 +1,13 @@
-// The gradient of q and of the sink, and the factors from which the keys' gradient is summed.
+// The backward's first kernel where no entries are listed. It computes the gradients of q and of
+// the sink, and the factors from which `grad_keys` sums that of the keys.
 //
-// `roles.cuh` describes the block that runs it. Here the scorer also multiplies grad_out, which
-// stays in shared memory, by the keys, and the mixers' weights are the logits' gradient. The scale
-// and the norm's factor go into that gradient, so every product takes q without its norm.
+// `roles.cuh` describes the block that runs it. Here QK also multiplies grad_out, which stays in
+// shared memory, by the keys, and the weights that it hands to PV are the logits' gradient.
 #pragma once
 
-#include "attention/compressed/hopper/scratch.cuh"
-#include "attention/shared/hopper/gather.cuh"
+#include "attention/compressed/hopper/backward.cuh"
+#include "attention/shared/hopper/mask.cuh"
 #include "attention/shared/hopper/roles.cuh"
-#include "attention/shared/hopper/softmax.cuh"
 
 namespace c128::attention {
 
@@ -20,27 +19,20 @@ struct Diagonal {
 };
 
 struct GradQ {
-  static constexpr int kKeys = 32;  // the scorer has registers for q and two products of this width
-  static constexpr int kProducers = kListed ? 2 : 1;
+  static constexpr int kKeys = 32;  // QK has registers for q and two products of this width
+  static constexpr int kProducers = 1;
   static constexpr int kFactorBytes = kKeys * kLineBytes;
   using Map = RowMap<kKeys, kChunks>;
   using HalfMap = RowMap<kTileRows, kChunks / 2>;  // half a tile's channels fill a slot too
   using TileMap = RowMap<kTileRows, kChunks>;
   static constexpr int kSlots = (kRingBytes - TileMap::kBytes) / Map::kBytes;
 
-  struct Arguments {
+  struct Arguments : BackwardArguments {
     HalfMap q, out;
     Map keys[2];  // kv, then the entries
-    Matrix entries;
     TileMap grad_out;
     RowMap<kKeys, 1> factors;
-    Params params;
-    Scratch scratch;
-    const Element* prefetched[3];  // the rows of q, grad_out and out
-    const float* lse;
-    const float* grad_lse;  // or null
     Element* grad_q;
-    float* sink_terms;  // [N·H]: each row's part of the sink's gradient; or null
   };
 
   struct Shared {
@@ -49,7 +41,7 @@ struct GradQ {
     Stages<2, kTerms * kFactorBytes> factors;
     Query::SharedChunks shared_q;
     TileScheduler<> scheduler;
-    KeyMask key_mask[kSlots];
+    float2 gains[kTileRows / 2];  // of the rows that PV is about to write
     decltype(slots)::Ring slot_ring;
     decltype(grad_out)::Ring grad_out_ring;
     decltype(factors)::Ring factor_ring;
@@ -63,10 +55,10 @@ struct GradQ {
   };
   static_assert(kTerms * kFactorBytes >= Accumulator::kStagingBytes);
 
+  // A thread's two rows.
   struct Rows {
-    float scale[2];         // from dots to logits
-    float lse[2];           // in base 2
-    float scaled_shift[2];  // scale · (grad_out · out − grad_lse)
+    RowLogits logits[2];
+    float2 gain;
   };
 
   const Arguments& a;
@@ -75,63 +67,47 @@ struct GradQ {
   uint32_t slot_step = 0, factor_step = 0;
 
   __device__ void schedule() const {
-    shared.scheduler.schedule(p.tiles, [&](const Tile& tile) {
-      prefetch_angles(p.rope, tile, p.geometry);
-      const int row = tile.row + min(2 * lane(), tile.rows - 1);
-      prefetch_to_l1(a.lse + row);
-      if (a.grad_lse) prefetch_to_l1(a.grad_lse + row);
-    });
+    shared.scheduler.schedule(p.tiles, [&](const Tile& tile) { a.prefetch(tile); });
   }
 
-  __device__ void load(const Tile& tile, uint32_t tile_step, int producer) {
-    ListedEntries<kKeys, kProducers> listed(tile, p.geometry, producer);
-    if (producer == 0) {
-      a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
-                                  tile.row, 0, tile.rows);
-    }
-    load_rows<Use::kShared>(a.q, tile, producer);
-    load_rows<Use::kLast>(a.out, tile, producer);
+  __device__ void load(const Tile& tile, uint32_t tile_step, int) {
+    a.grad_out.load<Use::kLast>(shared.grad_out[0], shared.grad_out_ring.expect(tile_step),
+                                tile.row, 0, tile.rows);
+    load_rows<Use::kShared>(a.q, tile);
+    load_rows<Use::kLast>(a.out, tile);
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++slot_step) {
       const KeyBlock block = tile.keys.block<kKeys>(i);
-      const uint32_t slot = shared.slots[slot_step];
-      if (tile.is_gathered(block)) {
-        const int row = listed.next_row(block);
-        shared.slot_ring.wait_empty(slot_step);
-        listed.copy<kKeys>(a.entries, row, {slot, key_mask(), shared.slot_ring.full(slot_step)});
-      } else {
-        shared.slot_ring.feed(slot_step, producer, [&](Barrier& done) {
-          a.keys[block.of_entries].load(slot, done, tile.keys.row(block), 0, block.count);
-        });
-      }
-      // One a block, as the tile ends. Earlier, L2 would drop them again before their use.
+      a.keys[block.of_entries].load(shared.slots[slot_step], shared.slot_ring.expect(slot_step),
+                                    tile.keys.row(block), 0, block.count);
+      // One with each block, as the tile ends. Earlier, L2 would drop them again before their use.
+      int due = blocks - 4;
 #pragma unroll
-      for (int which = 0; which < 3; ++which) {
-        if (producer == 0 && i == max(0, blocks - 4 + which)) {
-          prefetch_rows(a.prefetched[which], shared.scheduler.peek(tile_step + 1));
-        }
+      for (const Element* rows : {a.q_rows, a.grad_out_rows, a.out_rows}) {
+        if (i == max(0, due++)) prefetch_rows(rows, shared.scheduler.peek(tile_step + 1));
       }
     }
-    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile, producer);
+    if (p.norm.enabled) load_rows<Use::kLast>(a.q, tile);
   }
 
   template <Use kUse>
-  __device__ void load_rows(const HalfMap& map, const Tile& tile, int producer) {
+  __device__ void load_rows(const HalfMap& map, const Tile& tile) {
     for (int half = 0; half < 2; ++half, ++slot_step) {
-      shared.slot_ring.feed(slot_step, producer, [&](Barrier& done) {
-        map.load<kUse>(shared.slots[slot_step], done, tile.row, 0, tile.rows, half * kChunks / 2);
-      });
+      map.load<kUse>(shared.slots[slot_step], shared.slot_ring.expect(slot_step), tile.row, 0,
+                     tile.rows, half * kChunks / 2);
     }
   }
 
   __device__ void run_qk(const Tile& tile, uint32_t tile_step, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
-    Query q(take_rows(), angles, shared.shared_q);
+    const TileRows q_rows = take_rows();
+    const float2 gain = kIsHalf && p.norm.enabled ? apply_gain(tile, q_rows) : float2{1, 1};
+    Query q(q_rows, angles, shared.shared_q);
     release_rows();
-    keep_rotated(tile, kOfKey, q.rotated_chunk());
+    keep_changed(tile, kOfKey, kChunks - 1, q.rotated_chunk());
     shared.grad_out_ring.wait_full(tile_step);
-    const Rows rows = read_rows(tile, q);
+    const Rows rows = read_rows(tile, q, gain);
     float along_q[2] = {};  // this thread's part of q · its gradient, before the norm's own
 
     const Keys keys = tile.keys;
@@ -140,7 +116,6 @@ struct GradQ {
       float dots[kKeys / 2] = {}, grads[kKeys / 2] = {}, weights[kKeys / 2];
       const AlongSum key_block(shared.slots[slot_step], kKeys * kLineBytes);
       shared.slot_ring.wait_full(slot_step);
-      if constexpr (kListed) fence_async();
       wgmma_begin();
 #pragma unroll
       for (int k = 0; k < kSteps; ++k) q.dot(dots, key_block, k);
@@ -151,19 +126,14 @@ struct GradQ {
                               key_block.again(), k, k > 0);
       }
       wgmma_commit();
-      // As in the forward, the mixers' products should queue behind these.
+      // As in the forward, PV's products should queue behind these.
       shared.factor_ring.full(factor_step - 1).arrive(1, i > 0);
       const KeyBlock block = keys.block<kKeys>(i);
-      const bool all_see = tile.all_see<kKeys>(block),
-                 all_present = !tile.is_gathered(block) || key_mask().is_full<kKeys>();
+      const bool all_see = tile.all_see<kKeys>(block);
       wgmma_wait<1>(dots);
 #pragma unroll
-      for (int e = 0; e < kKeys / 2; ++e) {
-        weights[e] =
-            fast_exp2(dots[e] * (rows.scale[row_half(e)] * kLog2e) - rows.lse[row_half(e)]);
-      }
+      for (int e = 0; e < kKeys / 2; ++e) weights[e] = rows.logits[row_half(e)].weight(dots[e]);
       if (!all_see) mask_unseen<kKeys>(weights, 0, tile, block, p.geometry);
-      if (!all_present) key_mask().mask_absent<kKeys>(weights, 0);
       shared.factor_ring.wait_empty(factor_step);
       writer.store_all(factor(factor_step, kOfValue), weights);
       wait_for_stores();
@@ -172,7 +142,7 @@ struct GradQ {
 #pragma unroll
       for (int e = 0; e < kKeys / 2; ++e) {
         const int h = row_half(e);
-        grads[e] = weights[e] * (grads[e] * rows.scale[h] - rows.scaled_shift[h]);
+        grads[e] = rows.logits[h].grad_dot(weights[e], grads[e]);
         along_q[h] += grads[e] * dots[e];
       }
       writer.store_all(factor(factor_step, kOfKey), grads);
@@ -182,14 +152,14 @@ struct GradQ {
     project(rows, along_q, writer);
   }
 
-  // The norm's gradient removes a multiple of each row of q. The mixers do that as one more
+  // The norm's gradient removes a multiple of each row of q. PV does that as one more
   // product, with q's rows as the keys and the multiples on the diagonal of the weights. Without
-  // the norm they use this step only to stage their result.
+  // the norm it uses this step only to stage its result.
   __device__ void project(const Rows& rows, const float (&along_q)[2], const WeightWriter& writer) {
     float multiple[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float norm = __fdividef(rows.scale[h], p.scale);
+      const float norm = __fdividef(rows.logits[h].scale, p.scale);
       multiple[h] = -row_sum(along_q[h]) / kChannels * norm * norm;
     }
     shared.factor_ring.wait_empty(factor_step);
@@ -202,7 +172,12 @@ struct GradQ {
     writer.store_all(shared.factors[factor_step], weights);
     fence_async();
     if (p.norm.enabled) {
-      take_rows();  // for the mixers, which wait on no slot themselves
+      const TileRows q = take_rows();  // for PV, which waits on no slot itself
+      if constexpr (kIsHalf) {
+        scale_rows(q, rows.gain);
+        shared.gains[writer.row_pair] = rows.gain;
+        __syncwarp();
+      }
       slot_step += 2;
     }
     shared.factor_ring.full(factor_step++).arrive();
@@ -224,6 +199,7 @@ struct GradQ {
     if (p.norm.enabled) {
       grad.start<kTileRows>(shared.factors[factor_step], shared.slots[slot_step + grad.half()]);
       grad.wait();
+      if constexpr (kIsHalf) grad.scale(shared.gains[thread_in_group() / 4]);
       shared.slot_ring.empty(slot_step + grad.half()).arrive(2);
       slot_step += 2;
     }
@@ -233,7 +209,7 @@ struct GradQ {
   }
 
   // A warp that stores the factors for the keys' gradient.
-  __device__ void keep(const Tile& tile) {
+  __device__ void store_factors(const Tile& tile) {
     const int blocks = tile.keys.blocks<kKeys>();
 #pragma unroll 1
     for (int i = 0; i <= blocks; ++i, ++factor_step) {
@@ -252,7 +228,7 @@ struct GradQ {
 
   // Each row's grad_out · out is the diagonal of one more product. Then rotates grad_out in
   // place, and writes the sink's terms.
-  __device__ Rows read_rows(const Tile& tile, Query& q) {
+  __device__ Rows read_rows(const Tile& tile, Query& q, float2 gain) {
     float products[kTileRows / 2] = {};
     const TileRows out = take_rows();
     wgmma_begin();
@@ -263,7 +239,7 @@ struct GradQ {
       wgmma<Element, kTileRows>(products, left, right, k % 4, k > 0);
     }
     wgmma_commit();
-    const float2 norm = q.factors(p.norm);
+    const float2 norm = q.factors(p.norm, gain);
     float lse[2], grad_lse[2], sink[2], dot[2] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -283,21 +259,50 @@ struct GradQ {
     const uint32_t rotary = shared.grad_out[0] + (kChunks - 1) * kTileChunkBytes;
     angles.rotate(Chunk::load(rotary)).store(rotary);
     fence_async();
-    keep_rotated(tile, kOfValue, rotary);
+    keep_changed(tile, kOfValue, kChunks - 1, rotary);
 
-    const float shift[2] = {row_sum(dot[0]) - grad_lse[0], row_sum(dot[1]) - grad_lse[1]};
-    Rows rows;
+    const float delta[2] = {row_sum(dot[0]) - grad_lse[0], row_sum(dot[1]) - grad_lse[1]};
+    Rows rows{.gain = gain};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       // Rows past the tile's end get no weights. An eps of 0 makes their norm's factor infinite.
       const bool live = tile_row(h) < tile.rows;
-      rows.scale[h] = live ? (h ? norm.y : norm.x) * p.scale : 0;
-      rows.lse[h] = live ? lse[h] * kLog2e : INFINITY;
-      rows.scaled_shift[h] = rows.scale[h] * shift[h];
-      const float sink_weight = sink[h] >= lse[h] ? 1 : fast_exp2((sink[h] - lse[h]) * kLog2e);
-      if (a.sink_terms && live) a.sink_terms[tile.row + tile_row(h)] = -sink_weight * shift[h];
+      rows.logits[h] = live ? RowLogits::of((h ? norm.y : norm.x) * p.scale, lse[h], delta[h])
+                            : RowLogits::none();
+      if (a.sink_terms && live)
+        a.sink_terms[tile.row + tile_row(h)] = grad_sink(sink[h], lse[h], delta[h]);
     }
     return rows;
+  }
+
+  // Multiplies the warp's rows of q by their gains in place, and returns those.
+  __device__ float2 apply_gain(const Tile& tile, const TileRows& q) const {
+    float squares[2] = {};
+#pragma unroll
+    for (int number = 0; number < kChunks; ++number)
+      Chunk::load(q.chunk(number)).add_squares(squares);
+    const auto of_row = [&](int h) {
+      return gain_of(p.norm.factor(row_sum(squares[h])), tile_row(h) < tile.rows);
+    };
+    const float2 gain{of_row(0), of_row(1)};
+    scale_rows(q, gain);
+#pragma unroll
+    for (int number = 0; number < kChunks - 1; ++number)
+      keep_changed(tile, kOfKey, number, q.chunk(number));
+    wait_for_stores();
+    return gain;
+  }
+
+  __device__ static void scale_rows(const TileRows& rows, float2 by_row) {
+#pragma unroll
+    for (int number = 0; number < kChunks; ++number) {
+      Chunk chunk = Chunk::load(rows.chunk(number));
+#pragma unroll
+      for (int i = 0; i < Chunk::kPairs; ++i)
+        chunk[i] = scale_pair(chunk[i], i % 2 ? by_row.y : by_row.x);
+      chunk.store(rows.chunk(number));
+    }
+    fence_async();
   }
 
   // The next two slots, once they are full.
@@ -312,16 +317,16 @@ struct GradQ {
     }
   }
 
-  __device__ KeyMask& key_mask() const { return shared.key_mask[slot_step % kSlots]; }
-
   __device__ uint32_t factor(uint32_t step, int term) const {
     return shared.factors[step] + term * kFactorBytes;
   }
 
-  __device__ void keep_rotated(const Tile& tile, int term, uint32_t chunk) const {
+  // Stores the warp's rows of a chunk, if `grad_keys` cannot read them from the inputs.
+  __device__ void keep_changed(const Tile& tile, int term, int number, uint32_t chunk) const {
+    if (number < a.scratch.first_changed(term)) return;
     const int first_row = 16 * warp_in_group();
-    store_bytes(a.scratch.rotated_chunk(tile.number - p.tiles.begin, term) + first_row * kChunk,
-                chunk + first_row * kLineBytes, 16 * kLineBytes);
+    Element* kept = a.scratch.changed_chunk(tile.number - p.tiles.begin, term, number);
+    store_bytes(kept + first_row * kChunk, chunk + first_row * kLineBytes, 16 * kLineBytes);
   }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/shared/hopper/tile.cuh"
-#include "common/sm90/tma.cuh"
 
 namespace c128::attention {
 
@@ -15,23 +14,29 @@ struct Scratch {
   // entries start at `window_lines`. With a line per key, a load can start at any key.
   Element* factors;
   int window_lines, lines;
-  // [tile][term]: the last chunk of each right factor, rotated, as it lay in shared memory.
-  Element* rotated;
+  // [tile][term][chunk]: each right factor's last `changed_chunks`, as they lay in shared memory
+  // once the first kernel had rotated or scaled them.
+  Element* changed;
+  int changed_chunks[kTerms];
 
   // `tile` counts from the start of the pass.
   __device__ int factor_line(int tile, int term, bool of_entries) const {
     return (tile * kTerms + term) * lines + (of_entries ? window_lines : 0);
   }
 
-  __device__ Element* rotated_chunk(int tile, int term) const {
-    return rotated + int64_t(tile * kTerms + term) * kTileRows * sm90::kChunk;
+  __device__ int first_changed(int term) const { return kChunks - changed_chunks[term]; }
+
+  __device__ Element* changed_chunk(int tile, int term, int chunk) const {
+    const int place = (term == kOfKey ? 0 : changed_chunks[kOfKey]) + chunk - first_changed(term);
+    const int of_tile = changed_chunks[kOfKey] + changed_chunks[kOfValue];
+    return changed + (int64_t(tile) * of_tile + place) * kTileRows * kChunk;
   }
 
-  // One chunk of a term's right factor, which is in `map` unless it was rotated.
-  __device__ void load_right(uint32_t target, sm90::Barrier& done, const sm90::RowMap<64, 1>& map,
+  // Loads one chunk of a term's right factor, which is in `map` unless it was changed.
+  __device__ void load_right(uint32_t target, Barrier& done, const RowMap<64, 1>& map,
                              const Tile& tile, int kept, int term, int chunk) const {
-    if (chunk == kChannels / sm90::kChunk - 1) {
-      sm90::load_bytes(target, done, rotated_chunk(kept, term), map.kBytes);
+    if (chunk >= first_changed(term)) {
+      load_bytes(target, done, changed_chunk(kept, term, chunk), map.kBytes);
     } else {
       map.load(target, done, tile.row, 0, tile.rows, chunk);
     }

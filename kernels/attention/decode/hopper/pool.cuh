@@ -77,18 +77,19 @@ class PoolReader : public Gather<kTileRows, kProducers> {
   template <int kWidth>
   __device__ void read(const Pool& pool, int row, const Destination& to) const {
     if constexpr (!kFp8) {
-      copy<kWidth>({reinterpret_cast<const Element*>(pool.bytes), kChannels}, row, to);
+      copy<kWidth>({reinterpret_cast<const Element*>(pool.bytes), Pool::kRowBytes}, row, to);
     } else {
       constexpr int kChunkBytes = kWidth * kLineBytes;
-      for_pieces<kWidth>(row, to.lines, [&](uint32_t target, int own, int piece, bool exists) {
+      const int piece = lane() % 8;
+      for_pieces<kWidth>(row, to.lines, [&](uint32_t target, int own) {
         const uint8_t* source = pool.data(own) + 16 * piece;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; chunk += 2) {
           if (chunk + 1 < kScaled || piece < 4) {
-            copy_async(target + chunk * kChunkBytes, source + chunk * kChunk, exists);
+            copy_async(target + chunk * kChunkBytes, source + chunk * kChunk, own);
           }
         }
-        copy_async(target + kScaled * kChunkBytes, source + kScaled * kChunk, exists);
+        copy_async(target + kScaled * kChunkBytes, source + kScaled * kChunk, own);
       });
       copy_scales<kWidth>(pool, row, to.lines);
       finish(row, to);
@@ -111,7 +112,7 @@ class PoolReader : public Gather<kTileRows, kProducers> {
         lines + kScaleChunk * kWidth * kLineBytes + swizzled(key(), kScalePiece);
     const uint8_t* scales = pool.scales(max(row, 0));
     if constexpr (kChunks >= 4) {
-      copy_async<kChunks>(target, scales, row >= 0);
+      copy_async<kChunks>(target, scales, row);
     } else {  // too few bytes for a copy
       store_shared(target, {row >= 0 ? *reinterpret_cast<const uint16_t*>(scales) : 0u});
     }

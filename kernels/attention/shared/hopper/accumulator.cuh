@@ -73,7 +73,7 @@ class Accumulator {
   }
 
   // Stores the result by the threads, through kStagingBytes. It is 6% slower in the forward, as
-  // these stores hold up the scorer's use of shared memory, but the backward has no more room.
+  // these stores hold up QK's use of shared memory, but the backward has no more room.
   __device__ void write(Element* matrix, const Tile& tile, uint32_t staging) const {
     const int thread = lane(), first_row = 16 * (warp_ % 4) + thread / 8,
               rows = tile.rows - first_row;

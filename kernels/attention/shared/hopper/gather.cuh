@@ -14,7 +14,7 @@ struct Destination {
 
 struct Matrix {
   const Element* first;
-  int stride;
+  uint32_t row_bytes;
 };
 
 // The producers take a block's groups of 8 keys in turn, and each lane finds the row of one key.
@@ -24,31 +24,44 @@ class Gather {
   __device__ explicit Gather(int producer) : producer_(producer) {}
 
   // The key whose row this lane holds, which is kKeys or more for a spare lane.
-  __device__ int key() const { return key_of(lane()); }
+  __device__ int key() const {
+    const unsigned thread = lane();
+    return (thread / 8 * kProducers + producer_) * 8 + thread % 8;
+  }
 
-  // Starts the copy of a block. `row` is that of this lane's key, or -1 for none.
-  template <int kWidth>
+  // Starts the copy of kCount chunks of a block. `row` is that of this lane's key, or -1 for none.
+  template <int kWidth, int kCount = kChunks>
   __device__ void copy(const Matrix& matrix, int row, const Destination& to) const {
-    for_pieces<kWidth>(row, to.lines, [&](uint32_t target, int own, int piece, bool exists) {
-      const Element* source = matrix.first + int64_t(own) * matrix.stride + 8 * piece;
+    const char* first = reinterpret_cast<const char*>(matrix.first) + unsigned(lane()) % 8 * 16;
+    for_pieces<kWidth, kCount == kChunks ? 1 : 2>(row, to.lines, [&](uint32_t target, int own) {
+      const char* source = first + uint64_t(unsigned(own)) * matrix.row_bytes;
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        copy_async(target + chunk * kWidth * kLineBytes, source + chunk * kChunk, exists);
+      for (int chunk = 0; chunk < kCount; ++chunk) {
+        copy_async(target + chunk * kWidth * kLineBytes, source + chunk * kLineBytes, own);
       }
     });
     finish(row, to);
   }
 
  protected:
-  // Calls visit(target, row, piece, exists) for this thread's 16-byte pieces of the first chunk.
+  // Calls visit(target, row) for this thread's piece, number lane % 8, of lines of the first chunk.
   // Eight threads must copy 128 adjacent bytes, since other patterns are served a thread at a time.
-  template <int kWidth, class Visit>
+  // A shuffle waits behind the copies before it, so those of kBatch groups of keys come together.
+  template <int kWidth, int kBatch = 1, class Visit>
   __device__ void for_pieces(int row, uint32_t lines, Visit visit) const {
+    constexpr int kGroupBytes = 8 * kLineBytes, kStride = kProducers * kGroupBytes;
+    const unsigned thread = lane();
+    uint32_t target = lines + producer_ * kGroupBytes + swizzled(thread / 8, thread % 8);
 #pragma unroll 1
-    for (int first = 0; key_of(first) < kWidth; first += 4) {
-      const unsigned thread = lane(), holder = first + thread / 8, piece = thread % 8;
-      const int own = __shfl_sync(kWholeWarp, row, holder);
-      visit(lines + swizzled(key_of(holder), piece), max(own, 0), piece, own >= 0);
+    for (unsigned holder = thread / 8, group = producer_; group < kWidth / 8;
+         group += kBatch * kProducers, holder += 8 * kBatch, target += kBatch * kStride) {
+      int rows[2 * kBatch];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) rows[i] = __shfl_sync(kWholeWarp, row, holder + 4 * i);
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        visit((target ^ i % 2 * 64) + i % 2 * 4 * kLineBytes + i / 2 * kStride, rows[i]);
+      }
     }
   }
 
@@ -57,15 +70,11 @@ class Gather {
   __device__ void finish(int row, const Destination& to) const {
     const uint32_t bits = __ballot_sync(kWholeWarp, row >= 0) >> lane();
     if (lane() % 8 == 0 && key() < kKeys)
-      reinterpret_cast<uint8_t*>(&to.key_mask)[key() / 8] = bits;
+      reinterpret_cast<uint8_t*>(&to.key_mask)[unsigned(key()) / 8] = bits;
     to.done.arrive_after_copies();
   }
 
  private:
-  __device__ int key_of(unsigned holder) const {
-    return (holder / 8 * kProducers + producer_) * 8 + holder % 8;
-  }
-
   int producer_;
 };
 

@@ -38,6 +38,8 @@ struct KeyMask {
     }
   }
 
+  __device__ uint64_t bits() const { return uint64_t(words[1]) << 32 | words[0]; }
+
   alignas(8) uint32_t words[2];
 };
 

@@ -14,6 +14,16 @@ struct Params {
   float scale;
   const float* sink;  // [H], or null
 
+  static Params from(const Record& r, int heads, Tiles tiles = {}) {
+    return {.tiles = tiles,
+            .geometry = {Divisor(heads), Divisor(r.number("ratio")), r.number("window"),
+                         r.data<const int32_t>("indices"), Divisor(r.size("indices", 1, 1))},
+            .rope = Rope::from(r),
+            .norm = Norm::from(r),
+            .scale = r.number<float>("scale"),
+            .sink = r.data<const float>("sink")};
+  }
+
   __device__ float sink_of(int row) const {
     return sink ? sink[row - row / geometry.heads * geometry.heads.value] : -INFINITY;
   }

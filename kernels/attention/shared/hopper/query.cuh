@@ -70,12 +70,12 @@ class Query {
   __device__ uint32_t rotated_chunk() const { return shared_ + (kInShared - 1) * kTileChunkBytes; }
 
   // The norm's factor of each row. It takes some 400 cycles, so call it once, while a product runs.
-  __device__ float2 factors(const Norm& norm) {
+  __device__ float2 factors(const Norm& norm, float2 gain = {1, 1}) {
     if (!norm.enabled) return {1, 1};
 #pragma unroll
     for (Chunk& chunk : registers_) add_squares(chunk);
     const auto of_row = [&](int h) {
-      return rsqrtf(row_sum(squares_[h] + squares_[2 + h]) / kChannels + norm.eps);
+      return norm.factor(row_sum(squares_[h] + squares_[2 + h]), h ? gain.y : gain.x);
     };
     return {of_row(0), of_row(1)};
   }

@@ -1,10 +1,13 @@
-// The warp-specialized block of the forward pass. One runs on each SM until no tile is left.
+// The warp-specialized block of the forward, of decoding and of `grad_q`. One runs on each SM until
+// no tile is left.
 //
 //   scheduler       a warp that fetches the block's tiles ahead of the others
 //   producer        a warp that streams a tile's q and then its key blocks through one ring; the
 //                   spare warps join it where keys must be gathered
 //   QK warpgroup    holds q in registers, and turns a block of keys into softmax weights
 //   PV warpgroups   two, which each add weights · keys into half of the result's channels
+//
+// `grad_q` adds a warp that stores the factors of the keys' gradient.
 //
 // The result's accumulators fill half of the SM's registers, so there is room for one tile only.
 // The roles overlap tiles instead: QK starts the next tile while PV writes this one.
@@ -52,8 +55,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     } else if (role == Pass::kProducers) {
       pass.schedule();
     } else if (role == Pass::kProducers + 1) {
-      if constexpr (requires { &Pass::keep; }) {
-        shared.scheduler.for_each([&](const Tile& tile, uint32_t) { pass.keep(tile); });
+      if constexpr (requires { &Pass::store_factors; }) {
+        shared.scheduler.for_each([&](const Tile& tile, uint32_t) { pass.store_factors(tile); });
       }
     }
   }

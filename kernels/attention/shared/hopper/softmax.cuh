@@ -7,6 +7,7 @@
 #include <cfloat>
 
 #include "attention/shared/hopper/tile.cuh"
+#include "common/sm90/logit.cuh"
 
 namespace c128::attention {
 
@@ -18,11 +19,8 @@ class WeightWriter {
 
   // Keys 16k to 16k + 15, from 8 elements of an accumulator.
   __device__ void store(uint32_t lines, int k, const float* w) const {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     lines + offset_ + k * 16 * kLineBytes),
-                 "r"(pack(w[0], w[1])), "r"(pack(w[2], w[3])), "r"(pack(w[4], w[5])),
-                 "r"(pack(w[6], w[7]))
-                 : "memory");
+    store_transposed(lines + offset_ + k * 16 * kLineBytes,
+                     {pack(w[0], w[1]), pack(w[2], w[3]), pack(w[4], w[5]), pack(w[6], w[7])});
   }
 
   template <int kCount>
@@ -70,7 +68,7 @@ class Softmax {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int h = row_half(i);
-          added[h] += weights[i] = fast_exp2(fmaf(dots[8 * k + i], scale_[h], -max_logit[h]));
+          added[h] += weights[i] = fast_exp2(logit(dots[8 * k + i], scale_[h], max_logit[h]));
         }
         store(k, weights);
       }
@@ -94,7 +92,7 @@ class Softmax {
     for (int i = 2 * h; i < kCount; i += 4) {
       even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
     }
-    const float largest = row_max(fmaxf(even, odd)) * scale_[h];
+    const float largest = logit(row_max(fmaxf(even, odd)), scale_[h]);
     const bool rises = needed && largest > max_logit[h];
     const float rescale = rises ? fast_exp2(max_logit[h] - largest) : 1;
     if (rises) max_logit[h] = largest;

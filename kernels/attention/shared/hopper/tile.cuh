@@ -89,6 +89,14 @@ struct Columns {
 
   __device__ Columns from(int origin) const { return {begin - origin, end - origin}; }
   __device__ bool has(int column) const { return begin <= column && column < end; }
+
+  // A bit for each of the first 64 columns.
+  __device__ uint64_t bits() const {
+    const auto before = [](int column) {
+      return column < 64 ? (1ull << max(column, 0)) - 1 : ~0ull;
+    };
+    return before(end) & ~before(begin);
+  }
 };
 
 struct alignas(16) Tile {
