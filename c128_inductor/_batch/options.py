@@ -26,3 +26,4 @@ class PoolOptions:
 class SelectOptions:
     ratio: int
     k: int
+    fp8: bool

@@ -89,6 +89,8 @@ class CachedBatch(Batch):
     def _select(self, q: Tensor, keys: Tensor, weights: Tensor, options: SelectOptions) -> Tensor:
         self._store_index_keys(keys, options.ratio)
         whole, pool = self._step._ratio_plan(options.ratio).whole, self._memory.entries
+        if pool.dtype == torch.uint8:
+            options = replace(options, fp8=True)
         return topk(options, q=q, keys=pool, weights=weights, table=whole.table, pages=whole.pages)
 
     def _for_indexer(self) -> Batch:
@@ -106,7 +108,7 @@ class CachedBatch(Batch):
     def _store_entries(self, name: str, entries: Tensor, plan: RatioPlan) -> None:
         shape = [plan.entry_rows.shape[0], self._memory._channels]
         check_shape(name, entries, shape, ", as compress returns them for this batch")
-        pages.write(self._memory.entries, plan.entry_rows, entries.detach())
+        self._memory._write_entries(plan.entry_rows, entries.detach())
 
     def _decode(
         self, q: Tensor, sequences: PagedSequences, options: AttentionOptions

@@ -11,6 +11,7 @@ from c128_inductor._compat import as_text, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.indexer.shared import key_pages
 
 
 class LayerCache(nn.Module):
@@ -26,24 +27,36 @@ class LayerCache(nn.Module):
     window: Any
     entries: Any
     groups: Any
+    indexer: Any
     _origin: object  # identifies the cache that it belongs to
     _last_step = 0  # the number of the last step whose keys an eager call stored here
 
     def __init__(
-        self, config: AttentionConfig, like: Tensor, dtype: torch.dtype, is_indexer: bool = False
+        self,
+        config: AttentionConfig,
+        like: Tensor,
+        dtype: torch.dtype,
+        index_dtype: torch.dtype | None,
     ) -> None:
-        """The pools are empty until `_allocate`. `like` has the layer's device and dtype."""
+        """The pools are empty until `_allocate`. `like` has the layer's device and dtype.
+
+        An indexer's own memory has no `index_dtype`.
+        """
         super().__init__()
+        is_indexer = index_dtype is None
         self._channels = config.index_head_dim if is_indexer else config.head_dim
         self._ratio, self._overlap = config._ratio, config._is_sparse
         pool, groups = pages.empty(0, self._channels, dtype, like.device), None
+        if is_indexer and dtype == pages.FP8:
+            pool = pool.new_empty(0, key_pages.page_bytes(self._channels))
         if self._ratio is not None:
             groups = like.new_empty(0, self._ratio, self._channels * (4 if self._overlap else 2))
         self.register_buffer("window", None if is_indexer else pool)
         self.register_buffer("entries", None if groups is None else pool.clone())
         self.register_buffer("groups", groups)
-        has_indexer = config._is_sparse and not is_indexer
-        self.indexer = LayerCache(config, like, like.dtype, True) if has_indexer else None
+        self.indexer = None
+        if config._is_sparse and index_dtype is not None:
+            self.indexer = LayerCache(config, like, index_dtype, None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(rename_attributes(LayerCache, state))
@@ -60,6 +73,10 @@ class LayerCache(nn.Module):
             new = old.new_zeros(counts[name], *old.shape[1:])
             new[: len(old)] = old
             setattr(self, name, new)
+
+    def _write_entries(self, rows: Tensor, entries: Tensor) -> None:
+        has_index_format = self.window is None and self.entries.dtype == torch.uint8
+        (key_pages if has_index_format else pages).write(self.entries, rows, entries)
 
     def _check_attention(self, ratio: int | None, channels: int, window: int) -> None:
         if self.window is None:

@@ -32,6 +32,8 @@ class Cache(nn.Module):
         max_rollback: how many tokens `rollback` can drop.
         dtype: the keys' dtype, by default each layer's own. `torch.float8_e4m3fn` stores them in
             FlashMLA's format.
+        index_dtype: `torch.float8_e4m3fn` stores the indexers' keys in FP8. They then select as
+            `index_topk(fp8=True)` does.
 
     Lengths and page tables are kept on the CPU. A call that raises leaves the cache as it was.
     """
@@ -43,6 +45,8 @@ class Cache(nn.Module):
         max_tokens: int = 65536,
         max_rollback: int = 8,
         dtype: torch.dtype | None = None,
+        *,
+        index_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_int("max_sequences", max_sequences, 1)
@@ -50,6 +54,8 @@ class Cache(nn.Module):
         check_int("max_rollback", max_rollback, 0)
         configs = _configs(model)
         _check_dtype(dtype, list(configs.values()))
+        if index_dtype not in (None, FP8):
+            raise TypeError(f"index_dtype must be None or {FP8}, got {index_dtype}")
 
         window = max(config.sliding_window for config in configs.values())
         self._rings = RingSizes(window, max_rollback, _overlaps(list(configs.values())))
@@ -61,7 +67,9 @@ class Cache(nn.Module):
         self.layers = nn.ModuleList()
         for layer, config in configs.items():
             like = _like_largest_weight(layer)
-            self.layers.append(LayerCache(config, like, dtype or like.dtype))
+            self.layers.append(
+                LayerCache(config, like, dtype or like.dtype, index_dtype or like.dtype)
+            )
         self._origin, self._step_count = object(), 0
         for memory in self._memories():
             memory._origin = self._origin

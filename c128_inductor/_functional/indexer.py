@@ -11,7 +11,14 @@ from c128_inductor._batch.collectives import check_mesh, gather
 from c128_inductor._batch.forms import Form, form_of
 from c128_inductor._batch.options import SelectOptions
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._checks import FLOATS, INDICES, check_int32, check_no_tangent, check_tensor
+from c128_inductor._checks import (
+    FLOATS,
+    INDICES,
+    check_flag,
+    check_int32,
+    check_no_tangent,
+    check_tensor,
+)
 from c128_inductor._functional.attention import pack_entries, query_options, rope_of
 from c128_inductor._functional.binding import bind
 from c128_inductor._ops import composite
@@ -27,6 +34,7 @@ def index_topk(
     ratio: int,
     offsets: Tensor | Batch | None = None,
     cache: LayerCache | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """The `k` visible entries of each token with the highest scores.
 
@@ -39,6 +47,8 @@ def index_topk(
         offsets: `[B + 1]` or a `Batch`, for a packed batch.
         cache: `cache[layer].indexer`, beside a batch from `Cache.extend`. `index_keys` is then the
             new ones, which it stores.
+        fp8: first round each row of `index_q` and `index_keys` to e4m3, with a scale that is a
+            power of two. Hopper then multiplies in FP8. A cache of FP8 index keys implies it.
 
     Returns:
         `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
@@ -46,9 +56,11 @@ def index_topk(
     """
     offsets = bind("index_topk", offsets, cache)
     check_int32("k", k, 1)
+    check_flag("fp8", fp8)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
     q, keys, weights = (x.detach() for x in inputs)
-    return form.unpack(form.batch._select(q, keys, weights, SelectOptions(ratio=ratio, k=k)))
+    options = SelectOptions(ratio=ratio, k=k, fp8=fp8)
+    return form.unpack(form.batch._select(q, keys, weights, options))
 
 
 def indexer_loss(

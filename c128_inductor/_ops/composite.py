@@ -27,7 +27,7 @@ _library.define(
 )
 _library.define(
     "index_topk(Tensor index_q, Tensor index_keys, Tensor weights, int k, int ratio, "
-    "Tensor? offsets=None) -> Tensor"
+    "Tensor? offsets=None, bool fp8=False) -> Tensor"
 )
 _library.define(
     "indexer_loss(Tensor index_q, Tensor index_keys, Tensor weights, Tensor indices, Tensor q, "

@@ -15,13 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels.common.formulas import widen
+from c128_inductor.kernels.common.fp8 import FP8, power_of_two, scale_exponents
 
 PAGE_ROWS = 64
-FP8 = torch.float8_e4m3fn
 SCALED_CHANNELS = 64  # share one scale; the last this many channels are kept in bf16
-
-_LEAST_MAGNITUDE = 1e-4
-_BITS_OF_448 = 0x43E00000  # the largest e4m3, as fp32
 
 
 def empty(pages: int, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -70,10 +67,8 @@ def _encode(keys: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != torch.uint8:
         return keys.to(dtype)
     scaled = keys[:, :-SCALED_CHANNELS].float().unflatten(1, (-1, SCALED_CHANNELS))
-    largest = scaled.abs().amax(2).clamp(min=_LEAST_MAGNITUDE)
-    # ceil(log2(largest / 448)), in integers: a compiler may round that division differently.
-    exponents = ((largest.view(torch.int32) - _BITS_OF_448 + (1 << 23) - 1) >> 23) + 127
-    data = (scaled / _power_of_two(exponents)[..., None]).to(FP8).view(torch.uint8).flatten(1)
+    exponents = scale_exponents(scaled)
+    data = (scaled / power_of_two(exponents)[..., None]).to(FP8).view(torch.uint8).flatten(1)
     words = keys[:, -SCALED_CHANNELS:].bfloat16().view(torch.int16)
     rotary = torch.stack([words & 255, (words >> 8) & 255], dim=2).flatten(1)
     return torch.cat([data, rotary.byte(), F.pad(exponents, (0, 1)).byte()], dim=1)
@@ -85,10 +80,6 @@ def _decode(stored: Tensor, channels: int) -> Tensor:
     sizes = [channels - SCALED_CHANNELS, 2 * SCALED_CHANNELS, row_bytes(channels)[1] - 1, 1]
     data, rotary, exponents, _ = stored.split(sizes, dim=1)
     scaled = widen(data.view(FP8)).unflatten(1, (-1, SCALED_CHANNELS))
-    scaled = (scaled * _power_of_two(exponents.int())[..., None]).flatten(1)
+    scaled = (scaled * power_of_two(exponents.int())[..., None]).flatten(1)
     low, high = rotary.int().unflatten(1, (-1, 2)).unbind(2)
     return torch.cat([scaled, ((high << 24) | (low << 16)).view(torch.float32)], dim=1)
-
-
-def _power_of_two(biased_exponents: Tensor) -> Tensor:
-    return (biased_exponents << 23).view(torch.float32)

@@ -44,10 +44,10 @@ __device__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Synchronizes one group of threads. A block can have only one, since it uses named barrier 1.
-template <int kThreads>
+// Synchronizes a group of threads. Each group of a block needs a number of its own, from 1 on.
+template <int kThreads, int kNumber = 1>
 __device__ void sync_group() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
 // Orders this warp's ordinary accesses to shared memory before the tensor cores' and the TMA's.

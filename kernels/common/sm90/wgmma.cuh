@@ -118,6 +118,14 @@ __device__ void wgmma(float* d, uint4 a, AlongSum b, int k, bool add) {
   if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}, %38, add, 1, 1, 0", C128_INPUTS);
 #undef C128_INPUTS
 }
+
+// Step k of a product of 128 columns in e4m3. It takes 32 terms of the sum, which are as many bytes.
+__device__ inline void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %64, 0;\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" C128_LIST_128 "}, "
+               "%65, %66, add, 1, 1; }"
+               : C128_BIND_128(0) : "r"(int(add)), "l"(a[k]), "l"(b[k]));
+}
 // clang-format on
 
 // Keeps the compiler from moving a use of these registers across this point.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from c128_inductor.kernels.common.sm90 import launch as sm90
@@ -24,6 +25,10 @@ def declines_query(q: Tensor) -> str | None:
     return sm90.declines(q)
 
 
+def defines(dtype: torch.dtype, channels: int, heads: int = HEADS) -> dict[str, nvcc.Define]:
+    return sm90.defines(dtype, channels) | {"C128_HEADS": heads}
+
+
 def library(source: Path, q: Tensor) -> tvm_ffi.Module:
     """`source`, built for the dtype and the head size of `q`."""
-    return nvcc.load(source, q.device, **sm90.defines(q.dtype, q.shape[2]))
+    return nvcc.load(source, q.device, **defines(q.dtype, q.shape[2]))

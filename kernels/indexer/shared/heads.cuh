@@ -1,7 +1,7 @@
 // What the indexer's kernels share: which entries a token sees, and its heads as an operand.
 //
-// Each kernel multiplies 64 keys by a token's 64 heads, padded with zeros if it has fewer. With the
-// keys as rows and the heads as columns, a sum over the heads stays within four threads.
+// Each kernel multiplies 64 keys by a token's kHeads heads, padded with zeros if it has fewer. With
+// the keys as rows and the heads as columns, a sum over the heads stays within four threads.
 #pragma once
 
 #include "common/sm90/fragment.cuh"
@@ -10,7 +10,7 @@ namespace c128::indexer {
 
 using namespace sm90;
 
-constexpr int kHeads = 64, kBlockKeys = 64;
+constexpr int kHeads = C128_HEADS, kBlockKeys = 64;
 constexpr int kDots = kBlockKeys * kHeads / kWarpgroup;  // of a thread
 
 using ChunkMap = RowMap<64, 1>;

@@ -1,5 +1,7 @@
-"""The indexer's selection on Hopper, `hopper.cu`. A library is built for each dtype and head
-size."""
+"""The indexer's selection on Hopper, `hopper.cu`.
+
+A library is built for each dtype and head size, for up to 32 heads or 64, and with FP8 or without.
+"""
 
 from pathlib import Path
 
@@ -7,29 +9,53 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense, dense_floats
-from c128_inductor.kernels.indexer.shared.cuda import declines_query, library
+from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.indexer.shared import cuda as indexer
+from c128_inductor.kernels.indexer.shared import key_pages
 from c128_inductor.kernels.indexer.topk.inputs import Inputs
+from c128_inductor.kernels.runtime import nvcc
 
 SOURCE = Path(__file__).with_name("hopper.cu")
 
 # 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
 SCRATCH_RANKS = 1 << 26
 _VECTOR = 4  # ranks that are read at once
+_FP8_CHANNELS = 128  # other heads are rounded first, and multiplied in 16 bits
 
 
 def declines(inputs: Inputs) -> str | None:
     q, keys = inputs.q, inputs.keys
-    if keys.dtype != q.dtype:
-        return f"it takes pages of q's dtype, not {keys.dtype} beside {q.dtype}"
-    return declines_query(q)
+    if keys.dtype not in (q.dtype, torch.uint8):
+        return f"it takes pages of FP8 or of q's dtype, not {keys.dtype} beside {q.dtype}"
+    return indexer.declines_query(q)
 
 
 def forward(inputs: Inputs, *, indices: Tensor) -> None:
     if not indices.numel():
         return
+    if inputs.q.shape[2] != _FP8_CHANNELS:
+        inputs = inputs.rounded()
     q, entry_rows = inputs.q, inputs.entry_rows
     pitch = (entry_rows // _VECTOR + 1) * _VECTOR
-    ranks = q.new_empty(max(1, min(len(q), SCRATCH_RANKS // pitch)), pitch, dtype=torch.int32)
-    tensors = dense(q), dense(inputs.keys), dense_floats(inputs.weights), inputs.table
-    pages = None if inputs.pages is None else inputs.pages.contiguous()
-    library(SOURCE, q).forward(*tensors, pages, inputs.ratio, entry_rows, ranks, indices)
+    tokens = max(1, min(len(q), SCRATCH_RANKS // pitch))
+    rounded = None
+    if inputs.fp8 and not inputs.has_fp8_pages:
+        shape = -(-entry_rows // PAGE_ROWS), key_pages.page_bytes(_FP8_CHANNELS)
+        rounded = q.new_empty(shape, dtype=torch.uint8)
+    record = {
+        "keys": dense(inputs.keys),
+        "weights": dense_floats(inputs.weights),
+        "table": inputs.table,
+        "pages": None if inputs.pages is None else inputs.pages.contiguous(),
+        "ratio": inputs.ratio,
+        "entry_rows": entry_rows,
+        "rounded": rounded,
+        "ranks": q.new_empty(tokens, pitch, dtype=torch.int32),
+        "indices": indices,
+    }
+    variant = defines(q.dtype, q.shape[2], q.shape[1], inputs.fp8)
+    nvcc.load(SOURCE, q.device, **variant).forward(dense(q), record)
+
+
+def defines(dtype: torch.dtype, channels: int, heads: int, fp8: bool) -> dict[str, nvcc.Define]:
+    return indexer.defines(dtype, channels, 32 if heads <= 32 else 64) | {"C128_FP8": fp8}

@@ -1,12 +1,14 @@
 // Scores every entry that a token sees, and writes each score's rank to scratch memory.
 //
 // A block keeps a tile of a sequence's tokens in shared memory, and streams their keys past them.
-// Each warpgroup serves two of the tokens, and sums while the SM's other three multiply.
+// Each warpgroup serves as many tokens as have 128 heads in all, and sums while the SM's other
+// three multiply. In FP8 the block rounds its queries itself, and the keys come as pages with
+// scales.
 #pragma once
 
 #include <cfloat>
 
-#include "indexer/shared/heads.cuh"
+#include "indexer/topk/fp8.cuh"
 
 namespace c128::indexer {
 
@@ -28,21 +30,34 @@ __device__ inline uint32_t rank_of(float score) {
 
 namespace rank {
 
-constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kTokens = 2 * kGroups;
-constexpr int kStages = 3;      // all that fit beside a second block
+constexpr bool kFp8 = C128_FP8;
+constexpr int kColumns = 128, kGroupTokens = kColumns / kHeads;
+constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kTokens = kGroupTokens * kGroups;
+constexpr int kLines = kFp8 ? 1 : kChunks;  // of a key or a head
 constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the load of the tokens
 
+// All the stages that fit beside a second block. Loads run so many steps ahead that, with room to
+// spare, the warp that issues them need not wait for the other warpgroup.
+constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+
+using HeadMap = RowMap<kHeads, 1>;
+
 struct Arguments {
-  ChunkMap q, keys;
+  HeadMap q;
+  ChunkMap keys;
   Pass pass;
   const float* weights;  // [N, heads]
   int heads;
-  const int32_t* pages;  // or null
+  const int32_t* pages;     // or null
+  const Element* q_rows;    // for FP8
+  const uint8_t* key_pool;  // for FP8
 };
 
 struct Shared {
-  Stages<kGroups, 2 * kChunks * ChunkMap::kBytes> queries;  // [chunk][token][head] for each group
-  Stages<kStages, kChunks * ChunkMap::kBytes> keys;
+  Stages<kGroups, kLines * kColumns * kLineBytes> queries;  // [chunk][token][head] for each group
+  Stages<kStages, kLines * ChunkMap::kBytes> keys;
+  alignas(16) float key_scales[kStages][kBlockKeys];
+  float weights[kGroups][kColumns];  // times the scales of their heads
   decltype(queries)::Ring query_ring;
   decltype(keys)::Ring key_ring;
 };
@@ -75,77 +90,145 @@ __device__ inline float fold(float a, float b, int bit) {
   return (keeps_b ? b : a) + __shfl_xor_sync(kWholeWarp, keeps_b ? a : b, bit);
 }
 
+// Rounds a warpgroup's heads into shared memory. relu(s · x) is s · relu(x), so a head's scale goes
+// into its weight. token(t) is the group's token t.
+template <class Token>
+__device__ void round_queries(const Arguments& a, Shared& shared, int group, Token token) {
+  constexpr int kAtOnce = kWarpgroup / fp8::kRowThreads, kTurns = kColumns / kAtOnce;
+  const int thread = threadIdx.x % kWarpgroup, first = thread / fp8::kRowThreads;
+  fp8::Piece pieces[kTurns] = {};
+  float weights[kTurns] = {};
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int head = turn * kAtOnce % kHeads + first;
+    const int64_t row = int64_t(token(turn * kAtOnce / kHeads)) * a.heads + head;
+    if (head < a.heads)
+      pieces[turn] = fp8::Piece::load(a.q_rows + row * kChannels), weights[turn] = a.weights[row];
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int column = turn * kAtOnce + first;
+    const float scale = pieces[turn].scale();
+    store_shared(shared.queries[group] + swizzled(column, thread % fp8::kRowThreads),
+                 pieces[turn].bytes(scale));
+    if (thread % fp8::kRowThreads == 0) shared.weights[group][column] = weights[turn] * scale;
+  }
+  fence_async();
+  static_assert(kGroups == 2);
+  group == 0 ? sync_group<kWarpgroup, 1>() : sync_group<kWarpgroup, 2>();
+}
+
+// Starts the load of the 64 keys from entry row `first`, of which `count` are wanted.
+__device__ inline void load_keys(const Arguments& a, Shared& shared, int step, int first,
+                                 int count) {
+  const int page = a.pages ? a.pages[first / kBlockKeys] : first / kBlockKeys;
+  if constexpr (kFp8) {
+    const int line = page * fp8::kPageLines;
+    Barrier& done = shared.key_ring.expect(step, ChunkMap::kBytes + fp8::kScaleBytes);
+    a.keys.load(shared.keys[step], done, line, 0, kBlockKeys);
+    load_bytes(shared_address(shared.key_scales[step % kStages]), done,
+               a.key_pool + int64_t(line + kBlockKeys) * kLineBytes, fp8::kScaleBytes);
+  } else {
+    Barrier& done = shared.key_ring.expect(step);
+    for (int i = 0; i < kChunks; ++i) {
+      a.keys.load(shared.keys[step] + i * ChunkMap::kBytes, done,
+                  a.pages ? page * kBlockKeys : first, 0, count, i);
+    }
+  }
+}
+
 // Block (tile, split) serves a share of a tile's keys. Its first warp also issues the loads.
 __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Arguments a) {
   const Pass& pass = a.pass;
   const Tokens tokens(pass, gridDim.x - 1 - blockIdx.x);  // the last see the most, so they go first
   if (tokens.begin >= tokens.end) return;
   const Visible all = pass.batch.visible(tokens.sequence, tokens.end - 1);
-  const int lead = a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
+  const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
   const int blocks = ceil_div(lead + all.count, kBlockKeys);
   const int share = max(kLeastShare, ceil_div(blocks, int(gridDim.y)));
   const int first_block = blockIdx.y * share;
-  const int steps = __shfl_sync(kWholeWarp, min(share, blocks - first_block), 0);
+  const int steps = uniform(min(share, blocks - first_block));
   if (all.count <= pass.k || steps <= 0) return;
   const int first_entry = first_block * kBlockKeys - lead;
 
   Shared& shared = shared_memory<Shared>();
-  const int groups = ceil_div(tokens.end - tokens.begin, 2);
+  const int groups = ceil_div(tokens.end - tokens.begin, kGroupTokens);
   if (threadIdx.x == 0) shared.query_ring.init(1, 1), shared.key_ring.init(1, 4 * groups);
   fence_async();
   __syncthreads();
   const int warp = warp_in_block(), group = warp / 4;
   if (group >= groups) return;
 
-  // A lone token is served twice.
-  const auto token = [&](int t) { return min(tokens.begin + 2 * group + t, tokens.end - 1); };
-  const auto load_keys = [&](int step) {
-    if (warp != 0 || step >= steps) return;
-    const int entry = first_entry + step * kBlockKeys, place = all.first + entry;
-    const int row = a.pages ? a.pages[place / kBlockKeys] * kBlockKeys : place;
-    Barrier& done = shared.key_ring.expect(step);
-    for (int i = 0; i < kChunks; ++i) {
-      a.keys.load(shared.keys[step] + i * ChunkMap::kBytes, done, row, 0, all.count - entry, i);
-    }
+  // The last token also takes the places that are left.
+  const auto token = [&](int t) {
+    return min(tokens.begin + kGroupTokens * group + t, tokens.end - 1);
   };
-  if (warp % 4 == 0) {
+  const auto load_step = [&](int step) {
+    const int entry = first_entry + step * kBlockKeys;
+    if (warp == 0 && step < steps) load_keys(a, shared, step, all.first + entry, all.count - entry);
+  };
+  if (!kFp8 && warp % 4 == 0) {
     Barrier& done = shared.query_ring.expect(group);
-    for (int i = 0; i < 2 * kChunks; ++i) {
-      a.q.load(shared.queries[group] + i * ChunkMap::kBytes, done, token(i % 2) * a.heads, 0,
-               a.heads, i / 2);
+    for (int i = 0; i < kGroupTokens * kChunks; ++i) {
+      a.q.load(shared.queries[group] + i * HeadMap::kBytes, done, token(i % kGroupTokens) * a.heads,
+               0, a.heads, i / kGroupTokens);
     }
   }
-  for (int step = 0; step < kStages - 1; ++step) load_keys(step);
+  for (int step = 0; step < kAhead; ++step) load_step(step);
+  if constexpr (kFp8) round_queries(a, shared, group, token);
 
-  const PerHead weights[] = {{a.weights + int64_t(token(0)) * a.heads, a.heads},
-                             {a.weights + int64_t(token(1)) * a.heads, a.heads}};
-  // The four threads of a row each end with one of its two keys, for one of the two tokens.
-  const int own_token = token(lane() / 2 % 2), own_entry = first_entry + tile_row(lane() % 2);
-  const unsigned count = pass.batch.visible(tokens.sequence, own_token).count;
-  uint32_t* ranks = pass.ranks_of(own_token);
+  PerHead weights[kGroupTokens];
+#pragma unroll
+  for (int t = 0; t < kGroupTokens; ++t) {
+    weights[t] = kFp8 ? PerHead(shared.weights[group] + t * kHeads, kHeads)
+                      : PerHead(a.weights + int64_t(token(t)) * a.heads, a.heads);
+  }
+  // Of each pair of tokens, the four threads of a row end with one token and one of its two keys.
+  constexpr int kPairs = kGroupTokens / 2;
+  const int own_key = tile_row(lane() % 2), own_entry = first_entry + own_key;
+  unsigned counts[kPairs];
+  uint32_t* ranks[kPairs];
+#pragma unroll
+  for (int pair = 0; pair < kPairs; ++pair) {
+    const int own_token = token(2 * pair + lane() / 2 % 2);
+    counts[pair] = pass.batch.visible(tokens.sequence, own_token).count;
+    ranks[pair] = pass.ranks_of(own_token);
+  }
 
-  shared.query_ring.wait_full(group);
-  const AlongSum queries(shared.queries[group], 2 * ChunkMap::kBytes);
-  float dots[2 * kDots];
+  if constexpr (!kFp8) shared.query_ring.wait_full(group);
+  const AlongSum queries(shared.queries[group], kColumns * kLineBytes);
+  float dots[kGroupTokens * kDots];
   for (int step = 0; step < steps; ++step) {
     const AlongSum keys(shared.keys[step], ChunkMap::kBytes);
     shared.key_ring.wait_full(step);
     wgmma_begin(dots);
 #pragma unroll
-    for (int k = 0; k < kSteps; ++k) wgmma<Element, 2 * kHeads>(dots, keys, queries, k, k > 0);
+    for (int k = 0; k < 4 * kLines; ++k) {
+      if constexpr (kFp8) {
+        wgmma_fp8(dots, keys, queries, k, k > 0);
+      } else {
+        wgmma<Element, kColumns>(dots, keys, queries, k, k > 0);
+      }
+    }
     wgmma_commit();
-    load_keys(step + kStages - 1);
+    const float key_scale = kFp8 ? shared.key_scales[step % kStages][own_key] : 1;
+    load_step(step + kAhead);
     wgmma_wait(dots);
     shared.key_ring.empty(step).arrive();
 
-    clear_spare_heads(dots, a.heads), clear_spare_heads(dots + kDots, a.heads);
+    // In FP8 no key is infinite, and one of NaN has a scale of NaN.
+#pragma unroll
+    for (int t = 0; t < kGroupTokens && !kFp8; ++t) clear_spare_heads(dots + t * kDots, a.heads);
     const auto of_token = [&](int t) {
       const float* own = dots + t * kDots;
       return fold(partial_score(own, weights[t], 0), partial_score(own, weights[t], 1), 1);
     };
-    const float score = fold(of_token(0), of_token(1), 2);
     const unsigned entry = own_entry + step * kBlockKeys;
-    if (entry < count) ranks[entry] = rank_of(score);
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float score = fold(of_token(2 * pair), of_token(2 * pair + 1), 2) * key_scale;
+      if (entry < counts[pair]) ranks[pair][entry] = rank_of(score);
+    }
   }
 }
 

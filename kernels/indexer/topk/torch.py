@@ -15,10 +15,12 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def formula(inputs: Inputs) -> Tensor:
+    inputs = inputs.rounded()
     return _select(inputs, _entry_keys(inputs), _visible(inputs), slice(None)).contiguous()
 
 
 def forward(inputs: Inputs, *, indices: Tensor) -> None:
+    inputs = inputs.rounded()
     q, keys, visible = inputs.q, _entry_keys(inputs), _visible(inputs)
     with torch.autocast(q.device.type, enabled=False):
         for rows in visible.blocks(len(keys), per_key=q.shape[1], per_token=inputs.k):

@@ -52,6 +52,7 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def forward(inputs: Inputs, *, indices: Tensor) -> None:
+    inputs = inputs.rounded()
     q, table, entry_rows = inputs.q, inputs.table, inputs.entry_rows
     step = max(1, min(len(q), SCRATCH_RANKS // max(1, entry_rows)))
     ranks = indices.new_empty(step, entry_rows)

@@ -4,7 +4,7 @@ import pytest
 
 from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.indexer.scores import cuda as scores
-from c128_inductor.kernels.indexer.shared.cuda import CHANNELS
+from c128_inductor.kernels.indexer.shared.cuda import CHANNELS, defines
 from c128_inductor.kernels.indexer.target import cuda as target
 from c128_inductor.kernels.indexer.topk import cuda as topk
 from c128_inductor.kernels.runtime import nvcc
@@ -18,17 +18,27 @@ def each_build(sizes):
     return pytest.mark.parametrize(("dtype", "channels"), first_fast(*cases))
 
 
-@each_build(CHANNELS)
-def test_the_selection_builds(dtype, channels):
-    assert_builds(topk, nvcc.HOPPER, ["forward"], **sm90.defines(dtype, channels))
+@pytest.mark.parametrize(
+    ("dtype", "channels", "heads", "fp8"),
+    first_fast(
+        *(
+            (d, c, h, f)
+            for d in sm90.DTYPES
+            for c, f in [(128, True), (128, False), (64, False)]
+            for h in (32, 64)
+        )
+    ),
+)
+def test_the_selection_builds(dtype, channels, heads, fp8):
+    assert_builds(topk, nvcc.HOPPER, ["forward"], **topk.defines(dtype, channels, heads, fp8))
 
 
 @each_build(CHANNELS)
 def test_the_scores_build(dtype, channels):
     exports = ["forward", "backward"]
-    assert_builds(scores, nvcc.HOPPER, exports, **sm90.defines(dtype, channels))
+    assert_builds(scores, nvcc.HOPPER, exports, **defines(dtype, channels))
 
 
 @each_build(sm90.CHANNELS)
 def test_the_target_builds(dtype, channels):
-    assert_builds(target, nvcc.HOPPER, ["forward"], **sm90.defines(dtype, channels))
+    assert_builds(target, nvcc.HOPPER, ["forward"], **defines(dtype, channels))
