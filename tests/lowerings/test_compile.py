@@ -136,9 +136,9 @@ def test_the_launchers_read_and_write_inductors_buffers_in_place():
     assert_expected_inline(
         "\n".join(calls).replace("reinterpret_tensor", "view"),
         """\
-c128_plan_torch.forward(c128_plan_inputs.Inputs(offsets=arg1_1, lengths=None, rows=9, ratio=4), table=buf0)
+c128_plan_torch.forward(c128_plan_inputs.Inputs(offsets=arg1_1, lengths=None, rows=9, ratio=4, name='offsets'), table=buf0)
 c128_compress_torch.forward(c128_compress_inputs.Inputs(kv=view(arg2_1, (9, 8), (16, 1), 0), score=view(arg2_1, (9, 8), (16, 1), 8), ape=arg3_1, table=buf0, overlap=False), entries=buf3)
-c128_compressed_torch.forward(c128_compressed_inputs.Inputs(sink=None, cos=None, sin=None, ratio=4, window=128, scale=1.0, q_norm_eps=None, indices=None, q=arg0_1, kv=view(arg0_1, (9, 8), (16, 1), 0), entries=buf3, table=buf0), out=buf6, lse=buf7)""",  # noqa: E501
+c128_compressed_torch.forward(c128_compressed_inputs.Inputs(scale=1.0, sink=None, cos=None, sin=None, ratio=4, window=128, q_norm_eps=None, indices=None, q=arg0_1, kv=view(arg0_1, (9, 8), (16, 1), 0), entries=buf3, table=buf0), out=buf6, lse=buf7)""",  # noqa: E501
     )
 
 

@@ -73,7 +73,8 @@ def check(attention, lengths, dtype, make_layer=c128.nn.CompressedAttention.from
     plain = run_layer(attention, partial(hf_forward, attention, lengths), x)
     layer = make_layer(attention)
     ours = run_layer(layer, partial(layer, offsets=offsets_of(lengths, device)), x)
-    assert_accurate(ours, plain, exact)
+    rounding_picks = attention.config.layer_types == [SPARSE] and dtype.itemsize == 2
+    assert_accurate(ours, plain, exact, each_row=not rounding_picks)
 
 
 @pytest.mark.parametrize("rope", ROPES)

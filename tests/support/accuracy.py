@@ -6,8 +6,12 @@ import torch.nn.functional as F
 NEIGHBOURS = 32  # on each side of a row
 
 
-def assert_accurate(ours, plain, exact):
-    """Each argument maps names to tensors. Both the whole of each and its rows must be accurate."""
+def assert_accurate(ours, plain, exact, *, each_row=True):
+    """Each argument maps names to tensors. Both the whole of each and its rows must be accurate.
+
+    `each_row` must be off where rounding can change a choice, such as a token's top k. That moves
+    one row by any amount, and need not be a row that plain PyTorch's rounding moves.
+    """
     assert ours.keys() == exact.keys()
     for name, right in exact.items():
         assert ours[name].shape == right.shape, name
@@ -20,6 +24,8 @@ def assert_accurate(ours, plain, exact):
         error, budget = errors.norm(), 2 * max(plain_errors.norm(), roundings.norm())
         assert error <= budget, f"{name}: the error is {error:.3g}, and {budget:.3g} is allowed"
 
+        if not each_row:
+            continue
         budgets = _row_budgets(torch.maximum(plain_errors, roundings), budget)
         row = int((errors - budgets).argmax())
         assert errors[row] <= budgets[row], (
