@@ -50,7 +50,7 @@ def test_a_bad_record_is_named_and_nothing_is_written(launcher, groups, writes, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS[1::4])
+@pytest.mark.parametrize(("launcher", "groups", "writes", "message"), BAD_PLANS[1::3])
 def test_a_bad_record_trips_a_device_assertion(gpu, target, launcher, groups, writes, message):
     """In a process of its own, since the assertion ends the CUDA context."""
     if target.device != gpu:

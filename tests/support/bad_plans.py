@@ -19,6 +19,11 @@ BAD_PLANS = [
     ("decode", [(1, 40, 0, 10)], None, "writes outside kv_buffer"),
     ("decode", [(8, 7, 10, 1)], None, "reads a page outside kv_buffer"),
     ("decode", [(8, 7, 0, 2)], None, "closes a group in a page that it does not write"),
+    ("prefill", [(10, 9, 0, 0, 1)], [], "was made for another ratio"),
+    ("prefill", [(4, 9, 0, 0, 1)], [], "was made for another ratio or overlap"),
+    ("prefill", [(8, 9, 8, 0, 1)], [], "was made for another ratio or overlap"),
+    ("decode", [(8, 7, 1, 1)], None, "was made without overlap"),
+    ("decode", [(4, 6, 0, 1)], None, "was made for another ratio"),
 ]
 
 

@@ -200,6 +200,7 @@ __global__ void __launch_bounds__(Tile::kThreads, kBlocksPerSm)
   for_own_records(plan.size, [&](int index) {
     const Token token(state, index, own_channel());
     const DecodeRecord record = plan[index];
+    record.check_ratio<kRatio>();
     if (record.write_loc >= 0) token.store(state, record.write_loc);
     if (!Span(record).exists) return leave_unfilled(state, index, own_channel());
     check_closing(record);

@@ -14,6 +14,7 @@ struct Group {
   int32_t ragged_id;   // the input row that ends it
   int32_t buffer_len;  // how many of the span's first rows are in the buffer
   int32_t read_page_0, read_page_1;
+  bool must_have_new_rows;  // as a prefill's has, since a new token closes it
 };
 
 struct alignas(16) CompressRecord {
@@ -23,7 +24,7 @@ struct alignas(16) CompressRecord {
 
   template <int kRatio, int kSpan>
   __device__ Group group() const {
-    return {seq_len != kSkipped, seq_len, ragged_id, buffer_len, read_page_0, read_page_1};
+    return {seq_len != kSkipped, seq_len, ragged_id, buffer_len, read_page_0, read_page_1, true};
   }
 };
 
@@ -35,7 +36,14 @@ struct alignas(16) DecodeRecord {
   template <int kRatio, int kSpan>
   __device__ Group group() const {
     const bool closes = write_loc >= 0 && write_loc % kRatio == kRatio - 1;
-    return {closes, seq_len, 0, kSpan, read_page_0, read_page_1};
+    return {closes, seq_len, 0, kSpan, read_page_0, read_page_1, false};
+  }
+
+  template <int kRatio>
+  __device__ __forceinline__ void check_ratio() const {
+    const bool is_token = write_loc >= 0 && seq_len > 0;
+    C128_DEVICE_ASSERT(!is_token || (seq_len - 1) % kRatio == write_loc % kRatio,
+                       "a plan was made for another ratio");
   }
 
   bool operator==(const DecodeRecord&) const = default;

@@ -133,6 +133,13 @@ struct Span : Group {
     const bool has_rows =
         new_rows == 0 || (new_rows <= ragged_id + 1 && ragged_id < state.input.rows);
     C128_DEVICE_ASSERT(has_rows, "a plan reads a row outside kv_input");
+    const bool is_new =
+        kSpan - buffer_len <= seq_len && (buffer_len < kSpan || !must_have_new_rows);
+    C128_DEVICE_ASSERT(seq_len % kRatio == 0 && is_new,
+                       "a plan was made for another ratio or overlap");
+    const bool reads_two_groups = buffer_len > kRatio && seq_len > kRatio;
+    C128_DEVICE_ASSERT(!reads_two_groups || read_page_0 != read_page_1,
+                       "a plan was made without overlap");
   }
 
   // Whether row j lies in memory as an Input, and so can be copied from `plain_slice`.

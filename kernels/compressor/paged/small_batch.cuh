@@ -97,6 +97,7 @@ __global__ void __launch_bounds__(Narrow::kThreads)
 
     if (Narrow::row_lane() == 0) {
       if (record.write_loc >= 0) token.store(state, record.write_loc);
+      record.check_ratio<kRatio>();
       if (!span.exists) leave_unfilled(state, index, channel);
     }
     if (!span.exists) return;

@@ -97,6 +97,9 @@ def _store(
     write_loc = tl.load(words + 1, record < records, -1).to(tl.int64)
     if DECODES:
         row, exists = record, write_loc >= 0
+        tokens = tl.load(words, exists, 0).to(tl.uint32).to(tl.int64)
+        in_its_row = (tokens == 0) | ((tokens - 1) % RATIO == write_loc % RATIO)
+        tl.device_assert(in_its_row, "c128: a plan was made for another ratio")
     else:
         row = tl.load(words, record < records, -1).to(tl.int64)
         exists = row != -1
@@ -138,6 +141,12 @@ def _span(
     )
     tl.device_assert(has_pages | ~exists, "c128: a plan reads a page outside kv_buffer")
     tl.device_assert(has_rows | ~exists, "c128: a plan reads a row outside kv_input")
+    tokens = seq_len.to(tl.uint32).to(tl.int64)
+    is_new = (decodes != 0) | ((buffer_len < SPAN) & (SPAN - buffer_len <= tokens))
+    fits = (tokens % RATIO == 0) & is_new
+    tl.device_assert(fits | ~exists, "c128: a plan was made for another ratio or overlap")
+    has_two_pages = (buffer_len <= RATIO) | (tokens <= RATIO) | (page_0 != page_1)
+    tl.device_assert(has_two_pages | ~exists, "c128: a plan was made without overlap")
     first_j = tl.where(exists & has_pages & has_rows, first_j, SPAN)
     return first_j, buffer_len, page_0, page_1, ragged_id - (SPAN - 1)
 
