@@ -1,6 +1,6 @@
 """The compressor, forward and backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 import c128_inductor as c128
 from benchmarks import peers
-from benchmarks.measure import Case, Measurement, checked, compiled, floor_us
+from benchmarks.measure import Case, Cost, Measurement, checked, compiled, replayed_us
 from benchmarks.workloads import (
     CHANNELS,
     ON_GPU,
@@ -26,42 +26,31 @@ LAYERS = 20 if ON_GPU else 2
 # SGLang numbers a call's tokens in 16 bits.
 MOST_TOKENS = 65536 - RATIO
 
-_FORWARD_TARGETS = {torch.bfloat16: (1.1, 1.2, 1.25), torch.float32: (0.95, 0.95, 0.95)}
 NAMES = {torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 Layer = tuple[Tensor, Tensor, Tensor]  # kv, score, ape
 
 
 def cases() -> Iterator[Case]:
-    for dtype, targets in _FORWARD_TARGETS.items():
-        for workload, target in zip(STANDARD, targets, strict=True):
-            lengths = [min(length, MOST_TOKENS) for length in lengths_of(workload)]
-            yield Case(
-                f"compress forward, {NAMES[dtype]}",
-                workload,
-                partial(_forward, lengths, dtype),
-                "SGLang",
-                partial(_sglang, lengths, dtype),
-                needs=("sglang",),
-                floor_us=floor_us(_forward_bytes(lengths, dtype)),
-                min_ratio=target,
-            )
-    lengths = lengths_of("64k")
     for dtype, name in NAMES.items():
-        moved = 2 * _forward_bytes(lengths, dtype)
-        yield _beside_floor(f"backward, {name}", partial(_backward, lengths, dtype), moved)
-    dtype = torch.bfloat16
-    moved = _forward_bytes(lengths, dtype, overlap=True)
-    yield _beside_floor("forward, overlap", partial(_forward, lengths, dtype, True), moved)
-    yield _beside_floor("backward, overlap", partial(_backward, lengths, dtype, True), 2 * moved)
-
-
-def _beside_floor(work: str, ours: Callable[[], Measurement], moved_bytes: int) -> Case:
-    floor = floor_us(moved_bytes)
-    copy = partial(Measurement, floor)
-    return Case(
-        f"compress {work}", "64k", ours, "the copy rate", copy, floor_us=floor, min_ratio=0.75
-    )
+        for workload in STANDARD:
+            lengths = [min(length, MOST_TOKENS) for length in lengths_of(workload)]
+            sides = partial(_forward, lengths, dtype), {"SGLang": partial(_sglang, lengths, dtype)}
+            costs = [Cost(_forward_bytes(lengths, dtype))]
+            yield Case(f"compress forward, {name}", workload, *sides, costs)
+    lengths = lengths_of("64k")
+    for work, measure, dtype, overlap in [
+        ("backward, bf16", _backward, torch.bfloat16, False),
+        ("backward, fp32", _backward, torch.float32, False),
+        ("forward, overlap", _forward, torch.bfloat16, True),
+        ("backward, overlap", _backward, torch.bfloat16, True),
+    ]:
+        moved = _forward_bytes(lengths, dtype, overlap) * (2 if measure is _backward else 1)
+        ours, group = (
+            partial(measure, lengths, dtype, overlap),
+            "overlap" if overlap else "backward",
+        )
+        yield Case(f"compress {work}", "64k", ours, {}, [Cost(moved)], group, section="ours")
 
 
 def _ape_shape(overlap: bool) -> tuple[int, int]:
@@ -101,18 +90,22 @@ def _reference(layer: Layer, offsets: Tensor, overlap: bool = False) -> Tensor:
 def _forward(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> Measurement:
     (_, layers), offsets = _inputs(lengths, dtype, overlap), offsets_of(lengths)
     run = partial(compiled(_compress_layers), layers, offsets, overlap)
-    return checked(run, [_reference(layers[0], offsets, overlap)], calls=LAYERS)
+    return checked(
+        run, lambda: [_reference(layers[0], offsets, overlap)], replayed_us, LAYERS, dtype
+    )
 
 
 def _sglang(lengths: list[int], dtype: torch.dtype) -> Measurement:
     projections, layers = _inputs(lengths, dtype)
     compress = peers.sglang_compress(lengths, dtype)
-    reference = _reference(layers[0], offsets_of(lengths))[: sum(n // RATIO for n in lengths)]
+
+    def reference() -> list[Tensor]:
+        return [_reference(layers[0], offsets_of(lengths))[: sum(n // RATIO for n in lengths)]]
 
     def run() -> list[Tensor]:
         return [compress(x, ape) for x, (_, _, ape) in zip(projections, layers, strict=True)]
 
-    return checked(run, [reference], calls=LAYERS)
+    return checked(run, reference, replayed_us, LAYERS, dtype)
 
 
 def _backward(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> Measurement:
@@ -120,6 +113,9 @@ def _backward(lengths: list[int], dtype: torch.dtype, overlap: bool = False) -> 
     leaves = [tensor.requires_grad_() for layer in layers for tensor in layer]
     entries = compiled(_compress_layers)(layers, offsets, overlap)
     grads = [torch.randn_like(result) for result in entries]
-    references = torch.autograd.grad(_reference(layers[0], offsets, overlap), layers[0], grads[0])
+
+    def reference() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(_reference(layers[0], offsets, overlap), layers[0], grads[0])
+
     run = partial(torch.autograd.grad, entries, leaves, grads, retain_graph=True)
-    return checked(run, references, calls=LAYERS)
+    return checked(run, reference, replayed_us, LAYERS, dtype)

@@ -5,9 +5,9 @@ in place of the others'. The bytes and the work are counted at the Flash size on
 times and the peak memory need a GPU.
 """
 
-import argparse
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -19,7 +19,15 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import c128_inductor as c128
 from benchmarks.layer import flash_layer
-from benchmarks.measure import compiled, median_us
+from benchmarks.measure import (
+    Case,
+    Measurement,
+    compiled,
+    measured,
+    median_us,
+    not_finite,
+    peak_gib,
+)
 from benchmarks.workloads import DEVICE, HEAVY, ON_GPU, SLIDING, SPARSE, offsets_of, random
 from c128_inductor._batch import collectives as _collectives
 
@@ -63,39 +71,34 @@ def pairs(config: c128.nn.AttentionConfig, rank: int) -> int:
     return int((seen.clamp(max=config.sliding_window) + entries).sum())
 
 
-def time_rank(layer: c128.nn.CompressedAttention, rank: int) -> None:
+def cases() -> Iterator[Case]:
+    for name, layer_type in ("heavily compressed", HEAVY), ("sparse", SPARSE), ("sliding", SLIDING):
+        yield Case(f"{name} layer, a rank's forward", "1M", partial(_counts, layer_type))
+    for rank in (0, RANKS - 1) if ON_GPU else ():
+        work = "heavily compressed layer, a rank's forward + backward"
+        yield Case(work, f"rank {rank}", partial(_time_rank, rank), group=f"rank {rank}")
+
+
+def _counts(layer_type: str) -> Measurement:
+    config = c128.nn.AttentionConfig(layer_type=layer_type)
+    gathered = gathered_bytes(config)
+    own_q = ROWS * config.num_attention_heads * config.head_dim * torch.bfloat16.itemsize
+    figures = {
+        "MiB gathered": gathered / 2**20,
+        "% of its q": 100 * gathered / own_q,
+        "last rank's pairs over the first's": pairs(config, RANKS - 1) / pairs(config, 0),
+    }
+    return Measurement(None, figures=figures)
+
+
+def _time_rank(rank: int) -> Measurement:
+    """A rank reads copies of its own rows, so its result can only be checked for being finite."""
+    layer = flash_layer()
     x, offsets = random(ROWS, layer.config.hidden_size).requires_grad_(), offsets_of([RANKS * ROWS])
     with as_rank(rank) as mesh:
         run = compiled(partial(forward, layer, mesh))
 
-        def step() -> None:
-            torch.autograd.grad(run(x, offsets), [x, *layer.parameters()], x.detach())
+        def step() -> Tensor:
+            return torch.autograd.grad(run(x, offsets), [x, *layer.parameters()], x.detach())[0]
 
-        step()
-        torch.cuda.reset_peak_memory_stats()
-        ms, gib = median_us(step) / 1e3, torch.cuda.max_memory_allocated() / 2**30
-    print(f"rank {rank}: forward + backward {ms:.1f} ms in {gib:.1f} GiB", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=range(RANKS), help="those to time")
-    ranks = parser.parse_args().ranks
-    for layer_type in HEAVY, SPARSE, SLIDING:
-        config = c128.nn.AttentionConfig(layer_type=layer_type)
-        gathered = gathered_bytes(config)
-        own_q = ROWS * config.num_attention_heads * config.head_dim * torch.bfloat16.itemsize
-        imbalance = pairs(config, RANKS - 1) / pairs(config, 0)
-        print(
-            f"{layer_type}: a rank gathers {gathered / 2**20:.1f} MiB, {gathered / own_q:.2%} of "
-            f"its q; the last has {imbalance:.2f}× the first's pairs"
-        )
-    if ON_GPU:
-        print(f"{HEAVY} on {torch.cuda.get_device_name()}")
-        layer = flash_layer()
-        for rank in ranks:
-            time_rank(layer, rank)
-
-
-if __name__ == "__main__":
-    main()
+        return replace(measured(step, not_finite, 0, median_us), peak_gib=peak_gib(step))

@@ -9,16 +9,25 @@ import torch
 from torch import Tensor, nn
 
 import c128_inductor as c128
-from benchmarks import attention, peers
+from benchmarks import peers
 from benchmarks.compress import LAYERS
 from benchmarks.layer import flash_layer
-from benchmarks.measure import Case, Measurement, checked, compiled, floor_us
+from benchmarks.measure import (
+    Case,
+    Cost,
+    Measurement,
+    checked,
+    compiled,
+    on_torch_backend,
+    replayed_us,
+)
 from benchmarks.workloads import (
     CHANNELS,
     ON_GPU,
     RATIO,
     WINDOW,
     lengths_of,
+    offsets_of,
     query_key_pairs,
     random,
 )
@@ -36,15 +45,19 @@ def cases() -> Iterator[Case]:
     for name, (batch, context) in SHAPES.items():
         shape = (batch, context) if ON_GPU else (min(batch, 2), 3 * RATIO)
         keys = shape[0] * (WINDOW + shape[1] // RATIO)
-        floor = floor_us(keys * sum(pages.row_bytes(_CHANNELS)), 4 * keys * _HEADS * _CHANNELS)
+        cost = Cost(keys * sum(pages.row_bytes(_CHANNELS)), 4 * keys * _HEADS * _CHANNELS)
         ours, peer = (partial(_decode, *shape, side) for side in (_ours, _flashmla))
-        yield Case(
-            "decode attention, FP8", name, ours, "FlashMLA", peer, ("sgl_kernel",), floor, 0.8
-        )
+        yield Case("decode attention, FP8", name, ours, {"FlashMLA": peer}, [cost])
 
-    work = "continued prompt"
-    yield Case(work, "128k+4k", _continued, "ours, stateless", _stateless, min_ratio=0.75)
-    yield Case("layer, decode step; its cache", "1x1M", _layer_step, max_gib=12 / 1024)
+
+def cache_cases() -> Iterator[Case]:
+    (context,) = lengths_of("128k")
+    pairs = query_key_pairs([context + _NEW]) - query_key_pairs([context])
+    width = _HEADS * _CHANNELS
+    cost = Cost(2 * _NEW * width * torch.bfloat16.itemsize, 4 * width * pairs)
+    sides = _continued, {"SGLang + FlashMLA": _flashmla_continued}
+    yield Case("continued prompt", "128k+4k", *sides, [cost], section="fused")
+    yield Case("layer, decode step; its cache", "1x1M", _layer_step, group="layer")
 
 
 def _filled_cache(
@@ -66,24 +79,22 @@ Side = Callable[[list[dict[str, Any]]], Callable[[], list[Tensor]]]
 
 
 def _decode(batch: int, context: int, side: Side) -> Measurement:
-    """The op alone, as the peer stores no keys. Only ours has the norm and RoPE."""
+    """The kernels that read the pages. Neither side stores a key, normalises or rotates."""
     model, cache = _filled_cache(LAYERS, [context - 1] * batch, pages.FP8)
     step = cache.extend(range(batch), [1] * batch)
-    angles = random(batch, 32, dtype=torch.float32)
-    rope = {"cos": angles.cos(), "sin": angles.sin(), "q_norm_eps": 1e-6}
     common = {
         "q": random(batch, _HEADS, _CHANNELS),
         "sink": random(_HEADS, dtype=torch.float32),
         **vars(step._ratio_plan(RATIO).whole),
-        **(rope if side is _ours else dict.fromkeys(rope)),
+        **dict.fromkeys(["cos", "sin", "q_norm_eps"]),
         **{"ratio": RATIO, "window": WINDOW, "scale": _CHANNELS**-0.5, "indices": None},
     }
     calls = [
         common | {"window_pool": part.window, "entry_pool": part.entries, "ring": part._ring}
         for part in map(cache.__getitem__, model)
     ]
-    reference = torch.ops.c128.decode(**calls[0], backend="torch")[0]
-    return checked(side(calls), [reference], calls=LAYERS)
+    reference = partial(torch.ops.c128.decode, **calls[0], backend="torch")
+    return checked(side(calls), lambda: reference()[:1], replayed_us, LAYERS)
 
 
 def _ours(calls: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:
@@ -105,24 +116,42 @@ def _flashmla(calls: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:
 
 def _continued() -> Measurement:
     (layer,), cache = _filled_cache(1, lengths_of("128k"), torch.bfloat16)
-    batch, angles = cache.extend([0], [_NEW]), random(_NEW, 32, dtype=torch.float32)
-    inputs = random(_NEW, _HEADS, _CHANNELS), random(_NEW, _CHANNELS)
-    entries = random(len(c128.entry_positions(batch, RATIO)), _CHANNELS)
-    options = {"ratio": RATIO, "q_norm_eps": 1e-6, "rope": (angles.cos(), angles.sin())}
-    options |= {"offsets": batch, "cache": cache[layer], "sink": random(_HEADS).float()}
-
+    batch = cache.extend([0], [_NEW])
+    inputs = _prompt(_NEW, len(c128.entry_positions(batch, RATIO)))
+    inputs |= {"offsets": batch, "cache": cache[layer]}
     window, attend = cache[layer].window.clone(), compiled(c128.compressed_attention)
-    with c128.use_backend("torch"):
-        reference = c128.compressed_attention(*inputs, entries, **options)
-    cache[layer].window.copy_(window)  # a call overwrites the keys that it began with
-    return checked(lambda: [attend(*inputs, entries, **options)], [reference])
+
+    def reference() -> list[Tensor]:
+        cache[layer].window.copy_(window)  # a call overwrites the keys that it began with
+        return [on_torch_backend(c128.compressed_attention, **inputs)]
+
+    return checked(lambda: [attend(**inputs)], reference)
 
 
-def _stateless() -> Measurement:
-    """The time at `64k`, scaled to as many query-key pairs."""
-    (context,), whole = lengths_of("128k"), attention.ours(attention.Problem("64k"), False)
-    pairs = query_key_pairs([context + _NEW]) - query_key_pairs([context])
-    return replace(whole, us=whole.us * pairs / query_key_pairs(lengths_of("64k")))
+def _flashmla_continued() -> Measurement:
+    """The same new tokens, with the old keys and entries already in one array."""
+    rows = lengths_of("128k")[0] + _NEW
+    whole: dict[str, Any] = _prompt(rows, rows // RATIO + 2) | {"offsets": offsets_of([rows])}
+    q, cos, sin, indices, counts = (
+        x[-_NEW:].clone() for x in (whole["q"], *whole["rope"], *peers.key_lists([rows]))
+    )
+    keys = torch.cat([whole["kv"], whole["entries"]])
+    bare = peers.flashmla(keys, indices, counts, whole["sink"])
+    attend = peers.within_sglang_norm_and_rope(bare, whole["q_norm_eps"], cos, sin)
+    return checked(lambda: [attend(q)], lambda: [c128.compressed_attention(**whole)[-_NEW:]])
+
+
+def _prompt(rows: int, entries: int) -> dict[str, Any]:
+    angles = random(rows, 32, dtype=torch.float32)
+    return {
+        "q": random(rows, _HEADS, _CHANNELS),
+        "kv": random(rows, _CHANNELS),
+        "entries": random(entries, _CHANNELS),
+        "sink": random(_HEADS, dtype=torch.float32),
+        "rope": (angles.cos(), angles.sin()),
+        "ratio": RATIO,
+        "q_norm_eps": 1e-6,
+    }
 
 
 @torch.no_grad()
@@ -136,5 +165,5 @@ def _layer_step() -> Measurement:
     with c128.use_backend("torch"):
         reference = layer(*inputs, cache=cache)
     step = compiled(layer)
-    measured = checked(lambda: [step(*inputs, cache=cache)], [reference])
+    measured = checked(lambda: [step(*inputs, cache=cache)], lambda: [reference], replayed_us)
     return replace(measured, peak_gib=sum(x.nbytes for x in cache.buffers()) / 2**30)

@@ -1,59 +1,110 @@
-"""`jagged_attention`, causal, beside PyTorch's `varlen_attn`."""
+"""`jagged_attention`, beside FlashAttention-4, cuDNN and PyTorch's `varlen_attn`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import c128_inductor as c128
-from benchmarks.measure import Case, Measurement, compiled, floor_us, stepped
+from benchmarks import peers
+from benchmarks.measure import (
+    TOLERANCE,
+    Case,
+    Cost,
+    Measurement,
+    compiled,
+    measured,
+    on_torch_backend,
+    relative_error,
+    step,
+)
 from benchmarks.workloads import ON_GPU, lengths_of, offsets_of, random
 
-HEADS, CHANNELS = (16, 128) if ON_GPU else (2, 16)
+Attend = Callable[..., Tensor]
+
+
+class Shape(NamedTuple):
+    batch: str
+    heads: int
+    key_heads: int
+    channels: int
+    causal: bool = True
+    window: int | None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return lengths_of(self.batch)
+
+    def cost(self, trains: bool) -> Cost:
+        """Forward: 2 products, moving q, k, v and out. Backward: 5 more, and their gradients."""
+        seen = torch.cat([torch.arange(1, n + 1) for n in self.lengths]).clamp(1, self.window)
+        pairs = int(seen.sum()) if self.causal else sum(n * n for n in self.lengths)
+        products, passes = (7, 3) if trains else (2, 1)
+        elements = 2 * len(seen) * (self.heads + self.key_heads) * self.channels
+        flops = products * 2 * self.heads * self.channels * pairs
+        return Cost(passes * elements * torch.bfloat16.itemsize, flops)
+
+
+SHAPES = {
+    "ragged": Shape("ragged", 16, 16, 128),
+    "4x8k, grouped": Shape("4x8k", 32, 8, 128),
+    "ragged, 256 channels": Shape("ragged", 8, 8, 256),
+    "256x16..512, not causal": Shape("256x16..512", 12, 12, 64, causal=False),
+    "ragged, window": Shape("ragged", 32, 8, 128, window=1024 if ON_GPU else 32),
+}
 
 
 def cases() -> Iterator[Case]:
-    for work, workload, trains, target in [
-        ("forward", "ragged", False, 1.5),
-        ("forward + backward", "ragged", True, 1.3),
-        ("forward", "2048x1..64", False, 1.0),
-    ]:
-        lengths = lengths_of(workload)
-        ours, peer = (partial(_measure, side, lengths, trains) for side in (_ours, _varlen))
-        yield Case(
-            f"jagged {work}",
-            workload,
-            ours,
-            "varlen_attn" if ON_GPU else None,
-            peer if ON_GPU else None,
-            floor_us=_floor_us(lengths, trains),
-            min_ratio=target,
-        )
+    for work, trains in ("jagged forward", False), ("jagged forward + backward", True):
+        for name, shape in SHAPES.items():
+            yield _case(work, name, shape, trains, _peers(shape))
+    for name, shape in SHAPES.items():
+        peer = partial(peers.flash_attention, shape.lengths, shape.causal, shape.window, True)
+        work = "jagged forward + backward, deterministic"
+        yield _case(work, name, shape, True, {"FlashAttention-4, deterministic": peer})
+    short = SHAPES["ragged"]._replace(batch="2048x1..64")
+    yield _case("jagged forward", short.batch, short, False, _peers(short))
 
 
-def _floor_us(lengths: list[int], trains: bool) -> float:
-    """Forward: 2 products, moving q, k, v and out. Backward: 5 more, and their gradients too."""
-    products, tensors = (7, 12) if trains else (2, 4)
-    pairs, width = sum(n * (n + 1) // 2 for n in lengths), HEADS * CHANNELS
-    moved = tensors * sum(lengths) * width * torch.bfloat16.itemsize
-    return floor_us(moved, products * 2 * width * pairs)
+def _peers(shape: Shape) -> dict[str, Callable[[], Attend]]:
+    batch = shape.lengths, shape.causal
+    found = {"FlashAttention-4": partial(peers.flash_attention, *batch, shape.window)}
+    if shape.window is None:
+        found["cuDNN"] = partial(peers.cudnn_sdpa, *batch)
+    if ON_GPU and shape.heads == shape.key_heads:
+        found["varlen_attn"] = partial(peers.varlen, *batch)
+    return found
 
 
-def _measure(
-    side: Callable[[Tensor, int], Callable[..., Tensor]], lengths: list[int], trains: bool
-) -> Measurement:
-    offsets, inputs = offsets_of(lengths), [random(sum(lengths), HEADS, CHANNELS) for _ in "qkv"]
-    plain = partial(c128.jagged_attention, offsets=offsets, causal=True)
-    return stepped(side(offsets, max(lengths)), plain, inputs, trains)
+def _case(
+    work: str, name: str, shape: Shape, trains: bool, others: dict[str, Callable[[], Attend]]
+) -> Case:
+    measure = partial(_measure, shape, trains)
+    ours = partial(measure, lambda: _ours(shape, compiled(c128.jagged_attention)))
+    sides = {peer: partial(measure, prepare) for peer, prepare in others.items()}
+    group = name if name in SHAPES else "ragged"  # whose kernels it shares
+    return Case(work, name, ours, sides, [shape.cost(trains)], group=group)
 
 
-def _ours(offsets: Tensor, longest: int) -> Callable[..., Tensor]:
-    return partial(compiled(c128.jagged_attention), offsets=offsets, causal=True)
+def _ours(shape: Shape, attend: Attend) -> Attend:
+    offsets = offsets_of(shape.lengths)
+    return partial(attend, offsets=offsets, causal=shape.causal, window=shape.window)
 
 
-def _varlen(offsets: Tensor, longest: int) -> Callable[..., Tensor]:
-    from torch.nn.attention.varlen import varlen_attn
+def _measure(shape: Shape, trains: bool, prepare: Callable[[], Attend]) -> Measurement:
+    """The reference is slow, so it covers the last key head and its query heads."""
+    rows, channels = sum(shape.lengths), shape.channels if ON_GPU else 16
+    inputs = [random(rows, n, channels) for n in (shape.heads, shape.key_heads, shape.key_heads)]
+    grad = torch.randn_like(inputs[0]) if trains else None
 
-    batch = offsets, offsets, longest, longest
-    return lambda q, k, v: varlen_attn(q, k, v, *batch, window_size=(-1, 0))
+    def last(x: Tensor) -> Tensor:
+        return x[:, -(x.shape[1] // shape.key_heads) :].contiguous()
+
+    def error_of(results: list[Tensor]) -> float:
+        narrow = [*map(last, inputs)], None if grad is None else last(grad)
+        references = on_torch_backend(step, _ours(shape, c128.jagged_attention), *narrow)
+        return relative_error([*map(last, results)], references)
+
+    return measured(partial(step, prepare(), inputs, grad), error_of, TOLERANCE[torch.bfloat16])

@@ -5,17 +5,31 @@ multiple of 1,024 tokens that fits.
 """
 
 import bisect
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 import c128_inductor as c128
 from benchmarks.layer import SIZES
-from benchmarks.measure import median_us
+from benchmarks.measure import Case, Measurement, measured, median_us, not_finite, peak_gib
 from benchmarks.workloads import DEVICE, HEAVY, ON_GPU, SPARSE, lengths_of, offsets_of
 
 _VOCABULARY = 1024
+
+
+def cases() -> Iterator[Case]:
+    for work, workload, patched, checkpointed in [
+        ("patched model", "ragged", True, False),
+        ("patched model, with gradient checkpointing", "ragged", True, True),
+        ("unpatched model", "one sequence", False, False),
+        ("patched model", "one sequence", True, False),
+    ]:
+        measure = partial(_measure, patched, workload == "ragged", checkpointed)
+        yield Case(work, workload, measure, warms_up=False)
 
 
 def _model() -> Any:
@@ -50,19 +64,22 @@ def _step(model: Any, lengths: list[int]) -> Callable[[], torch.Tensor]:
     return step
 
 
-def _report(name: str, model: Any, lengths: list[int]) -> None:
+def _measure(patched: bool, packed: bool, checkpointed: bool) -> Measurement:
+    lengths = lengths_of("ragged") if packed else [_longest() if ON_GPU else 128]
+    gc.collect()  # the model with which the length was found
+    model = c128.hf.patch(_model()) if patched else _model()
+    if checkpointed:
+        model.gradient_checkpointing_enable()
     step = _step(model, lengths)
     torch.cuda.empty_cache()
-    if not step().isfinite():
-        raise FloatingPointError("the loss is not finite")
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-    time = f"{median_us(step) / 1e3:.0f} ms"
-    memory = f" in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if ON_GPU else ""
-    print(f"{name}, {sum(lengths)} tokens in {len(lengths)} sequences: {time}{memory}", flush=True)
+    timed = measured(step, not_finite, 0, median_us)
+    return replace(timed, peak_gib=peak_gib(step), figures={"tokens": sum(lengths)})
 
 
-def _longest(model: Any) -> int:
+@cache
+def _longest() -> int:
+    model = _model()
+
     def overflows(length: int) -> bool:
         torch.cuda.empty_cache()
         try:
@@ -73,20 +90,3 @@ def _longest(model: Any) -> int:
 
     lengths = range(1024, 2**15, 1024)
     return lengths[bisect.bisect(lengths, False, key=overflows) - 1]
-
-
-def main() -> None:
-    print(f"on {torch.cuda.get_device_name() if ON_GPU else 'the CPU, at tiny sizes'}")
-    model = _model()
-    _report("patched", c128.hf.patch(model), lengths_of("ragged"))
-    model.gradient_checkpointing_enable()
-    _report("patched, with gradient checkpointing", model, lengths_of("ragged"))
-    model.gradient_checkpointing_disable()
-    c128.hf.unpatch(model)
-    lengths = [_longest(model) if ON_GPU else 128]
-    _report("unpatched", model, lengths)
-    _report("patched", c128.hf.patch(model), lengths)
-
-
-if __name__ == "__main__":
-    main()

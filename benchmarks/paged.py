@@ -11,7 +11,7 @@ from torch import Tensor
 import c128_inductor as c128
 from benchmarks import peers
 from benchmarks.compress import LAYERS, MOST_TOKENS, NAMES
-from benchmarks.measure import Case, Measurement, checked, compiled, floor_us
+from benchmarks.measure import Case, Cost, Measurement, checked, compiled, replayed_us
 from benchmarks.workloads import CHANNELS, DEVICE, RATIO, lengths_of, random
 
 Layer = tuple[Tensor, Tensor, Tensor, Tensor]  # kv_buffer, kv_input, ape, out
@@ -60,21 +60,20 @@ class Call(NamedTuple):
 
 
 def cases() -> Iterator[Case]:
-    for dtype, target in (torch.bfloat16, 1.2), (torch.float32, 0.95):
+    for dtype, name in NAMES.items():
         for workload in "ragged", "64k":
             lengths = [min(length, MOST_TOKENS) for length in lengths_of(workload)]
             call = Call("prefill", lengths, dtype)
-            yield _case(f"compress_prefill, {NAMES[dtype]}", workload, call, target)
+            yield _case(f"compress_prefill, {name}", workload, call)
     states = {"no group closes": RATIO + 1, "every group closes": 2 * RATIO}
     for state, batch in itertools.product(states, (1, 64, 256)):
         call = Call("decode", [states[state]] * batch, torch.bfloat16)
-        yield _case(f"compress_decode, {state}", f"batch {batch}", call, 0.85)
+        yield _case(f"compress_decode, {state}", f"batch {batch}", call)
 
 
-def _case(work: str, workload: str, call: Call, target: float) -> Case:
-    sides = partial(_ours, call), "SGLang", partial(_sglang, call)
-    floor = floor_us(call.moved_bytes())
-    return Case(work, workload, *sides, needs=("sglang",), floor_us=floor, min_ratio=target)
+def _case(work: str, workload: str, call: Call) -> Case:
+    sides = partial(_ours, call), {"SGLang": partial(_sglang, call)}
+    return Case(work, workload, *sides, [Cost(call.moved_bytes())], group=call.launcher)
 
 
 def _run_layers(launcher: str, layers: list[Layer], plans: list[Tensor]) -> None:
@@ -95,7 +94,7 @@ def _measure(
         run_layers(layers, plans)
         return [layers[0][-1], layers[0][0]]
 
-    return checked(run, [out, kv_buffer], calls=LAYERS)
+    return checked(run, lambda: [out, kv_buffer], replayed_us, LAYERS, call.dtype)
 
 
 def _ours(call: Call) -> Measurement:

@@ -14,9 +14,27 @@ import torch
 from torch import Tensor, nn
 
 import c128_inductor as c128
-from benchmarks.workloads import CHANNELS, DEVICE, RATIO, WINDOW, offsets_of
+from benchmarks.workloads import CHANNELS, DEVICE, RATIO, SPARSE_RATIO, TOP, WINDOW, offsets_of
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.runtime import nvcc
+
+# The modules that each peer needs.
+_MODULES = {
+    "cuDNN": ("cudnn", "cutlass"),
+    "FlashAttention-4": ("flash_attn", "cutlass"),
+    "FlashMLA": ("sgl_kernel",),
+    "SGLang": ("sglang",),
+    "SGLang + FlashMLA": ("sglang", "sgl_kernel"),
+    "transformers": ("transformers",),
+}
+
+
+def why_missing(peer: str) -> str | None:
+    """A peer's name may go on after a comma, with its mode."""
+    for module in _MODULES.get(peer.partition(",")[0], ()):
+        if importlib.util.find_spec(module) is None:
+            return f"{module} is not installed"
+    return None
 
 
 @functools.cache
@@ -134,17 +152,114 @@ def flashmla_decode(
     return attend
 
 
-def cudnn_backward(
-    keys: Tensor, indices: Tensor, counts: Tensor, sink: Tensor
-) -> Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]:
-    """From q, out, lse and out's gradient to the gradients of q, the keys and the sink."""
-    from cudnn.deepseek_sparse_attention.sparse_attention_backward._interface_sm90 import (
-        flash_attn_bwd_sm90,
-    )
+def cudnn_forward(
+    q: Tensor, keys: Tensor, indices: Tensor, counts: Tensor, sink: Tensor
+) -> list[Tensor]:
+    """The output and the log-sum-exp."""
+    from cudnn import DSA
 
-    return lambda q, out, lse, grad: flash_attn_bwd_sm90(
-        q, keys, out, grad, lse, sink, topk_idxs=indices, topk_length=counts, need_d_sink=True
+    result = DSA.sparse_attention_forward_wrapper(
+        q, keys, indices, attn_sink=sink, topk_length=counts
     )
+    return [result["out"], result["lse"]]
+
+
+def cudnn_backward(
+    q: Tensor,
+    keys: Tensor,
+    indices: Tensor,
+    counts: Tensor,
+    sink: Tensor,
+    grad: Tensor,
+    deterministic: bool,
+) -> Callable[[], list[Tensor]]:
+    """Runs the forward, and returns what gives the gradients of q and the keys."""
+    from cudnn import DSA
+
+    out, lse = cudnn_forward(q, keys, indices, counts, sink)
+
+    def backward() -> list[Tensor]:
+        result = DSA.sparse_attention_backward_wrapper(
+            q, keys, out, grad, lse, sink, indices, topk_length=counts, deterministic=deterministic
+        )
+        return [result["dq"], result["dkv"]]
+
+    return backward
+
+
+def cudnn_topk(
+    q: Tensor, keys: Tensor, weights: Tensor, lengths: list[int], fp8: bool
+) -> Callable[[], Tensor]:
+    """Each token's best entries, in no order. The inputs are converted to FP8 beforehand."""
+    from cudnn import DSA
+
+    entries = [length // SPARSE_RATIO for length in lengths]
+    keys, weights = keys[: sum(entries)].unsqueeze(1), weights.bfloat16()
+    options: dict[str, Any] = {
+        "ratio": SPARSE_RATIO,
+        "cu_seqlens_q": offsets_of(lengths),
+        "cu_seqlens_k": offsets_of(entries),
+        "max_seqlen_q": max(lengths),
+        "max_seqlen_k": max(entries),
+        "return_softmax": False,
+        "topk_indices_global": False,
+    }
+    if fp8:
+        q, keys = q.to(torch.float8_e4m3fn), keys.to(torch.float8_e4m3fn)
+        q_scale, k_scale = (torch.ones(x.shape[:2], device=DEVICE) for x in (q, keys))
+        options |= {"precision": "fp8", "q_scale": q_scale, "k_scale": k_scale}
+    return lambda: DSA.indexer_forward_top_k_wrapper(q, keys, weights, TOP, **options)["indices"]
+
+
+def cudnn_loss(*inputs: Tensor) -> Callable[[], list[Tensor]]:
+    """From `indexer_loss`'s tensors for one sequence to the gradients of the loss's mean.
+
+    It computes both distributions and the gradients, but not the loss itself.
+    """
+    from cudnn import DSA
+
+    index_q, keys, weights, indices, q, entries, lse = (x.unsqueeze(0) for x in inputs)
+    weights, one = weights.bfloat16(), torch.ones(1, device=DEVICE)
+
+    def gradients() -> list[Tensor]:
+        scores = DSA.sparse_indexer_score_recompute_wrapper(index_q, keys, weights, indices)
+        target = DSA.sparse_attn_score_recompute_wrapper(q, entries, lse, indices, CHANNELS**-0.5)
+        result = DSA.indexer_backward_wrapper(
+            index_q, weights, keys, target["target"], scores["predict"], indices, one
+        )
+        return [result[name][0] for name in ("d_index_q", "d_index_k", "d_weights")]
+
+    return gradients
+
+
+def flash_attention(
+    lengths: list[int], causal: bool, window: int | None, deterministic: bool = False
+) -> Callable[..., Tensor]:
+    """From q, k and v to the output, as are the next two."""
+    from flash_attn.cute import flash_attn_varlen_func
+
+    offsets, longest = offsets_of(lengths), max(lengths)
+    options: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    options |= {"max_seqlen_q": longest, "max_seqlen_k": longest, "deterministic": deterministic}
+    options |= {"causal": causal, "window_size": (window - 1, 0) if window else (None, None)}
+    return lambda q, k, v: flash_attn_varlen_func(q, k, v, **options)[0]
+
+
+def cudnn_sdpa(lengths: list[int], causal: bool) -> Callable[..., Tensor]:
+    from cudnn.sdpa.fwd.torch_op import sdpa
+
+    offsets, longest = offsets_of(lengths), max(lengths)
+    options: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
+    options |= {"max_seqlen_q": longest, "max_seqlen_kv": longest, "is_causal": causal}
+    return lambda q, k, v: sdpa(q, k, v, return_lse=True, **options)[0]
+
+
+def varlen(lengths: list[int], causal: bool) -> Callable[..., Tensor]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    offsets, longest = offsets_of(lengths), max(lengths)
+    batch, window = (offsets, offsets, longest, longest), (-1, 0 if causal else -1)
+    return lambda q, k, v: varlen_attn(q, k, v, *batch, window_size=window)
 
 
 def key_lists(
@@ -169,9 +284,9 @@ def key_lists(
 
 
 def transformers_layer(
-    layer: Any, sizes: dict[str, int], length: int, compiled: bool
+    layer: Any, sizes: dict[str, int], length: int
 ) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
-    """A `DeepseekV4Attention` on the weights of `layer`, and its call on one sequence."""
+    """A `DeepseekV4Attention` on the weights of `layer`, and its compiled call on one sequence."""
     from transformers.models.deepseek_v4 import DeepseekV4Config, modeling_deepseek_v4
 
     layers = {"num_hidden_layers": 1, "layer_types": [layer.config.layer_type]}
@@ -189,5 +304,5 @@ def transformers_layer(
     if not hasattr(modeling_deepseek_v4, "DeepseekV4HCACompressor"):  # 5.17 takes the one mask
         counts = torch.arange(length + 1, device=DEVICE)[None]
         mask = {"sliding_attention": mask, "compression": counts}
-    forward = torch.compile(attention, dynamic=False, disable=not compiled)
+    forward = torch.compile(attention, dynamic=False)
     return attention, lambda x: forward(x[None], tables, positions, mask)[0][0]

@@ -1,12 +1,12 @@
 """The layer's first step in a new process, with an empty disk cache and then with a full one."""
 
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from benchmarks.layer import flash_layer
@@ -15,9 +15,18 @@ from benchmarks.workloads import RATIO, random
 
 
 def cases() -> Iterator[Case]:
+    for turn, workload in enumerate(["empty cache", "full cache"]):
+        yield Case("first step", workload, functools.partial(_turn, turn), warms_up=False)
+
+
+def _turn(turn: int) -> Measurement:
+    return _both_turns()[turn]
+
+
+@functools.cache
+def _both_turns() -> list[Measurement]:
     with tempfile.TemporaryDirectory() as cache:
-        for workload, seconds in ("empty cache", 60), ("full cache", 5):
-            yield Case("first step", workload, partial(_in_process, cache), max_us=seconds * 1e6)
+        return [_in_process(cache), _in_process(cache)]
 
 
 def _in_process(cache: str) -> Measurement:

@@ -20,6 +20,9 @@ _LENGTHS = {
     "8k": [8192],
     "ragged": [37, 90, 127, 128, 129, 255, 411, 640,
                1000, 1337, 1900, 2500, 3333, 4096, 6500, 10285],
+    "32k": [32768],
+    "4x8k": [8192] * 4,
+    "256x16..512": [16 + 37 * i % 497 for i in range(256)],
     "64k": [65536],
     "128k": [131072],
     "2048x16": [16] * 2048,
@@ -37,11 +40,23 @@ def offsets_of(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=DEVICE)
 
 
-def query_key_pairs(lengths: list[int], sparse: bool = False) -> int:
-    """How many keys all the tokens see together."""
+def query_key_pairs(lengths: list[int], ratio: int = RATIO) -> int:
+    """How many keys all the tokens see together. Below ratio 128 the entries are selected."""
     seen = torch.cat([torch.arange(1, length + 1) for length in lengths])
-    entries = (seen // SPARSE_RATIO).clamp(max=TOP) if sparse else seen // RATIO
+    entries = seen // ratio if ratio == RATIO else (seen // ratio).clamp(max=TOP)
     return int((seen.clamp(max=WINDOW) + entries).sum())
+
+
+def random_selection(lengths: list[int], ratio: int) -> Tensor:
+    """`TOP` of each token's visible entries, drawn uniformly, as `index_topk` would list them."""
+    lists = []
+    for length in lengths:
+        entries = torch.arange(max(length // ratio, TOP), device=DEVICE)
+        for seen in (torch.arange(1, length + 1, device=DEVICE)[:, None] // ratio).split(4096):
+            draws = torch.rand(len(seen), len(entries), device=DEVICE)
+            chosen = draws.masked_fill_(entries >= seen, -1).topk(TOP).indices.sort().values
+            lists.append(chosen.where(chosen < seen, -1).int())
+    return torch.cat(lists)
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

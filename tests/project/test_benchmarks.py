@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import c128_inductor as c128
-from benchmarks import peers, report, workloads
-from benchmarks.measure import relative_error
+from benchmarks import indexer, peers, report, workloads
+from benchmarks.measure import checked, covered, relative_error
 
 SKIPPED = {"skipped": "sglang is not installed"}
 
@@ -20,39 +20,56 @@ def timed(us, error=0.0):
     return {"us": us, "error": error, "tolerance": 1e-2, "peak_gib": None}
 
 
-def run(day, ours, peer, work="attention forward"):
-    row = {"work": work, "workload": "8k", "ours": ours, "peer_name": "Peer", "peer": peer}
-    row |= {"floor_us": 5.0, "min_ratio": 2.0, "max_gib": None, "max_us": None}
+def row(ours, work="attention forward, bare", **others):
+    names = {"section": "kernels", "work": work, "workload": "8k"}
+    return names | {"floor_us": 5.0, "ours": ours, "peers": others}
+
+
+def run(day, *rows):
     machine = {"card": "Card", "commit": "abc", "versions": {"torch": "2"}}
     machine["ceilings"] = {"copy_tb_s": 4.0, "matmul_tflop_s": 700.0}
-    return machine | {"date": f"2000-01-0{day}", "rows": [row]}
+    return machine | {"date": f"2000-01-0{day}", "rows": list(rows)}
 
 
 def test_a_later_run_replaces_a_row_unless_it_is_less_complete():
-    first, second = run(1, timed(10), timed(30)), run(2, timed(9), timed(30))
-    alone, wrong = run(3, timed(8), SKIPPED), run(4, timed(1, error=float("nan")), timed(30))
-    other = run(5, timed(7), SKIPPED, work="attention backward")
-    assert report.merge([other, wrong, second, alone, first]) == [second, other]
+    first, second = run(1, row(timed(10), A=timed(30))), run(2, row(timed(9), A=timed(30)))
+    alone, wrong = run(3, row(timed(8), A=SKIPPED)), run(4, row(timed(1, torch.nan), A=timed(30)))
+    other, cut_off = run(5, row(timed(7), "other")), run(6, row(None), row(None, "never reached"))
+    assert report.merge([other, wrong, second, cut_off, alone, first]) == [second, other]
 
 
-@pytest.mark.parametrize(
-    ("ours", "peer", "shown"),
-    [
-        (timed(10), timed(30), ["10.0 µs", "Peer", "30.0 µs", "3.00×", "5.0 µs", "≥ 2× met"]),
-        (
-            timed(20),
-            timed(10),
-            ["20.0 µs", "Peer", "10.0 µs", "0.50×", "5.0 µs", "≥ 2× **missed**"],
-        ),
-        (
-            timed(1, 0.5),
-            timed(30),
-            ["wrong: error 5.0e-01", "Peer", "30.0 µs", "", "5.0 µs", "≥ 2×"],
-        ),
-    ],
-)
-def test_a_row_shows_its_verdict_and_a_wrong_result_has_no_time(ours, peer, shown):
-    assert report.cells(run(1, ours, peer)["rows"][0])[2:] == shown
+def test_a_row_shows_the_fastest_peer_that_is_right():
+    unchecked = timed(2) | {"check_failed": "KeyError"}
+    others = {"A": timed(40), "B": timed(30), "C": timed(1, 0.5), "D": {"failed": "Error"}}
+    assert report.cells(row(timed(10), **others, E=unchecked))[2:] == [
+        "10.0 µs", "B", "30.0 µs", "3.00×", "5.0 µs",
+        "A: 40.0 µs; C: wrong by 5.0e-01; D: failed; E: not checked",
+    ]  # fmt: skip
+
+
+def test_our_wrong_result_has_no_time_and_no_ratio():
+    shown = report.cells(row(timed(1, 0.5), A=timed(30)))
+    assert shown[2:6] == ["wrong by 5.0e-01", "A", "30.0 µs", ""]
+
+
+def test_a_check_that_raises_keeps_the_time_but_is_not_sound():
+    result = checked(lambda: [torch.ones(1)], lambda: [{}["missing"]], timer=lambda run: 7.0)
+    assert (result.us, result.check_failed) == (7.0, "KeyError: 'missing'")
+    assert not report.is_sound(vars(result))
+
+
+def test_kernels_that_overlap_count_once_and_gaps_do_not_count():
+    assert covered([(10, 12), (0, 4), (1, 2), (3, 5)]) == 7
+
+
+def test_a_selection_is_checked_in_any_order_and_a_worse_one_fails():
+    lengths = [130, 3, 300]
+    q, keys, weights = indexer._inputs(sum(lengths), 4)
+    offsets = workloads.offsets_of(lengths)
+    best = c128.index_topk(q, keys, weights, workloads.TOP, ratio=4, offsets=offsets)
+    assert indexer.selection_error(q, keys, weights, lengths, best.flip(1)) < 1e-3
+    best[-1, 0] = -1
+    assert indexer.selection_error(q, keys, weights, lengths, best) > 1e-3
 
 
 def test_one_nan_anywhere_fails_the_check():
@@ -63,20 +80,24 @@ def test_one_nan_anywhere_fails_the_check():
     assert not relative_error([right, wrong], [right, right]) <= 1
 
 
-def test_publishing_fills_the_pages_and_draws_the_plot(tmp_path):
+def test_publishing_replaces_the_results_and_names_the_worst_row(tmp_path, capsys):
     for folder in "docs", "benchmarks":
         (tmp_path / folder).mkdir()
     pages = [
         shutil.copy(report.ROOT / n, tmp_path / n) for n in ("README.md", "docs/benchmarks.md")
     ]
-    for day, peer_us in (1, 777), (2, 123):
-        (tmp_path / "run.json").write_text(
-            json.dumps({"runs": [run(day, timed(10), timed(peer_us))]})
-        )
+    old = run(1, row(timed(5), A=timed(777)), row(timed(1), "retired work", A=timed(2)))
+    new = run(2, row(timed(10), A=timed(123)), row(timed(10), "slow work", B=timed(8)))
+    for published in old, new:
+        (tmp_path / "run.json").write_text(json.dumps({"runs": [published]}))
         report.publish([tmp_path / "run.json"], tmp_path)
     for page in [*pages, tmp_path / "docs" / "benchmarks.svg"]:
-        assert "12.30×" in page.read_text("utf-8")
-        assert "77.70×" not in page.read_text("utf-8")
+        text = page.read_text("utf-8")
+        assert "12.30×" in text
+        assert "155.40×" not in text
+        assert "retired work" not in text
+    assert "worst row is slow work at `8k`: 0.80× beside B" in pages[0].read_text("utf-8")
+    assert "from 5.0 µs to 10.0 µs" in capsys.readouterr().out
 
 
 def test_the_peers_lists_name_the_keys_that_attention_sees():
@@ -89,18 +110,27 @@ def test_the_peers_lists_name_the_keys_that_attention_sees():
     assert counts.sum() == workloads.query_key_pairs(lengths)
 
 
-@pytest.mark.parametrize(
-    ("selection", "rows"),
-    [
-        (["compress", "attention", "--match", "backward(, bf16 64k| 8k)"], 2),
-        pytest.param([], 61, marks=pytest.mark.slow),
-    ],
-)
-def test_the_command_runs_without_a_gpu(selection, rows, tmp_path):
+def benchmark(tmp_path, *arguments, **environment):
     out = tmp_path / "run.json"
-    command = [sys.executable, "-m", "benchmarks", "--ours-only", "--commit=abc", f"--out={out}"]
-    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([*command, *selection], cwd=report.ROOT, env=no_gpu, check=True)
+    command = [sys.executable, "-m", "benchmarks", "--commit=abc", f"--out={out}", *arguments]
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    subprocess.run(command, cwd=report.ROOT, env=no_gpu, check=True)
     (result,) = json.loads(out.read_text())["runs"]
     assert result["commit"] == "abc"
-    assert [report.is_timed(row["ours"]) for row in result["rows"]] == [True] * rows
+    return result["rows"]
+
+
+def test_a_peer_that_crashes_costs_no_other_result(tmp_path):
+    (tmp_path / "sgl_kernel.py").write_text("import os; os._exit(1)")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    arguments = "attention", "--jobs=2", "--match=forward, bare 8k"
+    (result,) = benchmark(tmp_path, *arguments, PYTHONPATH=path)
+    assert report.is_timed(result["ours"])
+    assert result["peers"]["FlashMLA"] == {"failed": "its process crashed or timed out"}
+
+
+@pytest.mark.slow
+def test_every_row_runs_without_a_gpu(tmp_path):
+    rows = benchmark(tmp_path, "--ours-only")
+    assert {row["section"] for row in rows} == set(report.SECTIONS)
+    assert all(report.is_sound(row["ours"]) for row in rows)

@@ -1,0 +1,46 @@
+"""The benchmark's parts, in the order in which they are timed."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from benchmarks import (
+    attention,
+    compress,
+    context,
+    cpu,
+    decode,
+    indexer,
+    jagged,
+    layer,
+    model,
+    paged,
+    portable,
+    startup,
+)
+from benchmarks.measure import Case
+
+
+class Part(NamedTuple):
+    cases: Callable[[], Iterator[Case]]
+    section: str  # of `report.SECTIONS`
+
+
+PARTS = {
+    "attention": Part(attention.cases, "kernels"),
+    "sparse": Part(attention.sparse_cases, "kernels"),
+    "indexer": Part(indexer.cases, "kernels"),
+    "loss": Part(indexer.loss_cases, "kernels"),
+    "jagged": Part(jagged.cases, "kernels"),
+    "decode": Part(decode.cases, "kernels"),
+    "compress": Part(compress.cases, "kernels"),
+    "paged": Part(paged.cases, "kernels"),
+    "fused": Part(attention.fused_cases, "fused"),
+    "cache": Part(decode.cache_cases, "ours"),
+    "layer": Part(layer.cases, "layer"),
+    "sparse-layer": Part(layer.sparse_cases, "layer"),
+    "portable": Part(portable.cases, "ours"),
+    "context": Part(context.cases, "context"),
+    "cpu": Part(cpu.cases, "cpu"),
+    "model": Part(model.cases, "model"),
+    "startup": Part(startup.cases, "ours"),
+}
