@@ -38,12 +38,9 @@ rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record
 // them run at once that long rows would not stay in L2 between the scans.
 void launch_select(const Stream& stream, const Pass& pass, int32_t* indices) {
   const unsigned tokens = pass.stop - pass.start;
-  const char* x = getenv("S");
-  if (tokens <= 4 * stream.multiprocessors() || (x && x[0] == '3')) {
+  if (tokens <= 4 * stream.multiprocessors()) {
     stream.launch(select::kernel<1024>, {tokens, 1024}, pass, indices);
-  } else if (x ? x[0] == '2' : pass.batch.entry_rows / std::max(pass.batch.table.size, 1) > 8192) {
-    stream.launch(select::kernel<512>, {tokens, 512}, pass, indices);
-  } else if (x && x[0] == '1') {
+  } else if (pass.batch.entry_rows / std::max(pass.batch.table.size, 1) > 8192) {
     stream.launch(select::kernel<256>, {tokens, 256}, pass, indices);
   } else {
     stream.launch(select::kernel<128>, {tokens, 128}, pass, indices);

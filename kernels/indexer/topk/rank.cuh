@@ -56,11 +56,12 @@ struct Arguments {
 struct Shared {
   Stages<kGroups, kLines * kColumns * kLineBytes> queries;  // [chunk][token][head] for each group
   Stages<kStages, kLines * ChunkMap::kBytes> keys;
-  alignas(16) float key_scales[kStages][kBlockKeys];
-  float weights[kGroups][kColumns];  // times the scales of their heads
+  alignas(16) float key_scales[kFp8 ? kStages : 1][kBlockKeys];
+  float weights[kGroups][kFp8 ? kColumns : 1];  // times the scales of their heads
   decltype(queries)::Ring query_ring;
   decltype(keys)::Ring key_ring;
 };
+static_assert(sizeof(Shared) <= 113 * 1024, "two blocks must fit on an SM");
 
 // Tokens `begin` to `end` − 1. A sequence's first tile has a number that follows from its own row
 // of the table, at the price of up to one empty tile a sequence.
