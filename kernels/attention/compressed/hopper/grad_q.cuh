@@ -278,7 +278,7 @@ struct GradQ {
   // Multiplies the warp's rows of q by their gains in place, and returns those.
   __device__ float2 apply_gain(const Tile& tile, const TileRows& q) const {
     float squares[2] = {};
-#pragma unroll
+#pragma unroll 2
     for (int number = 0; number < kChunks; ++number)
       Chunk::load(q.chunk(number)).add_squares(squares);
     const auto of_row = [&](int h) {
@@ -286,7 +286,7 @@ struct GradQ {
     };
     const float2 gain{of_row(0), of_row(1)};
     scale_rows(q, gain);
-#pragma unroll
+#pragma unroll 1
     for (int number = 0; number < kChunks - 1; ++number)
       keep_changed(tile, kOfKey, number, q.chunk(number));
     wait_for_stores();
@@ -294,7 +294,7 @@ struct GradQ {
   }
 
   __device__ static void scale_rows(const TileRows& rows, float2 by_row) {
-#pragma unroll
+#pragma unroll 2
     for (int number = 0; number < kChunks; ++number) {
       Chunk chunk = Chunk::load(rows.chunk(number));
 #pragma unroll

@@ -36,7 +36,8 @@ class Angles {
 // A tile's rows in shared memory, as two halves of their channels that need not be adjacent.
 struct TileRows {
   __device__ uint32_t chunk(int number) const {
-    return halves[number / (kChunks / 2)] + number % (kChunks / 2) * kTileChunkBytes;
+    const uint32_t half = number < kChunks / 2 ? halves[0] : halves[1];  // no indexed registers
+    return half + number % (kChunks / 2) * kTileChunkBytes;
   }
 
   uint32_t halves[2];
