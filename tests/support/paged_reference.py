@@ -1,4 +1,4 @@
-"""The paged compressor as `docs/paged.md` states it, a record and a row at a time."""
+"""The paged compressor as `docs/reference/paged.md` states it, a record and a row at a time."""
 
 from struct import Struct
 
