@@ -52,6 +52,18 @@ class PreparedTensors(NamedTuple):
     end: None = None  # for Triton 3.6: see `arguments.py`
 
 
+@triton.jit
+def _row_dots(grad: tl.tensor, out: tl.tensor) -> tl.tensor:
+    """Where one key has nearly all the weight, `delta` must cancel `grad_acc · value`. In fp32 the
+    order of the sum shows in the difference, so both come from the same kind of product."""
+    if out.dtype == tl.float32:
+        row = tl.arange(0, out.shape[0])
+        terms = tl.where(row[:, None] == row[None, :], dot(grad, tl.trans(out), None), 0)
+    else:
+        terms = grad * out.to(tl.float32)
+    return tl.sum(terms, 1)
+
+
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def prepare(
     queries: Queries,
@@ -68,7 +80,7 @@ def prepare(
     """`query` and `grad_acc` are written only where they differ from `q` and `grad_out`."""
     _, _, tile = program_tile(queries, sequences, tokens, ROWS, 0)
     grad = load_tile(queries, grad_out, tile).to(tl.float32)
-    delta = tl.sum(grad * load_tile(queries, out, tile).to(tl.float32), 1)
+    delta = _row_dots(grad, load_tile(queries, out, tile))
     if grad_lse is not None:
         delta -= tl.load(grad_lse + tile.lse_offset, tile.live, 0)
     tl.store(results.delta + tile.lse_offset, delta, tile.stored)

@@ -135,7 +135,8 @@ class Attention:
         sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
         given = Heads.of(out), grad_out, None if grad_lse is None else dense(grad_lse)
         arguments = self.queries, self.q, *given, stored, sink_terms, self.sequences, self.tokens
-        config = {"ROWS": min(4096 // self.queries.WIDTH.value, 64) or 1, "num_warps": 4}
+        most_rows = 16 if out.dtype == torch.float32 else 64  # see `_row_dots`
+        config = {"ROWS": min(4096 // self.queries.WIDTH.value, most_rows) or 1, "num_warps": 4}
         launch(prepare, [self._programs(config)], [config], self.device, *arguments)
         if grad_sink is not None and sink_terms is not None:
             grad_sink.copy_(sink_terms.sum(0))
