@@ -32,6 +32,7 @@ from c128_inductor._functional.positions import (
     entry_positions,
     positions,
 )
+from c128_inductor._functional.reduce import sequence_reduce
 from c128_inductor._functional.sdpa import route_sdpa
 from c128_inductor._functional.tensor_cache import tensor_cache
 from c128_inductor._ops.decompositions import decompositions
@@ -64,6 +65,7 @@ __all__ = [
     "prepare_chunk_offsets",
     "prepare_lens",
     "route_sdpa",
+    "sequence_reduce",
     "tensor_cache",
     "use_backend",
 ]

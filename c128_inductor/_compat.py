@@ -65,6 +65,11 @@ def is_dynamic(size: int) -> bool:
     return not has_static_value(size)
 
 
+def is_exporting() -> bool:
+    """On torch 2.11 the public function is true under `torch.compile` too, and its flag is not."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def unknown_size() -> torch.SymInt:
     """A data-dependent size for a fake implementation.
 

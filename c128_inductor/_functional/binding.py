@@ -25,6 +25,7 @@ Use = Literal[
     "jagged_attention with kv_offsets",
     "layer",
     "layer with its loss",
+    "sequence_reduce",
 ]
 
 _CACHED = (Step, CachedBatch)
@@ -42,6 +43,10 @@ _NOT_SERVED: dict[Use, list[tuple[tuple[type, ...], str]]] = {
     "jagged_attention with kv_offsets": [
         (_CACHED, _NO_JAGGED_CACHE),
         ((Slice,), "kv_offsets must be None with a Slice, which describes q, k and v alike"),
+    ],
+    "sequence_reduce": [
+        (_CACHED, "sequence_reduce takes no batch of a cache, which holds only the new tokens"),
+        ((Slice,), "sequence_reduce takes no Slice, which holds only this rank's tokens"),
     ],
 }
 
