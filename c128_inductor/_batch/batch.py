@@ -16,7 +16,7 @@ they have. They check and pack their arguments, and then use these members:
 `_functional/binding.py` refuses the few pairs of a function and a kind that are not served.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -75,8 +75,9 @@ class Batch:
         check_int("rows", rows, 0)
         if not is_dynamic(rows) and rows > MAX_ROWS:
             fail(ValueError, f"rows must be at most {MAX_ROWS}, got {rows}")
-        if isinstance(ratios, int):
-            fail(TypeError, f"ratios must be a list of ints, got {as_text(ratios)}")
+        if not isinstance(ratios, Iterable):
+            got = as_text(ratios) if isinstance(ratios, int) else type(ratios).__name__
+            fail(TypeError, f"ratios must be a list of ints, got {got}")
         self.offsets, self.rows, self.lengths = offsets, rows, lengths
         self._tables = {ratio: self._plan(ratio) for ratio in ratios}
 

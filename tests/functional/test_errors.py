@@ -39,6 +39,7 @@ BAD_TYPES = [
     (jagged, {"kv": KV}, "kv must be a NestedTensor as q is"),
     (c128.positions, {"offsets": OFFSETS}, "rows must be given"),
     (lambda ratios: c128.Batch(OFFSETS, 9, ratios=ratios), {"ratios": 4}, "a list of ints, got 4"),
+    (lambda ratios: c128.Batch(OFFSETS, 9, ratios=ratios), {"ratios": None}, "ints, got NoneType"),
 ]
 BAD_VALUES = [
     (compress, {"score": KV[:5]}, "score must have shape [9, 8] in this packed batch, got [5, 8]"),
