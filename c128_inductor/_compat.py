@@ -1,11 +1,13 @@
 """Every private PyTorch API that the package uses, except Inductor's, which `lowerings` holds."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.base_hop import BaseHOP
 from torch._library.autograd import make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -49,6 +51,15 @@ def as_text(*numbers: Any) -> str:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return ", ".join([x if isinstance(x, str) else f"{guard_scalar(x)}" for x in numbers])
+
+
+def specialised(number: float) -> float:
+    """The current value of a number that may be symbolic. Another value will compile again."""
+    if not is_traced(number):
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
 
 
 def is_traced(value: object) -> bool:
@@ -173,7 +184,8 @@ def _refuse_tangents(definition: Any) -> None:
     def checked(keyset: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             for name, x in zip(names, args, strict=False):
-                if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                tensors = [y for y in flatten(x)[0] if isinstance(y, Tensor)]
+                if any(forward_ad.unpack_dual(y).tangent is not None for y in tensors):
                     raise NotImplementedError(
                         f"{name} has a tangent, and {overload} has no forward-mode AD"
                     )
@@ -210,9 +222,82 @@ def schema_of(overload: Any) -> torch.FunctionSchema:
     return overload._schema
 
 
+def op_name(function: Any) -> tuple[str, str]:
+    """The namespace and the name of an op in `torch.ops`. Another function has no namespace."""
+    function = getattr(function, "overloadpacket", function)
+    namespace, _, name = getattr(function, "_qualified_op_name", function.__name__).rpartition("::")
+    return namespace, name
+
+
+def subgraph_caller(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    """A higher-order op `(function, x)`. Dynamo makes `function(x)` a subgraph, and its graph then
+    calls `run(subgraph, x, *others)` with all that `function` closed over. Later tracing sees only
+    what `run` does. `function` must use `x` before anything else, and `x` must have a static shape.
+    """
+
+    class Caller(BaseHOP):
+        def __call__(self, *args: Any) -> Any:
+            return run(*args)
+
+    caller = Caller(name)
+    caller._cacheable = True
+    return caller
+
+
+def untraced(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function`. After a graph break Dynamo would otherwise try to compile it."""
+    return _disabled_call()(function, *args) if "torch._dynamo" in sys.modules else function(*args)
+
+
+@functools.cache
+def _disabled_call() -> Callable[..., Any]:
+    return torch.compiler.disable(lambda function, *args: function(*args))
+
+
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that this thread is in."""
     return torch.overrides._get_current_function_mode_stack()
+
+
+def call_in_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` in a `TorchFunctionMode`. Unlike `with`, it compiles inside a checkpoint."""
+    _undone_later(_push_mode, mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _undone_later(_pop_mode)
+
+
+def _push_mode(mode: Any) -> None:
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def _pop_mode() -> Any:
+    return torch._C._pop_torch_function_stack()
+
+
+def _undone_later(change: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo forbids side effects in a checkpointed region, even those that the region undoes."""
+    if not torch.compiler.is_dynamo_compiling():
+        return change(*args)
+    had_effects = _swap_region_has_effects(True)
+    utils = torch._dynamo.utils
+    result = utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+    _swap_region_has_effects(had_effects)
+    return result
+
+
+def _swap_region_has_effects(has_effects: bool) -> bool:
+    """A region that has effects returns every tensor that it makes, in case one escaped."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    before = tracer.traced_with_externally_visible_side_effects
+    tracer.traced_with_externally_visible_side_effects = has_effects
+    return before
+
+
+_swap_region_has_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def ragged_dim(nested: Any) -> int:

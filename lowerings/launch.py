@@ -7,6 +7,7 @@ from torch._inductor import ir
 from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
 
 from c128_inductor._ops.registry import KernelOp
 from c128_inductor.kernels.runtime.backends import device_of
@@ -24,7 +25,12 @@ class Launch(ir.ExternKernel):
         keywords: dict[str, Any],
         written: list[Any],
     ) -> None:
+        self.field_names, self.keyword_names = [*inputs], [*keywords]
         values = inputs | keywords
+        # The elements of a list go by the list's name and their number.
+        self.lists = {name: len(x) for name, x in values.items() if isinstance(x, (list, tuple))}
+        for name in self.lists:
+            values |= {f"{name}[{i}]": x for i, x in enumerate(values.pop(name))}
         buffers = {name: x for name, x in values.items() if isinstance(x, ir.IRNode)}
         constants = {name: x for name, x in values.items() if name not in buffers}
         layout = ir.NoneLayout(device=device)
@@ -33,21 +39,23 @@ class Launch(ir.ExternKernel):
         )
         self.kernel_op, self.module = op, module
         self.value_names = [*buffers, *constants]
-        self.field_names, self.keyword_names = [*inputs], [*keywords]
         self.name = V.graph.register_buffer(self)
         V.graph.register_operation(self)
         self.mutation_outputs = [
-            ir.MutationOutput(layout, x, self) for x in written if x is not None
+            ir.MutationOutput(layout, x, self) for x in tree_leaves(written) if x is not None
         ]
 
     def should_allocate(self) -> bool:
         return False
 
     def codegen(self, wrapper: Any) -> None:
-        values = dict(zip(self.value_names, [*self.inputs, *self.constant_args], strict=True))
+        texts = map(wrapper.val_to_arg_str, [*self.inputs, *self.constant_args])
+        values = dict(zip(self.value_names, texts, strict=True))
+        for name, count in self.lists.items():
+            values[name] = f"[{', '.join(values[f'{name}[{i}]'] for i in range(count))}]"
 
         def by_name(names: list[str]) -> list[str]:
-            return [f"{name}={wrapper.val_to_arg_str(values[name])}" for name in names]
+            return [f"{name}={values[name]}" for name in names]
 
         record = self.kernel_op.record
         inputs = ", ".join(by_name(self.field_names))
@@ -87,6 +95,8 @@ def register(op: KernelOp) -> None:
 
 
 def _realize(x: Any, contiguous: bool) -> Any:
+    if isinstance(x, list):
+        return [_realize(y, contiguous) for y in x]
     if not isinstance(x, ir.IRNode):
         return x
     if contiguous:
@@ -94,8 +104,10 @@ def _realize(x: Any, contiguous: bool) -> Any:
     return ir.ExternKernel.realize_input(x)
 
 
-def _allocate(example: torch.Tensor | None) -> ir.TensorBox | None:
+def _allocate(example: Any) -> Any:
     if example is None:
         return None
+    if isinstance(example, list):
+        return [_allocate(x) for x in example]
     size = convert_shape_to_inductor(example.shape)
     return empty_strided(size, None, dtype=example.dtype, device=example.device)

@@ -91,12 +91,12 @@ class Slice(Batch):
 
     def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Gather every rank's keys and values, and pack them as the whole batch's rows."""
-        padded = F.pad(torch.cat([k, v], dim=1), (0, 0, 0, 0, 0, self._max_rows - self.rows))
+        padded = F.pad(torch.cat([k, v], dim=2), (0, 0, 0, 0, 0, self._max_rows - self.rows))
         rows = torch.arange(self._whole.rows, device=k.device)
         owner = self._owner(rows, self._mesh.size() - 1)
         # A row past the last slice is padding, so any row will do for it.
         places = (owner * self._max_rows + rows - self._cuts[owner]).where(rows < self._cuts[-1], 0)
-        k, v = gather(padded, self._mesh)[places].chunk(2, dim=1)
+        k, v = gather(padded, self._mesh)[places].split([k.shape[2], v.shape[2]], dim=2)
         return k, v, self._whole._table()
 
     def _owner(self, rows: Tensor, last_rank: int) -> Tensor:

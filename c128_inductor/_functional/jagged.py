@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
@@ -18,9 +19,14 @@ from c128_inductor._checks import (
 )
 from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._functional.binding import Use, bind
+from c128_inductor._functional.mods import Mod, Mods
 from c128_inductor._ops import composite
 from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.common.table import Sequences, table_of
+
+Window = int | tuple[int, int] | None
+
+_FAR = 2**30  # a reach that covers any sequence, and that a position in int32 has room for
 
 
 def jagged_attention(
@@ -31,9 +37,13 @@ def jagged_attention(
     offsets: Tensor | Batch | None = None,
     kv_offsets: Tensor | Batch | None = None,
     causal: bool = False,
-    window: int | None = None,
+    window: Window = None,
     sink: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Multi-head or grouped-query attention, within each sequence of a batch.
@@ -43,21 +53,31 @@ def jagged_attention(
 
     Args:
         q: `[N, H, D]`.
-        k, v: `[M, H_kv, D]`, where `H_kv` divides `H`.
+        k, v: `[M, H_kv, D]` and `[M, H_kv, D_v]`, where `H_kv` divides `H`.
         offsets: `[B + 1]` or a `Batch`, for a packed batch. With a `distributed.Slice`, q, k and v
             are this rank's rows, and the keys and values of all the ranks are gathered.
         kv_offsets: the same for `k` and `v`; by default `offsets`.
         causal: a sequence's last query sees all its keys, and each earlier one a key less.
-        window: with `causal`, a query sees only the last `window` of those keys.
+        window: with `causal`, a query sees only the last `window` of those keys. With or without
+            it, `(left, right)` is how many keys it sees before and after its own, or -1 for all.
         sink: `[H]`, one more logit for each head, not scaled, whose value is zero.
         scale: of the logits; by default `D ** -0.5`.
+        softcap: turns each scaled logit `s` into `softcap * tanh(s / softcap)`.
+        dropout_p: the probability of dropping each weight, after the softmax.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, as in `flex_attention`, after the soft
+            cap. `b` is the sequence's number, and both indices count from its start.
+        mask_mod: `(b, h, q_idx, kv_idx) -> bool`. A key is seen only if `causal`, `window` and this
+            all allow it.
         return_lse: also return the log of the softmax's denominator, `[N, H]` in fp32.
 
     Returns:
-        The output `[N, H, D]`, or `(output, lse)`. Padding rows are zero. So is the output of a
+        The output `[N, H, D_v]`, or `(output, lse)`. Padding rows are zero. So is the output of a
         query that sees no key, whose `lse` is its sink or -inf.
     """
-    results = attend(q, k, v, offsets, kv_offsets, causal, window, sink, scale)
+    given = q, k, v, offsets, kv_offsets, causal, window, sink, scale
+    results = attend(
+        *given, softcap=softcap, dropout_p=dropout_p, score_mod=score_mod, mask_mod=mask_mod
+    )
     return results if return_lse else results[0]
 
 
@@ -68,19 +88,29 @@ def attend(
     offsets: Tensor | Batch | None = None,
     kv_offsets: Tensor | Batch | None = None,
     causal: bool = False,
-    window: int | None = None,
+    window: Window = None,
     sink: Tensor | None = None,
     scale: float | None = None,
     *,
     align_ends: bool = True,
+    **changes: Any,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. Without `align_ends`, the first query sees the first key."""
+    """The output and the log-sum-exp. Without `align_ends`, the first query sees the first key.
+
+    `changes` are the fields of `Mods`.
+    """
     use: Use = "jagged_attention" if kv_offsets is None else "jagged_attention with kv_offsets"
     offsets, kv_offsets = bind(use, offsets), bind(use, kv_offsets)
     check_tensor("q", q, FLOATS)
+    q, k, v = _in_one_dtype(q, k, v)
     check_tensor("k", k, [q.dtype], q.device)
     check_tensor("v", v, [q.dtype], q.device)
-    _check_options(causal, window, scale)
+    check_flag("causal", causal)
+    left, right = _reach(causal, window)
+    if scale is not None:
+        check_float("scale", scale)
+    mods = Mods(**changes)
+    mods.check()
     if k.is_nested != q.is_nested:
         wanted, got = ("a", "a plain tensor") if q.is_nested else ("no", "one")
         fail(TypeError, f"k must be {wanted} NestedTensor, like q, got {got}")
@@ -94,7 +124,8 @@ def attend(
     heads, channels = q.shape[1:]
     check_int("the channel count of q", channels, 1)
     k = kv_form.pack("k", k, "H_kv", channels)
-    v = kv_form.pack("v", v, k.shape[1], channels)
+    v = kv_form.pack("v", v, k.shape[1], "D_v")
+    check_int("the channel count of v", v.shape[2], 1)
     if not (expect_true(k.shape[1] > 0) and expect_true(heads % k.shape[1] == 0)):
         fail(
             ValueError,
@@ -108,32 +139,57 @@ def attend(
 
     k, v, kv_table = kv_form.batch._all_keys(k, v)
     table = form.batch._table()
+    # The op knows only causal windows. A query sees `right` keys further if it is moved that far.
+    is_causal = left is not None or right is not None
+    shifts: Any = (_FAR if right is None else right) if is_causal else 0
     if not shared:
         table, kv_table = _matched(table, kv_table, form.batch, kv_form.batch)
-        if causal and align_ends:
-            table = _ending_with(table, kv_table)
-    out, lse = jagged_forward(
-        q=q,
-        k=k,
-        v=v,
-        table=table,
-        kv_table=kv_table,
-        sink=sink,
-        causal=causal,
-        window=None if window is None else min(window, MAX_ROWS),
-        scale=channels**-0.5 if scale is None else scale,
-    )
+    span = None if left is None else min(left + shifts + 1, MAX_ROWS)
+    if is_causal and not shared and align_ends:
+        shifts = shifts + _ends(kv_table) - _ends(table)
+    if isinstance(shifts, Tensor) or shifts != 0:
+        queries = Sequences(*table.unbind(1))
+        table = table_of(queries._replace(position=queries.position + shifts))
+
+    arguments = {"q": q, "k": k, "v": v, "table": table, "kv_table": kv_table, "sink": sink}
+    scale = channels**-0.5 if scale is None else scale
+    options = {"causal": is_causal, "window": span, "scale": scale}
+    if mods.change_nothing():
+        out, lse = jagged_forward(**arguments, **options)
+    else:
+        out, lse = mods.attend(shifts, **arguments, **options)
     return form.unpack(out), form.unpack(lse)
 
 
-def _check_options(causal: bool, window: int | None, scale: float | None) -> None:
-    check_flag("causal", causal)
-    if window is not None:
+def _in_one_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Under autocast a model's RoPE may leave q and k in fp32 beside a narrow v."""
+    q = tensors[0]
+    if not all(isinstance(x, Tensor) and x.dtype in FLOATS[:3] for x in tensors):
+        return tensors
+    if all(x.dtype == q.dtype for x in tensors) or not torch.is_autocast_enabled(q.device.type):
+        return tensors
+    return tuple([x.to(torch.get_autocast_dtype(q.device.type)) for x in tensors])
+
+
+def _reach(causal: bool, window: Any) -> tuple[int | None, int | None]:
+    """How many keys a query sees before and after its own place, or None for all."""
+    if window is None:
+        return None, 0 if causal else None
+    if not isinstance(window, (tuple, list)):
         check_int("window", window, 1)
         if not causal:
-            fail(ValueError, f"window must be None unless causal is set, got {as_text(window)}")
-    if scale is not None:
-        check_float("scale", scale)
+            fail(
+                ValueError,
+                f"window must be None unless causal is set, got {as_text(window)}. "
+                "For a window on both sides, pass (left, right)",
+            )
+        return window - 1, 0
+    if len(window) != 2:
+        fail(ValueError, f"window must be an int or (left, right), got {len(window)} numbers")
+    for side in window:
+        check_int("each side of window", side, -1)
+    left, right = [None if side < 0 or side >= _FAR else side for side in window]
+    return left, 0 if causal else right
 
 
 def _matched(table: Tensor, kv_table: Tensor, queries: Batch, keys: Batch) -> tuple[Tensor, Tensor]:
@@ -148,11 +204,9 @@ def _matched(table: Tensor, kv_table: Tensor, queries: Batch, keys: Batch) -> tu
     return table[:count], kv_table[:count]  # one was planned with spare sequences
 
 
-def _ending_with(table: Tensor, kv_table: Tensor) -> Tensor:
-    """`table`, with each sequence's last query at the position of its last key."""
-    queries, keys = Sequences(*table.unbind(1)), Sequences(*kv_table.unbind(1))
-    position = keys.position + keys.length - queries.length
-    return table_of(queries._replace(position=position))
+def _ends(table: Tensor) -> Tensor:
+    sequences = Sequences(*table.unbind(1))
+    return sequences.position + sequences.length
 
 
 composite.implement("jagged_attention", attend)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._ops.flops import dot_flops, entry_pairs
-from c128_inductor._ops.registry import kernel_op
+from c128_inductor._ops.registry import KernelOp, kernel_op
 from c128_inductor.kernels.attention.compressed import torch as compressed_torch
 from c128_inductor.kernels.attention.compressed.inputs import Inputs as CompressedInputs
 from c128_inductor.kernels.attention.decode import torch as decode_torch
@@ -25,8 +25,10 @@ _OPTIONS = (
 _COMPRESSED = f"Tensor q, Tensor kv, Tensor? entries, Tensor table, {_OPTIONS}"
 _JAGGED = (
     "Tensor q, Tensor k, Tensor v, Tensor table, Tensor kv_table, Tensor? sink, bool causal, "
-    "int? window, float scale, str? backend=None"
+    "int? window, float scale"
 )
+_MODS, _BACKEND = "str mods, Tensor[] captured", "str? backend=None"
+_JAGGED_GRADS = "Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink"
 _RESULTS = "Tensor out, Tensor lse"
 _GRADIENTS = "Tensor grad_out, Tensor? grad_lse"
 
@@ -34,15 +36,16 @@ _GRADIENTS = "Tensor grad_out, Tensor? grad_lse"
 _FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
 
 
-def _results(q: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=arithmetic_dtype(q.dtype))
+def _results(q: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    lse = q.new_empty(q.shape[:2], dtype=arithmetic_dtype(q.dtype))
+    return q.new_empty(*q.shape[:2], channels), lse
 
 
 @kernel_op(
     "attention_forward", CompressedInputs, f"({_COMPRESSED}) -> ({_RESULTS})", contiguous=["q"]
 )
 def attention_forward(inputs: CompressedInputs) -> tuple[Tensor, Tensor]:
-    return _results(inputs.q)
+    return _results(inputs.q, inputs.q.shape[2])
 
 
 attention_forward.decomposition(compressed_torch.formula)
@@ -63,24 +66,36 @@ attention_backward = attention_forward.gradient(
     contiguous=["q"],
 )
 def decode(inputs: DecodeInputs) -> tuple[Tensor, Tensor]:
-    return _results(inputs.q)
+    return _results(inputs.q, inputs.q.shape[2])
 
 
 decode.decomposition(decode_torch.formula)
 decode.flops(lambda inputs: _FORWARD_PRODUCTS * _decode_product(inputs))
 
 
-@kernel_op("jagged_forward", JaggedInputs, f"({_JAGGED}) -> ({_RESULTS})")
-def jagged_forward(inputs: JaggedInputs) -> tuple[Tensor, Tensor]:
-    return _results(inputs.q)
+def _jagged_results(inputs: JaggedInputs) -> tuple[Tensor, Tensor]:
+    return _results(inputs.q, inputs.v.shape[2])
 
 
-jagged_forward.decomposition(jagged_torch.formula)
-jagged_forward.flops(lambda inputs: _FORWARD_PRODUCTS * _jagged_product(inputs))
-jagged_backward = jagged_forward.gradient(
-    f"({_GRADIENTS}, {_RESULTS}, {_JAGGED}) "
-    "-> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? grad_sink)",
-    flops=lambda inputs: _BACKWARD_PRODUCTS * _jagged_product(inputs),
+def _declare_jagged(name: str, arguments: str, more_for_backward: str, grads: str) -> KernelOp:
+    schema = f"({arguments}, {_BACKEND}) -> ({_RESULTS})"
+    forward = kernel_op(f"{name}_forward", JaggedInputs, schema)(_jagged_results)
+    forward.decomposition(jagged_torch.formula)
+    forward.flops(lambda inputs: _jagged_products(inputs, of_keys=1, of_values=1))
+    forward.gradient(
+        f"({_GRADIENTS}, {_RESULTS}, {arguments}{more_for_backward}, {_BACKEND}) -> ({grads})",
+        flops=lambda inputs: _jagged_products(inputs, of_keys=3, of_values=2),
+    )
+    return forward
+
+
+jagged_forward = _declare_jagged("jagged", _JAGGED, "", _JAGGED_GRADS)
+# This is another op only because the results of a released schema cannot change.
+jagged_mod_forward = _declare_jagged(
+    "jagged_mod",
+    f"{_JAGGED}, {_MODS}",
+    ", bool[] needs_grad_captured",
+    f"{_JAGGED_GRADS}, Tensor[] grad_captured",
 )
 
 
@@ -106,12 +121,14 @@ def _window_pairs(inputs: CompressedInputs | DecodeInputs, most_keys: Any) -> in
     return int(window_sizes(Tokens.of(inputs.table, rows), inputs.window).sum())
 
 
-def _jagged_product(inputs: JaggedInputs) -> int:
-    rows = inputs.q.shape[0]
+def _jagged_products(inputs: JaggedInputs, of_keys: int, of_values: int) -> int:
+    """So many products as wide as the keys, and as the values. A `mask_mod` saves none."""
+    q, most_keys = inputs.q, inputs.k.shape[0]
+    pairs: Any
     if is_readable(inputs.table):
-        visible = jagged_torch.visible_keys(inputs, Tokens.of(inputs.table, rows))
-        return dot_flops(inputs.q, int(visible.count.sum()))
-    most_keys: Any = inputs.k.shape[0]
-    if inputs.causal and inputs.window is not None:
-        most_keys = torch.sym_min(inputs.window, most_keys)
-    return dot_flops(inputs.q, rows * most_keys)
+        pairs = int(jagged_torch.Rows.of(inputs).visible.count.sum())
+    elif inputs.causal and inputs.window is not None:
+        pairs = q.shape[0] * torch.sym_min(inputs.window, most_keys)
+    else:
+        pairs = q.shape[0] * most_keys
+    return 2 * pairs * q.shape[1] * (of_keys * q.shape[2] + of_values * inputs.v.shape[2])

@@ -1,5 +1,6 @@
 """Turns one declaration into an op: its registration, its backend, its gradient and its FLOPs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -45,9 +46,9 @@ class KernelOp:
         allocate: Callable[..., Any],
         contiguous: Sequence[str],
     ) -> None:
-        kernel, _, launcher = name.partition("_")
+        kernel, launcher = name.rsplit("_", 1) if "_" in name else (name, "forward")
         self.kernel = backends.Kernel(kernel, package=record.__module__.rpartition(".")[0])
-        self.launcher = launcher or "forward"
+        self.launcher = launcher
         self.record, self.allocate, self.contiguous = record, allocate, contiguous
         self.formula: Callable[..., Any] | None = None
         self.count_flops: Callable[[Any], int] | None = None
@@ -87,30 +88,49 @@ class KernelOp:
 
         The two are connected by name. The backward takes any of this op's arguments and results,
         and `grad_<result>` for each result. It returns `grad_<input>` for some of the inputs.
+        For an input that is a list it also takes `needs_grad_<input>`, a flag for each tensor, and
+        returns the gradients of those that are flagged.
         """
 
-        def allocate(inputs: Any, **_: Any) -> tuple[Tensor | None, ...]:
-            tensors = (getattr(inputs, name.removeprefix("grad_")) for name in backward.outputs)
-            return tuple(None if x is None else x.new_empty(x.shape) for x in tensors)
+        def allocate(inputs: Any, **_: Any) -> tuple[Any, ...]:
+            def like(name: str) -> Any:
+                x = getattr(inputs, name.removeprefix("grad_"))
+                if isinstance(x, Sequence):
+                    needed = itertools.compress(x, getattr(inputs, f"needs_{name}"))
+                    return [y.new_empty(y.shape) for y in needed]
+                return None if x is None else x.new_empty(x.shape)
+
+            return tuple(map(like, backward.outputs))
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             known = by_name(self._defaults, inputs) | self.name_results(output)
             needed = {name: known[name] for name in backward._defaults if name in known}
             ctx.names = [name for name, value in needed.items() if isinstance(value, Tensor)]
-            ctx.save_for_backward(*(needed.pop(name) for name in ctx.names))
+            ctx.lists = {name: len(x) for name, x in needed.items() if isinstance(x, list)}
+            tensors = [needed.pop(name) for name in ctx.names]
+            ctx.save_for_backward(*tensors, *(x for name in ctx.lists for x in needed.pop(name)))
             ctx.constants = needed
             ctx.set_materialize_grads(False)
 
-        def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+            needs = dict(zip(self._defaults, ctx.needs_input_grad, strict=False))
             if all(grad is None for grad in grads):
-                return (None,) * len(ctx.needs_input_grad)
-            arguments = ctx.constants | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+                return tuple(
+                    [None] * len(x) if isinstance(x, list) else None for x in needs.values()
+                )
+            saved = iter(ctx.saved_tensors)
+            arguments = ctx.constants | {name: next(saved) for name in ctx.names}
+            for name, count in ctx.lists.items():
+                arguments[name] = [next(saved) for _ in range(count)]
+                arguments[f"needs_grad_{name}"] = needs[name]
             if grads[0] is None:  # the schemas make only the later results' gradients optional
                 grads = (torch.zeros_like(arguments[self.outputs[0]]), *grads[1:])
             arguments |= {f"grad_{name}": g for name, g in zip(self.outputs, grads, strict=True)}
             results = backward.name_results(backward.overload(**arguments))
-            passed = zip(self._defaults, ctx.needs_input_grad, strict=False)
-            return tuple(results.get(f"grad_{name}") for name, _ in passed)
+            for name in ctx.lists:
+                given = iter(results[f"grad_{name}"])
+                results[f"grad_{name}"] = [next(given) if x else None for x in needs[name]]
+            return tuple(results.get(f"grad_{name}") for name in needs)
 
         name = f"{self.kernel.name}_backward"
         backward = KernelOp(name, self.record, schema, allocate, contiguous)

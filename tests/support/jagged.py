@@ -11,8 +11,14 @@ from tests.support.reference import join
 
 
 def inputs_for(rows, kv_rows, device, dtype, *, heads=8, kv_heads=2, channels=16, sink=True):
-    shapes = {"q": (rows, heads), "k": (kv_rows, kv_heads), "v": (kv_rows, kv_heads)}
-    inputs = {n: torch.randn(*s, channels, device=device, dtype=dtype) for n, s in shapes.items()}
+    """`channels` may be a pair, for the keys and for the values."""
+    of_k, of_v = channels if isinstance(channels, tuple) else (channels, channels)
+    shapes = {
+        "q": (rows, heads, of_k),
+        "k": (kv_rows, kv_heads, of_k),
+        "v": (kv_rows, kv_heads, of_v),
+    }
+    inputs = {n: torch.randn(shape, device=device, dtype=dtype) for n, shape in shapes.items()}
     wide = torch.promote_types(dtype, torch.float32)
     return inputs | ({"sink": torch.randn(heads, device=device, dtype=wide)} if sink else {})
 

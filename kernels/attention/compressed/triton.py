@@ -10,7 +10,7 @@ from c128_inductor.kernels.common.table import require_entry_rows
 
 
 def declines(inputs: Inputs) -> str | None:
-    return configs.declines(inputs.q, values=False)
+    return configs.declines(inputs.q, values=None)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:

@@ -28,7 +28,7 @@ _DETERMINISTIC_SPLITS = 8
 
 
 def declines(inputs: Inputs) -> str | None:
-    return configs.declines(inputs.q, values=False)
+    return configs.declines(inputs.q, values=None)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
@@ -96,7 +96,7 @@ def _read(
     if pool.IS_FP8:
         keys = _read_fp8(queries, pool.memory, row, seen)
     else:
-        pointers, mask = row_pointers(queries, pool.memory, row, group, seen)
+        pointers, mask = row_pointers(pool.memory, row, group, seen)
         keys = tl.load(pointers, mask, 0)
     return keys, keys
 

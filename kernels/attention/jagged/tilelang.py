@@ -38,6 +38,8 @@ def declines(inputs: Inputs) -> str | None:
         return f"it takes bfloat16 and float16, not {q.dtype}"
     if q.shape[2] not in tuple(CONFIGS):
         return f"it takes heads of 64, 128 or 256 channels, not {q.shape[2]}"
+    if inputs.mods is not None or inputs.v.shape[2] != q.shape[2]:
+        return "it takes no mods, and values as wide as the keys"
     if scale <= 0:
         return f"it takes a positive scale, not {scale}"
     return why_not_hopper(q.device) or tilelang_host.why_unavailable()

@@ -1,12 +1,15 @@
 """Ordinary attention in plain PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor.kernels.attention.jagged.inputs import Inputs
+from c128_inductor.kernels.attention.mods.torch import ModLogits
+from c128_inductor.kernels.attention.shared.torch_logits import Logits
 from c128_inductor.kernels.attention.shared.torch_softmax import Softmax, finite, sink_logits
 from c128_inductor.kernels.common.formulas import blocks, sum_rows, widen
 from c128_inductor.kernels.common.table import Sequences, Tokens
@@ -18,9 +21,7 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def formula(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    tokens = Tokens.of(inputs.table, inputs.q.shape[0])
-    block = Block(inputs, slice(0, inputs.q.shape[0]), tokens, visible_keys(inputs, tokens))
-    out, lse = block.results()
+    out, lse = Block(inputs, slice(0, inputs.q.shape[0]), Rows.of(inputs), {}).results()
     return out.to(inputs.q.dtype).contiguous(), lse.contiguous()
 
 
@@ -28,7 +29,7 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     out.zero_()
     lse.zero_()
     with torch.autocast(inputs.q.device.type, enabled=False):
-        for block in _blocks(inputs):
+        for block in _blocks(inputs, {}):
             out[block.rows], lse[block.rows] = block.results()
 
 
@@ -43,13 +44,17 @@ def backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_sink: Tensor | None,
+    grad_captured: Sequence[Tensor] = (),
 ) -> None:
     """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
     k_sum, v_sum = lse.new_zeros(grad_k.shape), lse.new_zeros(grad_v.shape)
     sink_terms = lse.new_zeros(lse.shape)
+    learned = [number for number, needs in enumerate(inputs.needs_grad_captured) if needs]
+    wide = torch.float64 if lse.is_cpu else lse.dtype  # an element may have a term for every pair
+    sums = {number: lse.new_zeros(inputs.captured[number].shape, dtype=wide) for number in learned}
     grad_q.zero_()
     with torch.autocast(inputs.q.device.type, enabled=False):
-        for block in _blocks(inputs):
+        for block in _blocks(inputs, sums):
             rows = block.rows
             grad_q[rows], of_k, of_v, sink_terms[rows] = block.gradients(
                 grad_out[rows], None if grad_lse is None else grad_lse[rows]
@@ -59,12 +64,31 @@ def backward(
     for grad, total in (grad_k, k_sum), (grad_v, v_sum), (grad_sink, sum_rows(sink_terms)):
         if grad is not None:
             grad.copy_(total)
+    for grad, total in zip(grad_captured, sums.values(), strict=True):
+        grad.copy_(total)
 
 
-def visible_keys(inputs: Inputs, tokens: Tokens) -> Visible:
-    # An empty sequence is put before the first, for the rows that lie before it.
-    query_rows = F.pad(inputs.table.select(1, 0).long(), (1, 0))
-    own = torch.searchsorted(query_rows, tokens.sequence.query_row + tokens.index, right=True) - 1
+class Rows(NamedTuple):
+    """What the tables say of each row. All but the last are `[N, 1]`."""
+
+    tokens: Tokens
+    sequence: Tensor  # its number
+    visible: Visible
+    key_positions: Tensor | None  # `[M]`, for mods
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Self:
+        tokens = Tokens.of(inputs.table, inputs.q.shape[0])
+        # An empty sequence is put before the first, for the rows that lie before it.
+        starts = F.pad(inputs.table.select(1, 0).long(), (1, 0))
+        own = torch.searchsorted(starts, tokens.sequence.query_row + tokens.index, right=True) - 1
+        positions = None
+        if inputs.mods is not None:
+            positions = Tokens.of(inputs.kv_table, inputs.k.shape[0]).position.squeeze(1)
+        return cls(tokens, own - 1, _visible_keys(inputs, tokens, own), positions)
+
+
+def _visible_keys(inputs: Inputs, tokens: Tokens, own: Tensor) -> Visible:
     keys = Sequences(*F.pad(inputs.kv_table.long(), (0, 0, 1, 0))[own].unbind(-1))
     start, stop = torch.zeros_like(keys.length), keys.length
     if inputs.causal:
@@ -75,19 +99,17 @@ def visible_keys(inputs: Inputs, tokens: Tokens) -> Visible:
     return Visible(keys.query_row + start, (stop - start).clamp(min=0).where(tokens.live, 0))
 
 
-def _blocks(inputs: Inputs) -> Iterator["Block"]:
+def _blocks(inputs: Inputs, sums: dict[int, Tensor]) -> Iterator["Block"]:
     """On the CPU a block lies within one sequence, so a sequence's bits do not depend on the rest
     of the batch. To tell the sequences apart on a GPU, the host would have to wait."""
-    q = inputs.q
-    tokens = Tokens.of(inputs.table, len(q))
-    visible = visible_keys(inputs, tokens)
+    q, every = inputs.q, Rows.of(inputs)
     extents = [(0, len(q), len(inputs.k))]
     if q.is_cpu:
         queries, keys = (Sequences(*x.unbind(1)) for x in (inputs.table, inputs.kv_table))
         extents = torch.stack([queries.query_row, queries.length, keys.length], dim=1).tolist()
     for row, length, key_count in extents:
         for block in blocks(length, q.shape[1] * key_count, q.device):
-            yield Block(inputs, slice(row + block.start, row + block.stop), tokens, visible)
+            yield Block(inputs, slice(row + block.start, row + block.stop), every, sums)
 
 
 class Block:
@@ -96,9 +118,9 @@ class Block:
     Per-query tensors are `[G, H / G, n, ...]`, and per-key ones `[G, m, D]`.
     """
 
-    def __init__(self, inputs: Inputs, rows: slice, tokens: Tokens, visible: Visible) -> None:
+    def __init__(self, inputs: Inputs, rows: slice, every: Rows, sums: dict[int, Tensor]) -> None:
         self.rows, self.groups = rows, inputs.k.shape[1]
-        self.key_span, seen = visible[rows].among(inputs.k.shape[0])
+        self.key_span, seen = every.visible[rows].among(inputs.k.shape[0])
         self.keys, self.values = (
             widen(x[self.key_span]).transpose(0, 1) for x in (inputs.k, inputs.v)
         )
@@ -107,7 +129,17 @@ class Block:
         # `_sum_keys` drops a NaN in a value, so this gives it to the queries that see the value.
         nan_in_value = (0 * self.values).sum(-1)[:, None, None]
         dots = _dots(self.query, self.keys) + nan_in_value
-        self.softmax = Softmax(dots, seen, sink, tokens.live[rows], inputs)
+        if inputs.mods is None or every.key_positions is None:
+            logits = Logits(dots, seen, inputs)
+        else:
+            indices = {
+                "b": every.sequence[rows],
+                "h": self._by_head(torch.arange(q.shape[1], device=q.device)[None, :, None]),
+                "q_idx": every.tokens.position[rows],
+                "kv_idx": every.key_positions[self.key_span],
+            }
+            logits = ModLogits(dots, seen, inputs, inputs.mods, inputs.captured, indices, sums)
+        self.softmax = Softmax(logits, sink, every.tokens.live[rows])
 
     def results(self) -> tuple[Tensor, Tensor]:
         out = _sum_keys(self.softmax.weights, self.values)

@@ -1,8 +1,11 @@
 """Ordinary attention on the kernels of `flash`: one set of keys, with values of their own."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from c128_inductor.kernels.attention.jagged.inputs import Inputs
+from c128_inductor.kernels.attention.mods.captured import Captured, differentiate
 from c128_inductor.kernels.attention.shared.flash import configs
 from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.attention.shared.flash.launch import Attention
@@ -10,11 +13,11 @@ from c128_inductor.kernels.common.triton_table import QUERY_ROW
 
 
 def declines(inputs: Inputs) -> str | None:
-    return configs.declines(inputs.q, values=True)
+    return configs.declines(inputs.q, values=inputs.v)
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
-    _describe(inputs).forward(out, lse)
+    _describe(inputs, Captured.of(inputs.captured)).forward(out, lse)
 
 
 def backward(
@@ -28,12 +31,19 @@ def backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_sink: Tensor | None,
+    grad_captured: Sequence[Tensor] = (),
 ) -> None:
-    _describe(inputs).backward(grad_out, grad_lse, out, lse, grad_q, grad_sink, [[grad_k, grad_v]])
+    def run(captured: Captured) -> None:
+        attention = _describe(inputs, captured)
+        attention.backward(grad_out, grad_lse, out, lse, grad_q, grad_sink, [[grad_k, grad_v]])
+
+    differentiate(run, inputs.captured, inputs.needs_grad_captured, grad_captured)
 
 
-def _describe(inputs: Inputs) -> Attention:
+def _describe(inputs: Inputs, captured: Captured) -> Attention:
     groups, storage = inputs.k.shape[1], Rows(Heads.of(inputs.k), Heads.of(inputs.v))
     queries = Queries.of(inputs.q, inputs.table, inputs.sink, inputs, groups=groups)
+    if inputs.mods is not None:
+        queries = queries._replace(logits=queries.logits.with_mods(inputs.mods, captured))
     keys = Keys.of(storage, inputs.kv_table, QUERY_ROW, window=inputs.window, causal=inputs.causal)
     return Attention(inputs.q, queries, keys)

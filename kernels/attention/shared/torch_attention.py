@@ -9,6 +9,7 @@ from torch import Tensor
 
 from c128_inductor._compat import is_traced
 from c128_inductor.kernels.attention.shared.options import Options
+from c128_inductor.kernels.attention.shared.torch_logits import Logits
 from c128_inductor.kernels.attention.shared.torch_softmax import Softmax, finite, sink_logits
 from c128_inductor.kernels.common.formulas import inverse_rms, rotate, widen
 from c128_inductor.kernels.common.table import Tokens, entry_bound, is_readable, require_entry_rows
@@ -102,7 +103,7 @@ class Block:
 
         seen = torch.cat([sees_gathered, sees_entries], dim=1).unsqueeze(1)
         sink = sink_logits(options.sink, self.query)
-        self.softmax = Softmax(self._dot_keys(self.query), seen, sink, self.live, options)
+        self.softmax = Softmax(Logits(self._dot_keys(self.query), seen, options), sink, self.live)
 
     def results(self) -> tuple[Tensor, Tensor]:
         out = self._rotate(self._sum_keys(self.softmax.weights), -1)

@@ -3,32 +3,29 @@
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.attention.shared.options import LogitOptions
-from c128_inductor.kernels.attention.shared.torch_logits import grad_dots_of, logits_of
+from c128_inductor.kernels.attention.shared.torch_logits import Logits
 
 
 class Softmax:
     """Over the keys that each query sees, and its sink.
 
     Args:
-        dots: `[..., m]`, the dot products of the queries and m keys.
-        seen: which of those keys a query sees. It broadcasts to `dots`.
+        logits: `[..., m]`, of the queries and m keys.
         sink: a logit, which is -inf for no sink. It broadcasts to `[..., 1]`.
         live: whether a query is a token and not padding. It broadcasts to `[..., 1]`.
     """
 
-    def __init__(
-        self, dots: Tensor, seen: Tensor, sink: Tensor, live: Tensor, options: LogitOptions
-    ) -> None:
-        self._dots, self._seen, self._live, self._options = dots, seen, live, options
-        logits = logits_of(dots, options).where(seen, -torch.inf)
-        self._logits = torch.cat([logits, sink.expand(*dots.shape[:-1], 1)], dim=-1)
+    def __init__(self, logits: Logits, sink: Tensor, live: Tensor) -> None:
+        self._of_keys, self._live, seen = logits, live, logits.seen
+        masked = logits.values.where(seen, -torch.inf)
+        self._logits = torch.cat([masked, sink.expand(*masked.shape[:-1], 1)], dim=-1)
         # Softmax gives NaN for a sink of +inf, and for a row that is all -inf. In both cases the
         # sink takes all the weight.
-        limits = torch.finfo(dots.dtype)
+        limits = torch.finfo(masked.dtype)
         weights = self._logits.clamp(limits.min, limits.max).softmax(-1)
-        of_keys, of_sink = weights.split([dots.shape[-1], 1], dim=-1)
-        self.weights = of_keys.where(seen, 0)
+        of_keys, of_sink = weights.split([masked.shape[-1], 1], dim=-1)
+        self._before_dropout = of_keys.where(seen, 0)
+        self.weights = logits.dropped(self._before_dropout)
         self._sink_weight = of_sink.where(seen.any(-1, keepdim=True), 1)
 
     def lse(self) -> Tensor:
@@ -37,12 +34,13 @@ class Softmax:
 
     def gradients(self, grad_weights: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
         """Of the dot products, and of each query's sink. `grad_lse` is `[..., 1]`."""
-        grad_weights = grad_weights.where(self._seen, 0)
-        delta = (self.weights * grad_weights).sum(-1, keepdim=True)
+        logits, weights = self._of_keys, self._before_dropout
+        grad_weights = logits.dropped(grad_weights.where(logits.seen, 0))
+        delta = (weights * grad_weights).sum(-1, keepdim=True)
         if grad_lse is not None:
             delta = delta - grad_lse
-        grad_dots = grad_dots_of(self.weights * (grad_weights - delta), self._dots, self._options)
-        return grad_dots.where(self._seen, 0), (-self._sink_weight * delta).where(self._live, 0)
+        grad_dots = logits.grad_dots(weights * (grad_weights - delta)).where(logits.seen, 0)
+        return grad_dots, (-self._sink_weight * delta).where(self._live, 0)
 
 
 def sink_logits(sink: Tensor | None, q: Tensor) -> Tensor:

@@ -28,13 +28,16 @@ class Heads(NamedTuple):
     row_stride: int
     head_stride: int
     ALIGNMENT: tl.constexpr  # divides both strides; Triton detects only multiples of 16
+    CHANNELS: tl.constexpr
+    WIDTH: tl.constexpr  # the channels, padded to a power of two
 
     @classmethod
     def of(cls, x: Tensor) -> Self:
         """`[rows, D]` is one head."""
         x = regular_rows(x)
         strides = x.stride(0), x.stride(1) if x.dim() == 3 and x.shape[1] > 1 else 0
-        return cls(x, *strides, tl.constexpr(math.gcd(*strides, 8)))
+        sizes = math.gcd(*strides, 8), x.shape[-1], padded(x.shape[-1])
+        return cls(x, *strides, *map(tl.constexpr, sizes))
 
 
 class Queries(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.device import DeviceProperties, properties_of
-from c128_inductor.kernels.runtime.triton_host import Config, padded
+from c128_inductor.kernels.runtime.triton_host import Config
 
 
 class _Candidate(NamedTuple):
@@ -64,18 +64,19 @@ _SMALLEST = _Candidate(1024, 0, 16, 16, 8, 2)
 _FP32_CANDIDATES = [_Candidate(64, 0, 32, 32, 8, 2), _Candidate(512, 0, 16, 16, 8, 1)]
 
 
-def declines(q: Tensor, *, values: bool) -> str | None:
+def declines(q: Tensor, *, values: Tensor | None) -> str | None:
     """The backward holds 16 rows each of the queries, their gradient, the keys and any values.
     These limits keep that within 99 KB."""
-    most = (1024 if values else 2048) // q.itemsize
-    if q.dtype in triton_host.DTYPES and q.shape[2] > most:
-        return f"it takes heads of at most {most} channels in {q.dtype}, not {q.shape[2]}"
+    most = (2048 if values is None else 1024) // q.itemsize
+    for x in q, values:
+        if x is not None and q.dtype in triton_host.DTYPES and x.shape[2] > most:
+            return f"it takes heads of at most {most} channels in {q.dtype}, not {x.shape[2]}"
     return triton_host.declines_dtype(q)
 
 
-def configs_for(kind: str, q: Tensor) -> list[Config]:
+def configs_for(kind: str, q: Tensor, width: int) -> list[Config]:
     """Best first. The later ones are fallbacks for when the first does not fit."""
-    return _configs(kind, q.dtype, padded(q.shape[2]), properties_of(q.device))
+    return _configs(kind, q.dtype, width, properties_of(q.device))
 
 
 @functools.cache

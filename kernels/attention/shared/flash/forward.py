@@ -12,11 +12,12 @@ from c128_inductor.kernels.attention.shared.flash.keys import (
     step_keys,
     where_seen,
 )
-from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, logits_of
+from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, logits_of, modded_logits
 from c128_inductor.kernels.attention.shared.flash.queries import (
     QueryTile,
     Sequence,
     load_tile,
+    pairs_of,
     prepared,
     program_tile,
     rotated,
@@ -60,11 +61,11 @@ def attend(
     """With SPLIT, the grid's second axis divides the keys. Each split then has `tokens` rows of
     `out` and `lse`, and `merge` joins them. The sink and the padding belong to split 0."""
     sequence, group, tile = program_tile(queries, sequences, tokens, ROWS, LISTED)
-    query = prepared(queries, tile, load_tile(queries, q, tile))
+    query = prepared(queries, tile, load_tile(q, tile))
     softmax = Softmax(
         tl.full([ROWS], _INITIAL_MAX, tl.float32),
         tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, queries.WIDTH], tl.float32),
+        tl.zeros([ROWS, out.WIDTH], tl.float32),
     )
     softmax = _accumulate(
         queries, keys, sequence, group, tile, query, softmax, 0, READ, SPLIT, KEYS
@@ -83,7 +84,7 @@ def attend(
     padding_lse = tl.where(is_first, 0.0, _MINUS_INFINITY)
     tl.store(lse + target.lse_offset, tl.where(tile.live, log_sum, padding_lse), tile.stored)
     if not SPLIT or is_first | (tl.max((softmax.row_sum != 0).to(tl.int32)) > 0):
-        store_tile(queries, out, target, rotated(queries, tile, softmax.acc * factor[:, None], -1))
+        store_tile(out, target, rotated(queries, tile, softmax.acc * factor[:, None], -1))
 
 
 @triton.jit
@@ -114,11 +115,18 @@ def _accumulate(
         first = start + step * KEYS
         key_index, seen = step_keys(keys, tile, key_range, first, KEYS)
         k, v = READ(queries, keys.storage, key_range.extent, group, key_index, seen)
-        logits = logits_of(dot(query, tl.trans(k.to(query.dtype)), None), queries.logits)
+        dots = dot(query, tl.trans(k.to(query.dtype)), None)
+        if queries.logits.HAS_MODS:
+            pairs = pairs_of(sequence, tile, key_range.extent.number + key_index, 0)
+            logits, keep = modded_logits(dots, pairs, queries.logits)
+        else:
+            logits = logits_of(dots, queries.logits)
         logits = where_seen(keys, key_range, first, seen, logits, _MINUS_INFINITY)
         new_max = tl.maximum(row_max, tl.max(logits, 1))
         weights, rescale = tl.exp2(logits - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+        if queries.logits.HAS_MODS:
+            weights *= keep
         acc = dot(weights, v.to(query.dtype), acc * rescale[:, None])
     return Softmax(row_max, row_sum, acc)
 

@@ -15,9 +15,10 @@ from c128_inductor.kernels.attention.shared.flash.grad_queries import (
     load_prepared,
 )
 from c128_inductor.kernels.attention.shared.flash.keys import Extent, dot, extent_of, read_rows
-from c128_inductor.kernels.attention.shared.flash.logits import grad_scores_of, logits_of
+from c128_inductor.kernels.attention.shared.flash.logits import Pairs, logits_of, modded_gradients
 from c128_inductor.kernels.attention.shared.flash.queries import (
     Sequence,
+    pairs_of,
     row_pointers,
     sequence_at,
     tile_at,
@@ -61,9 +62,9 @@ def grad_keys(
         grad_k, grad_v = _sequence_gradients(
             queries, keys, stored, sequence, group, extent, first, k, v, ROWS
         )
-        _add(queries, sums.k, rows, group, own, grad_k)
+        _add(sums.k, rows, group, own, grad_k)
         if sums.v is not None:
-            _add(queries, sums.v, rows, group, own, grad_v)
+            _add(sums.v, rows, group, own, grad_v)
         tl.debug_barrier()  # the next sequence may add to the same rows
         number = _next_sequence(keys, number + 1, last, start, start + KEYS)
 
@@ -117,21 +118,21 @@ def _sequence_gradients(
     start += (tl.program_id(1) + splits - start % splits) % splits
     steps = tl.cdiv(tl.cdiv(tl.max(end_token).to(tl.int64) * TOKEN_ROWS, ROWS) - start, splits)
 
-    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for step in range(steps.to(tl.int32)):
         packed_row = (start + step * splits) * ROWS
         tile = tile_at(queries, sequence, group, packed_row, sequence.length, ROWS, TOKEN_ROWS)
         rows = load_prepared(queries, stored, tile)
-        dots = dot(k, tl.trans(rows.query), None)
-        log_weights = logits_of(dots, queries.logits) - rows.lse[None, :]
+        scores = _scores(queries, k, rows)
         if (packed_row < all_start) | (packed_row + ROWS > all_stop):
             index = tile.index[None, :]
             seen = (first_token[:, None] <= index) & (index < end_token[:, None])
-            log_weights = tl.where(seen, log_weights, float("-inf"))
+            scores = tl.where(seen, scores, float("-inf"))
         if keys.indices is not None:
             listed = _is_listed(keys, sequence.query_row + packed_row // TOKEN_ROWS, key_index)
-            log_weights = tl.where(listed[:, None], log_weights, float("-inf"))
-        grad_k, grad_v = _step(queries, keys.storage, rows, dots, log_weights, v, grad_k, grad_v)
+            scores = tl.where(listed[:, None], scores, float("-inf"))
+        pairs = pairs_of(sequence, tile, extent.number + key_index, 1)
+        grad_k, grad_v = _step(queries, keys.storage, rows, scores, pairs, v, grad_k, grad_v)
     return grad_k, grad_v
 
 
@@ -146,21 +147,35 @@ def _is_listed(keys: Keys, token: tl.tensor, key_index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _scores(queries: Queries, k: tl.tensor, rows: PreparedTile) -> tl.tensor:
+    """What `_step` takes, with -inf for a hidden pair: the dot products if there are mods, and else
+    the base-2 logarithms of the weights."""
+    scores = dot(k, tl.trans(rows.query), None)
+    if not queries.logits.HAS_MODS:
+        scores = logits_of(scores, queries.logits) - rows.lse[None, :]
+    return scores
+
+
+@triton.jit
 def _step(
     queries: Queries,
     storage: Rows,
     rows: PreparedTile,
-    dots: tl.tensor,
-    log_weights: tl.tensor,
+    scores: tl.tensor,
+    pairs: Pairs | None,
     v: tl.tensor,
     grad_k: tl.tensor,
     grad_v: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    weights = tl.exp2(log_weights)
-    grad_weights = dot(v, tl.trans(rows.grad_acc), None)
-    grad_logits = weights * (grad_weights - rows.delta[None, :])
-    grad_dots = grad_scores_of(grad_logits, dots, queries.logits) * queries.logits.scale
-    grad_k = dot(grad_dots, rows.query, grad_k)
+    grad_weights, delta = dot(v, tl.trans(rows.grad_acc), None), rows.delta[None, :]
+    if queries.logits.HAS_MODS:
+        weights, grad_scores = modded_gradients(
+            scores, rows.lse[None, :], grad_weights, delta, pairs, queries.logits, False
+        )
+    else:
+        weights = tl.exp2(scores)
+        grad_scores = weights * (grad_weights - delta)
+    grad_k = dot(grad_scores * queries.logits.scale, rows.query, grad_k)
     if storage.v is None:
         grad_k = dot(weights, rows.grad_acc, grad_k)
     else:
@@ -169,10 +184,8 @@ def _step(
 
 
 @triton.jit
-def _add(
-    queries: Queries, x: Heads, rows: tl.tensor, group: tl.tensor, own: tl.tensor, grad: tl.tensor
-) -> None:
-    pointers, mask = row_pointers(queries, x, rows, group, own)
+def _add(x: Heads, rows: tl.tensor, group: tl.tensor, own: tl.tensor, grad: tl.tensor) -> None:
+    pointers, mask = row_pointers(x, rows, group, own)
     tl.store(pointers, tl.load(pointers, mask, 0).to(tl.float32) + grad, mask)
 
 
@@ -206,10 +219,9 @@ def scatter_listed(
                 queries, sequence, group, packed_row, index + 1, ROWS, queries.GROUP_HEADS
             )
             rows = load_prepared(queries, stored, tile)
-            dots = dot(k, tl.trans(rows.query), None)
-            log_weights = logits_of(dots, queries.logits) - rows.lse[None, :]
-            grad, _ = _step(queries, keys.storage, rows, dots, log_weights, v, grad, grad)
-        pointers, mask = row_pointers(queries, sums, extent.row + key_index, group, seen)
+            scores = _scores(queries, k, rows)
+            grad, _ = _step(queries, keys.storage, rows, scores, None, v, grad, grad)
+        pointers, mask = row_pointers(sums, extent.row + key_index, group, seen)
         tl.atomic_add(pointers, grad, mask, sem="relaxed")
 
 

@@ -15,12 +15,13 @@ from c128_inductor.kernels.attention.shared.flash.keys import (
     step_keys,
     where_seen,
 )
-from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, grad_scores_of, logits_of
+from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, logits_of, modded_gradients
 from c128_inductor.kernels.attention.shared.flash.queries import (
     QueryTile,
     Sequence,
     inverse_rms,
     load_tile,
+    pairs_of,
     prepared,
     program_tile,
     rotated,
@@ -79,8 +80,8 @@ def prepare(
 ) -> None:
     """`query` and `grad_acc` are written only where they differ from `q` and `grad_out`."""
     _, _, tile = program_tile(queries, sequences, tokens, ROWS, 0)
-    grad = load_tile(queries, grad_out, tile).to(tl.float32)
-    delta = _row_dots(grad, load_tile(queries, out, tile))
+    grad = load_tile(grad_out, tile).to(tl.float32)
+    delta = _row_dots(grad, load_tile(out, tile))
     if grad_lse is not None:
         delta -= tl.load(grad_lse + tile.lse_offset, tile.live, 0)
     tl.store(results.delta + tile.lse_offset, delta, tile.stored)
@@ -90,18 +91,18 @@ def prepare(
         weight = weight_of(sink, tl.load(results.lse + tile.lse_offset, tile.live, 0))
         tl.store(sink_terms + tile.lse_offset, -weight * delta, tile.stored)
     if queries.cos is not None:
-        store_tile(queries, results.grad_acc, tile, rotated(queries, tile, grad, 1))
+        store_tile(results.grad_acc, tile, rotated(queries, tile, grad, 1))
     if queries.cos is not None or queries.norm_eps is not None:
-        query = prepared(queries, tile, load_tile(queries, q, tile))
-        store_tile(queries, results.query, tile, query)
+        query = prepared(queries, tile, load_tile(q, tile))
+        store_tile(results.query, tile, query)
 
 
 @triton.jit
 def load_prepared(queries: Queries, stored: PreparedTensors, tile: QueryTile) -> PreparedTile:
     """`lse` is in base 2. A row without a query gets no weights."""
     return PreparedTile(
-        load_tile(queries, stored.query, tile),
-        load_tile(queries, stored.grad_acc, tile),
+        load_tile(stored.query, tile),
+        load_tile(stored.grad_acc, tile),
         tl.load(stored.lse + tile.lse_offset, tile.live, _INFINITY) * LOG2_E,
         tl.load(stored.delta + tile.lse_offset, tile.live, 0),
     )
@@ -131,12 +132,12 @@ def grad_queries(
 
     grad = rotated(queries, tile, grad * queries.logits.scale, -1)
     if queries.norm_eps is not None:
-        raw = load_tile(queries, q, tile).to(tl.float32)
+        raw = load_tile(q, tile).to(tl.float32)
         factor = inverse_rms(queries, raw)
         normed = raw * factor
         grad = (grad - normed * (tl.sum(grad * normed, 1) / queries.CHANNELS)[:, None]) * factor
     tl.debug_barrier()  # `stored.query` may lie in `grad_q`
-    store_tile(queries, grad_q, tile, grad)
+    store_tile(grad_q, tile, grad)
 
 
 @triton.jit
@@ -156,9 +157,16 @@ def _accumulate(
         key_index, seen = step_keys(keys, tile, key_range, first, KEYS)
         k, v = read_rows(queries, keys.storage, key_range.extent, group, key_index, seen)
         dots = dot(rows.query, tl.trans(k), None)
-        logits = logits_of(dots, queries.logits)
+        lse, delta = rows.lse[:, None], rows.delta[:, None]
         grad_weights = dot(rows.grad_acc, tl.trans(v), None)
-        grad_logits = tl.exp2(logits - rows.lse[:, None]) * (grad_weights - rows.delta[:, None])
-        grad_scores = grad_scores_of(grad_logits, dots, queries.logits)
-        grad = dot(where_seen(keys, key_range, first, seen, grad_scores, 0), k, grad)
+        if queries.logits.HAS_MODS:
+            dots = where_seen(keys, key_range, first, seen, dots, -_INFINITY)
+            pairs = pairs_of(sequence, tile, key_range.extent.number + key_index, 0)
+            _, grad_scores = modded_gradients(
+                dots, lse, grad_weights, delta, pairs, queries.logits, True
+            )
+        else:
+            grad_scores = tl.exp2(logits_of(dots, queries.logits) - lse) * (grad_weights - delta)
+            grad_scores = where_seen(keys, key_range, first, seen, grad_scores, 0)
+        grad = dot(grad_scores, k, grad)
     return grad

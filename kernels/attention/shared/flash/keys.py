@@ -121,11 +121,11 @@ def read_rows(
 
     An op that stores its keys in another way passes its own function with this signature.
     """
-    pointers, mask = row_pointers(queries, storage.k, extent.row + key_index, group, seen)
+    pointers, mask = row_pointers(storage.k, extent.row + key_index, group, seen)
     k = tl.load(pointers, mask, 0)
     v = k
     if storage.v is not None:
-        pointers, mask = row_pointers(queries, storage.v, extent.row + key_index, group, seen)
+        pointers, mask = row_pointers(storage.v, extent.row + key_index, group, seen)
         v = tl.load(pointers, mask, 0)
     return k, v
 

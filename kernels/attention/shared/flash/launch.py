@@ -38,6 +38,8 @@ class Attention:
         self.q, self.queries, self.device = Heads.of(q), queries, q.device
         self.sequences, self.tokens = len(queries.table), len(q)
         self.key_sets = [keys] if more_keys is None else [keys, more_keys]
+        values = getattr(keys.storage, "v", None)
+        self.width = max(x.WIDTH.value for x in (self.q, values) if x is not None)
         self.listed = self.key_sets[-1].LISTED.value
         # Triton 3.6 cannot evaluate `more_keys is None` if the tuple holds a None, hence the flag.
         self.arguments = queries, self.q, keys, more_keys, more_keys is not None
@@ -136,7 +138,7 @@ class Attention:
         given = Heads.of(out), grad_out, None if grad_lse is None else dense(grad_lse)
         arguments = self.queries, self.q, *given, stored, sink_terms, self.sequences, self.tokens
         most_rows = 16 if out.dtype == torch.float32 else 64  # see `_row_dots`
-        config = {"ROWS": min(4096 // self.queries.WIDTH.value, most_rows) or 1, "num_warps": 4}
+        config = {"ROWS": min(4096 // self.width, most_rows) or 1, "num_warps": 4}
         launch(prepare, [self._programs(config)], [config], self.device, *arguments)
         if grad_sink is not None and sink_terms is not None:
             grad_sink.copy_(sink_terms.sum(0))
@@ -181,5 +183,6 @@ class Attention:
 
     def _configs(self, kind: str, by_token: bool) -> list[Config]:
         """With `by_token`, a tile seldom holds two tokens, so its rows are capped at the heads."""
-        configs, heads = configs_for(kind, self.q.data), padded(self.queries.GROUP_HEADS.value)
+        configs = configs_for(kind, self.q.data, self.width)
+        heads = padded(self.queries.GROUP_HEADS.value)
         return [{**x, "ROWS": min(x["ROWS"], heads)} for x in configs] if by_token else configs

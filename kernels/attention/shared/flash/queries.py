@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Queries
+from c128_inductor.kernels.attention.shared.flash.logits import Pairs
 from c128_inductor.kernels.common.triton_table import LENGTH, POSITION, QUERY_ROW, cell, find_tile
 
 
@@ -87,6 +88,16 @@ def tile_at(
 
 
 @triton.jit
+def pairs_of(
+    sequence: Sequence, tile: QueryTile, key_positions: tl.tensor, AXIS: tl.constexpr
+) -> Pairs:
+    """For a block that has the tile's rows along AXIS, and the keys along the other."""
+    head = tl.expand_dims(tile.head, 1 - AXIS)
+    position = tl.expand_dims(sequence.position + tile.index, 1 - AXIS)
+    return Pairs(sequence.number, head, position, tl.expand_dims(key_positions, AXIS))
+
+
+@triton.jit
 def shifted(queries: Queries, tile: QueryTile, tokens: tl.tensor) -> QueryTile:
     lse_offset = tile.lse_offset + tokens * (queries.GROUPS * queries.GROUP_HEADS)
     return QueryTile(tile.index, tile.token + tokens, tile.head, lse_offset, tile.stored, tile.live)
@@ -94,26 +105,26 @@ def shifted(queries: Queries, tile: QueryTile, tokens: tl.tensor) -> QueryTile:
 
 @triton.jit
 def row_pointers(
-    queries: Queries, x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor
+    x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to some rows of `x` and their mask, both `[rows, WIDTH]`."""
-    SKIPPED: tl.constexpr = queries.WIDTH - queries.CHANNELS
-    columns = tl.arange(0, queries.WIDTH)[None, :]
+    SKIPPED: tl.constexpr = x.WIDTH - x.CHANNELS
+    columns = tl.arange(0, x.WIDTH)[None, :]
     starts = (rows * x.row_stride + head.to(tl.int64) * x.head_stride)[:, None]
     starts = tl.multiple_of(starts, [x.ALIGNMENT, x.ALIGNMENT])
     return x.data + starts + (columns - SKIPPED), mask[:, None] & (columns >= SKIPPED)
 
 
 @triton.jit
-def load_tile(queries: Queries, x: Heads, tile: QueryTile) -> tl.tensor:
-    pointers, mask = row_pointers(queries, x, tile.token, tile.head, tile.live)
+def load_tile(x: Heads, tile: QueryTile) -> tl.tensor:
+    pointers, mask = row_pointers(x, tile.token, tile.head, tile.live)
     return tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def store_tile(queries: Queries, x: Heads, tile: QueryTile, values: tl.tensor) -> None:
+def store_tile(x: Heads, tile: QueryTile, values: tl.tensor) -> None:
     """Store the tile's rows, with zeros for padding."""
-    pointers, mask = row_pointers(queries, x, tile.token, tile.head, tile.stored)
+    pointers, mask = row_pointers(x, tile.token, tile.head, tile.stored)
     tl.store(pointers, tl.where(tile.live[:, None], values, 0), mask)
 
 
