@@ -241,7 +241,25 @@ def subgraph_caller(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
 
     caller = Caller(name)
     caller._cacheable = True
-    return caller
+
+    def call(function: Callable[..., Any], x: Tensor) -> Any:
+        _allow_aliased_inputs(name)
+        return caller(function, x)
+
+    return call
+
+
+def _allow_aliased_inputs(name: str) -> None:
+    """Such as q, k and v that are views of one projection."""
+    from torch._dynamo.variables import higher_order_ops as variables
+
+    class Variable(variables.BaseHOPVariable):
+        supports_aliasing = True
+
+    variables._hop_name_to_variable_class.setdefault(name, Variable)
+
+
+_allow_aliased_inputs._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def untraced(function: Callable[..., Any], /, *args: Any) -> Any:

@@ -2,10 +2,13 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
+import c128_inductor as c128
+from c128_inductor._ops.attention import jagged_forward
 from tests.support.harness import assert_matches
 from tests.support.jagged import packed
 from tests.support.reference import join
@@ -54,6 +57,13 @@ def check(lengths, kv_lengths, inputs, variant, attend=packed, **options):
         return results[0] if isinstance(results, tuple) else results
 
     assert_matches(partial(call, attend), partial(call, plain), inputs)
+
+
+def record_of(q, **options):
+    """What a backend is given for self-attention with these options."""
+    with mock.patch.object(jagged_forward.kernel.module("torch"), "forward") as forward:
+        c128.jagged_attention(q, q, q, **options)
+    return forward.call_args.args[0]
 
 
 def soft_cap():

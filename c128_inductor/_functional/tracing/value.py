@@ -132,7 +132,7 @@ class Value:
 
     def __getitem__(self, index: Any) -> "Value":
         if any(isinstance(x, (Value, Tensor)) for x in flatten(index)[0]):
-            raise TypeError("a mod can index only a captured tensor with what it computes")
+            return _index(self.trace, self, index)
         return Value(self.trace, np.asarray(self.nodes)[index])
 
     def __iter__(self) -> Iterator["Value"]:
@@ -171,9 +171,12 @@ class Row(Value):
         self.trace, self.tensor, self.indices = trace, tensor, indices
 
     def __getitem__(self, index: Any) -> "Row":
-        earlier = [Value(self.trace, x) for x in self.indices]
-        later = index if isinstance(index, tuple) else (index,)
-        return _index(self.trace, self.tensor, (*earlier, *later))
+        return _index(self.trace, self, index)
+
+    def movedim(self, source: list[int], destination: list[int]) -> "Row":
+        """Dynamo records this for `with_indexed_dims_first`."""
+        dims = ([dim + len(self.indices) for dim in x] for x in (source, destination))
+        return Row(self.trace, self.tensor.movedim(*dims), self.indices)
 
     @property
     def shape(self) -> torch.Size:
@@ -224,7 +227,12 @@ def _scalar(x: Value, what: str) -> Node:
     return np.ravel(x.nodes)[0]
 
 
-def _index(trace: Trace, tensor: Tensor, index: Any) -> Row:
+def _index(trace: Trace, tensor: Any, index: Any) -> Row:
+    if isinstance(tensor, Row):
+        later = index if isinstance(index, tuple) else (index,)
+        tensor, index = tensor.tensor, (*(Value(trace, x) for x in tensor.indices), *later)
+    if not isinstance(tensor, Tensor):
+        raise TypeError("only a captured tensor can be indexed with what a mod computes")
     tensor, given = with_indexed_dims_first(tensor, index)
     values = [x if isinstance(x, Value) else Row(trace, x, []) for x in given]
     indices = [_scalar(x, "an index in a mod") for x in values]

@@ -113,6 +113,8 @@ class Listing:
         operands = [self._lowered[x] for x in node.operands]
         if node.op == "detach":
             return operands[0]
+        if node.op == "pow":
+            return _power(*operands)
         return Node(node.op, node.dtype, *operands, value=node.value)
 
     def _offset(self, load: Node, is_dense: bool) -> Node:
@@ -131,6 +133,14 @@ class Listing:
 
 def _input(name: str, dtype: str) -> Node:
     return Node("input", dtype, value=name)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    size = apply("exp2", exponent * math.log2(math.e) * apply("log", apply("abs", base)))
+    parity = exponent - apply("floor", exponent * 0.5) * 2
+    if_odd = where(apply("eq", parity, 1), -size, math.nan)
+    if_negative = where(apply("eq", parity, 0), size, if_odd)
+    return where(apply("eq", exponent, 0), 1.0, where(base < 0, if_negative, size))
 
 
 def _feeding_a_choice(program: Sequence[Node], lowered: dict[Node, Node]) -> set[Node]:

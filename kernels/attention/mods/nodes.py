@@ -103,7 +103,7 @@ def cast(x: Operand, dtype: str) -> Node:
         x = constant(x, dtype_of(x))
     if x.dtype == dtype:
         return x
-    if x.op == "constant" and DTYPES.index(x.dtype) < DTYPES.index(dtype):
+    if x.op == "constant" and (dtype == BOOL or DTYPES.index(x.dtype) < DTYPES.index(dtype)):
         return constant(x.value, dtype)
     return Node("cast", dtype, x)
 
@@ -121,6 +121,8 @@ def apply(op: str, *operands: Operand) -> Node:
     nodes = [cast(x, dtype) for x in operands]
     if dtype == FLOAT and op in _FOLDED and all(x.op == "constant" for x in nodes):
         return constant(getattr(operator, op)(*(x.value for x in nodes)), FLOAT)
+    if op == "sub" and nodes[1].is_constant(0):
+        return nodes[0]
     neutral = True if (op, dtype) == ("and", BOOL) else _NEUTRAL.get(op)
     if neutral is not None:
         for x, other in nodes, nodes[::-1]:

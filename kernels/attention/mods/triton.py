@@ -26,7 +26,6 @@ _ANY = {
     "neg": "-{0}",
     "sqrt": "tl.sqrt_rn({0})",
     "tanh": "tanh({0})",
-    "pow": "power({0}, {1})",
     "where": "tl.where({0}, {1}, {2})",
 }
 # The compiler does not join an FMA with an addition that follows it.
@@ -70,7 +69,7 @@ def function_of(mods: str, layouts: tuple[Layout, ...]) -> Any:
 def _defined(mods: str, layouts: tuple[Layout, ...], name: str) -> Any:
     source, file = source_of(mods, layouts, name), f"<{name}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    scope = {"__name__": __name__, "tl": tl, "tanh": tanh, "power": power}
+    scope = {"__name__": __name__, "tl": tl, "tanh": tanh}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])
 
@@ -98,15 +97,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    size = tl.exp2(exponent * tl.log2(tl.abs(base)))
-    parity = tl.abs(exponent) % 2
-    if_negative = tl.where(parity == 0, size, tl.where(parity == 1, -size, float("nan")))
-    return tl.where(exponent == 0, 1.0, tl.where(base < 0, if_negative, size))
-
-
-@triton.jit
-def add_term(term: Any, factor: tl.tensor, SUMMATION: tl.constexpr) -> None:
+def add_term(term: tl.tuple, factor: tl.tensor, SUMMATION: tl.constexpr) -> None:
     """Add a tile's terms to a learned tensor's gradient. If each row reads one element, as with a
     slope for each head or T5's distant buckets, the rows are summed first."""
     sums, integer_sums, offsets, sloped = term

@@ -79,7 +79,7 @@ def modded_gradients(
 
 
 @triton.jit
-def _evaluate(dots: tl.tensor, log2_sum: tl.tensor, pairs: Pairs, options: Logits) -> Any:
+def _evaluate(dots: tl.tensor, log2_sum: tl.tensor, pairs: Pairs, options: Logits) -> tl.tuple:
     b, h = pairs.b.to(tl.int32), pairs.h.to(tl.int32)
     q_idx, kv_idx = pairs.q_idx.to(tl.int32), pairs.kv_idx.to(tl.int32)
     return options.MODS(dots, log2_sum, options.scale, b, h, q_idx, kv_idx, options.arguments)
