@@ -1,19 +1,21 @@
 """Ordinary attention on Hopper. One call launches a direction's kernels, which are in `hopper/`.
 
 Counts of rows, heads and sequences, the strides and the mask are all arguments, so a direction is
-compiled once for each dtype and head size.
+compiled once for each dtype, head size and program of mods.
 """
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
 from c128_inductor.kernels.attention.jagged.inputs import Inputs
 from c128_inductor.kernels.attention.jagged.tiling import CONFIGS, STATISTICS, plan_shape
+from c128_inductor.kernels.attention.mods.captured import Captured, differentiate
+from c128_inductor.kernels.attention.mods.cuda import Code, arguments_of, code_of
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.runtime import nvcc, tilelang_host
 from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
@@ -36,10 +38,9 @@ def declines(inputs: Inputs) -> str | None:
     q, scale = inputs.q, inputs.scale
     if q.dtype not in DTYPES:
         return f"it takes bfloat16 and float16, not {q.dtype}"
-    if q.shape[2] not in tuple(CONFIGS):
-        return f"it takes heads of 64, 128 or 256 channels, not {q.shape[2]}"
-    if inputs.mods is not None or inputs.v.shape[2] != q.shape[2]:
-        return "it takes no mods, and values as wide as the keys"
+    if (widths := (q.shape[2], inputs.v.shape[2])) not in tuple(CONFIGS):
+        given = widths[0] if widths[0] == widths[1] else "{} with values of {}".format(*widths)
+        return f"it takes heads of 64, 128 or 256 channels, or 192 with values of 128, not {given}"
     if scale <= 0:
         return f"it takes a positive scale, not {scale}"
     return why_not_hopper(q.device) or tilelang_host.why_unavailable()
@@ -48,7 +49,7 @@ def declines(inputs: Inputs) -> str | None:
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if out.numel():
         tensors = *_tensors(inputs, lse), out, lse
-        _launch("forward", inputs, tensors, inputs.sink is not None)
+        _launch("forward", inputs, tensors, inputs.sink is not None, Captured.of(inputs.captured))
 
 
 def backward(
@@ -62,6 +63,7 @@ def backward(
     grad_k: Tensor,
     grad_v: Tensor,
     grad_sink: Tensor | None,
+    grad_captured: Sequence[Tensor] = (),
 ) -> None:
     lse = dense(lse)
     sink_terms = torch.empty_like(lse)
@@ -78,34 +80,42 @@ def backward(
             _nonempty(grad_v),
             sink_terms,
         )
-        _launch("backward", inputs, tensors, grad_lse is not None)
+        run = functools.partial(_launch, "backward", inputs, tensors, grad_lse is not None)
+        differentiate(run, inputs.captured, inputs.needs_grad_captured, grad_captured)
     else:
-        grad_k.zero_()
-        grad_v.zero_()
+        for grad in grad_k, grad_v, *grad_captured:
+            grad.zero_()
     if grad_sink is not None:
         grad_sink.copy_(sink_terms.sum(0))
 
 
 @functools.cache
-def build(direction: str, dtype: torch.dtype, channels: int, logits: Logits) -> Any:
+def build(direction: str, dtype: torch.dtype, widths: tuple[int, int], code: Code | None) -> Any:
     """The compiled "forward" or "backward", which TileLang keeps on disk. It takes no GPU."""
     import tilelang
 
     module = importlib.import_module(f"{__package__}.hopper.{direction}")
-    program = module.program(str(dtype).removeprefix("torch."), channels, CONFIGS[channels], logits)
+    program = module.program(str(dtype).removeprefix("torch."), widths, CONFIGS[widths], code)
     target = {"kind": "cuda", "arch": f"sm_{nvcc.HOPPER}"}
     return tilelang.compile(program, target=target, pass_configs=_PASSES)
 
 
 def _launch(
-    direction: str, inputs: Inputs, tensors: tuple[Tensor, ...], has_optional: bool
+    direction: str,
+    inputs: Inputs,
+    tensors: tuple[Tensor, ...],
+    has_optional: bool,
+    captured: Captured,
 ) -> None:
     q = inputs.q
     window = min(inputs.window or _NO_WINDOW, _NO_WINDOW) if inputs.causal else 0
     multiprocessors = properties_of(q.device).multiprocessors
+    numbers, code = [int(has_optional), window, float(inputs.scale), multiprocessors], None
+    if inputs.mods is not None:
+        code = code_of(inputs.mods, captured.layouts(), captured.summation)
+        numbers += arguments_of(captured)
     with torch.cuda.device(q.device):
-        kernel = build(direction, q.dtype, q.shape[2], Logits.of(inputs))
-        kernel(*tensors, int(has_optional), window, float(inputs.scale), multiprocessors)
+        build(direction, q.dtype, (q.shape[2], inputs.v.shape[2]), code)(*tensors, *numbers)
 
 
 def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:

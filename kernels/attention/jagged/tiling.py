@@ -21,6 +21,10 @@ class WorkTile(NamedTuple):
     low: Any
     high: Any
     head: Any  # 0 in a plan, and set by the block that takes the tile
+    sequence: Any = 0
+    position: Any = 0  # for r = 0
+    other_position: Any = 0  # for c = 0
+    unused: Any = 0  # pads a row of the plan to whole vectors
 
 
 FIELDS = len(WorkTile._fields)
@@ -64,13 +68,21 @@ class Configs(NamedTuple):
     grad_keys: Config
 
 
-# By head size.
+# By the head sizes of the keys and of the values.
 CONFIGS = {
-    64: Configs(Config(64, 64, blocks=2), Config(128, 128), Config(128, 128), Config(128, 64)),
-    128: Configs(
+    (64, 64): Configs(
+        Config(64, 64, blocks=2), Config(128, 128), Config(128, 128), Config(128, 64)
+    ),
+    (128, 128): Configs(
         Config(64, 64, blocks=2), Config(128, 128), Config(128, 64, 3), Config(128, 64, 3)
     ),
-    256: Configs(
+    (192, 128): Configs(
+        None,
+        Config(128, 128, staged=False),
+        Config(128, 64, 3, staged=False),
+        Config(128, 32, 3, staged=False),
+    ),
+    (256, 256): Configs(
         None,  # two blocks would each start with too few registers for a product this wide
         Config(128, 64, staged=False),
         Config(128, 32, staged=False),

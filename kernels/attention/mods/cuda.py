@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from c128_inductor.kernels.attention.mods.captured import FIXED_POINT, Layout, Summation
+from c128_inductor.kernels.attention.mods.captured import FIXED_POINT, Captured, Layout, Summation
 from c128_inductor.kernels.attention.mods.listing import Listing, Results
 from c128_inductor.kernels.attention.mods.nodes import BOOL, FLOAT, INT32, INT64, Node
 
@@ -37,17 +37,16 @@ _INTEGER = {op: f"mods::bits({{0}}) {_INFIX[op]} {{1}}" for op in ("add", "sub",
 _INTEGER |= {"abs": "abs({0})", "minimum": "min({0}, {1})", "maximum": "max({0}, {1})"}
 _FLOAT = {
     **{op: f"{op}f({{0}})" for op in ("exp2", "log", "sqrt", "erf", "floor")},
-    **{op: f"__nv_{op}f({{0}})" for op in ("sin", "cos")},  # the fast ones fail for large angles
-    **{op: f"mods::{op}({{0}}, {{1}})" for op in ("minimum", "maximum")},
+    **{op: f"{op}f(mods::reduced({{0}}))" for op in ("sin", "cos")},
+    **{op: f"mods::{op}({{0}}, {{1}})" for op in ("minimum", "maximum", "fmod")},
     "abs": "fabsf({0})",
     "tanh": "mods::fast_tanh({0})",
-    "fmod": "fmodf({0}, {1})",
-    "pow": "__nv_powf({0}, {1})",
 }
 _EXACT = {
-    **{op: f"__f{op}_rn({{0}}, {{1}})" for op in ("mul", "div")},
     **{op: f"__nv_{op}f({{0}})" for op in ("log", "tanh")},
-    "sqrt": "__fsqrt_rn({0})",
+    "mul": "__fmul_rn({0}, {1})",
+    "div": "mods::exact_div({0}, {1})",
+    "sqrt": "mods::exact_sqrt({0})",
 }
 
 _PAIR = (
@@ -59,8 +58,7 @@ _FUNCTION = "__device__ __forceinline__"
 class Code(NamedTuple):
     """It defines a function for each of `Results`, and `add_terms` and `flush_terms`.
 
-    After their own arguments all take the captured tensors' addresses, then those of the sums and
-    of the integer sums, and then `Captured.numbers`.
+    After their own arguments they all take those of `arguments_of`.
     """
 
     source: str
@@ -70,6 +68,11 @@ class Code(NamedTuple):
 
     def with_helpers(self) -> str:
         return Path(__file__).with_name("helpers.cuh").read_text() + self.source
+
+
+def arguments_of(captured: Captured) -> list[int]:
+    tensors = *captured.tensors, *captured.sums, *captured.integer_sums
+    return [*(x.data_ptr() for x in tensors), *captured.numbers()]
 
 
 @functools.lru_cache(maxsize=256)

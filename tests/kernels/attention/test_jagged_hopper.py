@@ -7,7 +7,6 @@ import torch
 
 import c128_inductor as c128
 from c128_inductor.kernels.attention.jagged import tilelang as backend
-from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
 from c128_inductor.kernels.attention.jagged.tiling import CONFIGS
 from c128_inductor.kernels.runtime import tilelang_host
 from tests.support.harness import assert_same_bits, offsets_of, run
@@ -38,7 +37,7 @@ def inputs_on(device, lengths, kv_lengths, channels=128):
 @pytest.mark.parametrize(
     ("dtype", "channels"),
     [
-        pytest.param(dtype, n, marks=() if (dtype, n) == (BF16, 128) else pytest.mark.slow)
+        pytest.param(dtype, n, marks=() if (dtype, n) == (BF16, (128, 128)) else pytest.mark.slow)
         for dtype in backend.DTYPES
         for n in CONFIGS
     ],
@@ -47,7 +46,7 @@ def inputs_on(device, lengths, kv_lengths, channels=128):
 def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
     toolchain, direction, dtype, channels
 ):
-    source = backend.build(direction, dtype, channels, Logits()).get_kernel_source()
+    source = backend.build(direction, dtype, channels, None).get_kernel_source()
     for instruction in "tma_load", "wgmma_ss", "wgmma_rs", "warpgroup_reg_alloc":
         assert f"tl::{instruction}" in source
     atomics = [line for line in source.splitlines() if "AtomicAdd" in line]
@@ -58,7 +57,12 @@ def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
     ("dtype", "channels", "scale", "reason"),
     [
         (torch.float32, 64, 1.0, "it takes bfloat16 and float16, not torch.float32"),
-        (BF16, 96, 1.0, "it takes heads of 64, 128 or 256 channels, not 96"),
+        (
+            BF16,
+            96,
+            1.0,
+            "it takes heads of 64, 128 or 256 channels, or 192 with values of 128, not 96",
+        ),
         (BF16, 64, -1.0, "it takes a positive scale, not -1.0"),
     ],
 )

@@ -5,7 +5,12 @@ from typing import Any
 import tilelang.language as T
 import torch
 
-from c128_inductor.kernels.attention.jagged.hopper.logits import Logits
+from c128_inductor.kernels.attention.jagged.hopper.logits import (
+    Mods,
+    Pairs,
+    prelude_of,
+    with_arguments,
+)
 from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     BY_ROWS,
     LOG2_E,
@@ -18,13 +23,15 @@ from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
 )
 from c128_inductor.kernels.attention.jagged.hopper.plan import ANY_LENGTH, PADDING, Side, plan_tiles
 from c128_inductor.kernels.attention.jagged.tiling import FIELDS, Config, Configs
+from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
 
 _LN_2 = 1 / LOG2_E
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def program(dtype: str, channels: int, configs: Configs, logits: Logits) -> Any:
+def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | None) -> Any:
+    (channels, value_channels), mods = widths, Mods(code) if code else None
     rows, kv_rows, heads, kv_heads = map(T.dynamic, ("rows", "kv_rows", "heads", "kv_heads"))
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
     plan_shape = [T.dynamic("slots"), FIELDS]
@@ -37,12 +44,12 @@ def program(dtype: str, channels: int, configs: Configs, logits: Logits) -> Any:
     def jagged_forward(
         q: T.StridedTensor[[rows, heads, channels], q_strides, dtype],
         k: T.StridedTensor[[kv_rows, kv_heads, channels], k_strides, dtype],
-        v: T.StridedTensor[[kv_rows, kv_heads, channels], v_strides, dtype],
+        v: T.StridedTensor[[kv_rows, kv_heads, value_channels], v_strides, dtype],
         table: T.Tensor[table_shape, T.int32],
         kv_table: T.Tensor[table_shape, T.int32],
         sink: T.Tensor[[heads], T.float32],
         plan: T.Tensor[plan_shape, T.int32],
-        out: T.Tensor[[rows, heads, channels], dtype],
+        out: T.Tensor[[rows, heads, value_channels], dtype],
         lse: T.Tensor[[rows, heads], T.float32],
         has_sink: T.int32,
         window: T.int32,
@@ -52,11 +59,13 @@ def program(dtype: str, channels: int, configs: Configs, logits: Logits) -> Any:
         for config, lengths in passes:
             side = Side(table, kv_table, rows, lengths=lengths)
             plan_tiles(plan, side, window, config.rows, config.step)
-            with T.Kernel(multiprocessors * config.blocks, threads=config.threads):
+            with T.Kernel(
+                multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
+            ):
                 pipeline = Pipeline(plan, [q], [k, v], config)
-                pipeline.run(_Attention(pipeline, logits, sink, has_sink, scale, out, lse).attend)
+                pipeline.run(_Attention(pipeline, mods, sink, has_sink, scale, out, lse).attend)
 
-    return jagged_forward
+    return with_arguments(jagged_forward, mods)
 
 
 class _Attention:
@@ -65,7 +74,7 @@ class _Attention:
     def __init__(
         self,
         pipeline: Pipeline,
-        logits: Logits,
+        mods: Mods | None,
         sink: Any,
         has_sink: Any,
         scale: Any,
@@ -73,7 +82,7 @@ class _Attention:
         lse: Any,
     ) -> None:
         self.pipeline, self.scale, self.out, self.lse = pipeline, scale, out, lse
-        self.logits, self.sink, self.has_sink = logits, sink, has_sink
+        self.mods, self.sink, self.has_sink = mods, sink, has_sink
         self.config: Config = pipeline.config
         (self.q,), (self.k, self.v) = pipeline.held, pipeline.streamed
         rows, step = self.config.rows, self.config.step
@@ -121,11 +130,16 @@ class _Attention:
     @method
     def _softmax(self, work: Work, step: Any, pending: int) -> None:
         scores, row_max, rescale, safe_max = self.scores, self.row_max, self.rescale, self.safe_max
-        rows, scale = self.config.rows, self.scale * LOG2_E
+        rows, mods, tile = self.config.rows, self.mods, work.tile
+        scale = self.scale * LOG2_E if mods is None else 1.0
+        pairs = Pairs(
+            tile.sequence, tile.head, tile.position, tile.other_position + step * self.config.step
+        )
         self.pipeline.finish(scores, pending)
         self.k.release(work.start + step)
-        for r, c in T.Parallel(rows, self.config.step):
-            scores[r, c] = self.logits.score(scores[r, c], self.scale)
+        if mods is not None:
+            for r, c in T.Parallel(rows, self.config.step):
+                scores[r, c] = mods("logit", pairs.at(r, c), scores[r, c], scale=self.scale)
         self.pipeline.mask(scores, work.tile, step, -T.infinity("float32"))
         T.reduce_max(scores, self.part, dim=1)
         for r in T.Parallel(rows):
@@ -139,6 +153,9 @@ class _Attention:
         T.reduce_sum(scores, self.part, dim=1)
         for r in T.Parallel(rows):
             self.row_sum[r] = self.row_sum[r] * rescale[r] + self.part[r]
+        if mods is not None and mods.has_dropout:
+            for r, c in T.Parallel(rows, self.config.step):
+                scores[r, c] *= mods("keep", pairs.at(r, c))
 
     @method
     def _start_pv(self, work: Work, step: Any) -> None:

@@ -150,6 +150,9 @@ class Pipeline:
             T.inc_max_nreg(config.consumer_registers)
             self._consume(consume)
 
+    def first_other_head(self, head: Any) -> Any:
+        return T.truncdiv(head * self.other_heads, self.heads)
+
     @method
     def release_held(self, work: Work) -> None:
         for ring in self.held:
@@ -227,7 +230,7 @@ class Pipeline:
             for ring in self.held:
                 ring.wait_until_free(turn)
                 ring.load(turn, tile.row, tile.missing, head)
-            first_head = in_register(T.truncdiv(head * self.other_heads, self.heads))
+            first_head = in_register(self.first_other_head(head))
             for other_head in T.serial(first_head, first_head + repeats):
                 for step in T.serial(tile.steps):
                     row = tile.other_row + step * self.config.step

@@ -84,7 +84,8 @@ def _plan_sequence(
         held = row + first, T.max(-first, 0)
         streamed = other_row + begin, T.max(-begin, 0), steps
         diagonals = first + low - begin, first + high - begin
-        _write(plan, slot + number, WorkTile(*held, *streamed, *diagonals, 0))
+        places = sequence, position + first, other_position + begin
+        _write(plan, slot + number, WorkTile(*held, *streamed, *diagonals, 0, *places))
 
 
 @T.macro
