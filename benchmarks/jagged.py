@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,20 +81,22 @@ def _peers(shape: Shape) -> dict[str, Callable[[], Attend]]:
 def _case(
     work: str, name: str, shape: Shape, trains: bool, others: dict[str, Callable[[], Attend]]
 ) -> Case:
-    measure = partial(_measure, shape, trains)
-    ours = partial(measure, lambda: _ours(shape, compiled(c128.jagged_attention)))
-    sides = {peer: partial(measure, prepare) for peer, prepare in others.items()}
+    side = partial(measure, shape, trains)
+    our_side = partial(side, lambda: ours(shape, compiled(c128.jagged_attention)))
+    sides = {peer: partial(side, prepare) for peer, prepare in others.items()}
     group = name if name in SHAPES else "ragged"  # whose kernels it shares
-    return Case(work, name, ours, sides, [shape.cost(trains)], group=group)
+    return Case(work, name, our_side, sides, [shape.cost(trains)], group=group)
 
 
-def _ours(shape: Shape, attend: Attend) -> Attend:
+def ours(shape: Shape, attend: Attend) -> Attend:
     offsets = offsets_of(shape.lengths)
     return partial(attend, offsets=offsets, causal=shape.causal, window=shape.window)
 
 
-def _measure(shape: Shape, trains: bool, prepare: Callable[[], Attend]) -> Measurement:
-    """The reference is slow, so it covers the last key head and its query heads."""
+def measure(
+    shape: Shape, trains: bool, prepare: Callable[[], Attend], **options: Any
+) -> Measurement:
+    """The reference takes `options`. It is slow, so it covers only the last key head's group."""
     rows, channels = sum(shape.lengths), shape.channels if ON_GPU else 16
     inputs = [random(rows, n, channels) for n in (shape.heads, shape.key_heads, shape.key_heads)]
     grad = torch.randn_like(inputs[0]) if trains else None
@@ -104,7 +106,8 @@ def _measure(shape: Shape, trains: bool, prepare: Callable[[], Attend]) -> Measu
 
     def error_of(results: list[Tensor]) -> float:
         narrow = [*map(last, inputs)], None if grad is None else last(grad)
-        references = on_torch_backend(step, _ours(shape, c128.jagged_attention), *narrow)
+        reference = partial(ours(shape, c128.jagged_attention), **options)
+        references = on_torch_backend(step, reference, *narrow)
         return relative_error([*map(last, results)], references)
 
     return measured(partial(step, prepare(), inputs, grad), error_of, TOLERANCE[torch.bfloat16])

@@ -16,6 +16,7 @@ from benchmarks import (
     paged,
     portable,
     startup,
+    variants,
 )
 from benchmarks.measure import Case
 
@@ -31,6 +32,7 @@ PARTS = {
     "indexer": Part(indexer.cases, "kernels"),
     "loss": Part(indexer.loss_cases, "kernels"),
     "jagged": Part(jagged.cases, "kernels"),
+    "variants": Part(variants.cases, "kernels"),
     "decode": Part(decode.cases, "kernels"),
     "compress": Part(compress.cases, "kernels"),
     "paged": Part(paged.cases, "kernels"),

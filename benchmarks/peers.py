@@ -233,16 +233,16 @@ def cudnn_loss(*inputs: Tensor) -> Callable[[], list[Tensor]]:
 
 
 def flash_attention(
-    lengths: list[int], causal: bool, window: int | None, deterministic: bool = False
+    lengths: list[int], causal: bool, window: int | None, deterministic: bool = False, **others: Any
 ) -> Callable[..., Tensor]:
-    """From q, k and v to the output, as are the next two."""
+    """From q, k and v to the output, as are the next three."""
     from flash_attn.cute import flash_attn_varlen_func
 
     offsets, longest = offsets_of(lengths), max(lengths)
     options: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
     options |= {"max_seqlen_q": longest, "max_seqlen_k": longest, "deterministic": deterministic}
     options |= {"causal": causal, "window_size": (window - 1, 0) if window else (None, None)}
-    return lambda q, k, v: flash_attn_varlen_func(q, k, v, **options)[0]
+    return lambda q, k, v: flash_attn_varlen_func(q, k, v, **options, **others)[0]
 
 
 def cudnn_sdpa(lengths: list[int], causal: bool) -> Callable[..., Tensor]:
@@ -260,6 +260,26 @@ def varlen(lengths: list[int], causal: bool) -> Callable[..., Tensor]:
     offsets, longest = offsets_of(lengths), max(lengths)
     batch, window = (offsets, offsets, longest, longest), (-1, 0 if causal else -1)
     return lambda q, k, v: varlen_attn(q, k, v, *batch, window_size=window)
+
+
+def flex(lengths: list[int], score_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Causal, on the batch as one row. `score_mod` may depend only on the indices' difference."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    offsets, rows = offsets_of(lengths), sum(lengths)
+    starts = offsets[:-1].repeat_interleave(offsets.diff())
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return (starts[q_idx] <= kv_idx) & (kv_idx <= q_idx)
+
+    block_mask = create_block_mask(mask_mod, None, None, rows, rows, device=DEVICE)
+
+    @torch.compile(fullgraph=True, dynamic=False)
+    def attend(*inputs: Tensor) -> Tensor:
+        q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in inputs)
+        return flex_attention(q, k, v, score_mod, block_mask).squeeze(0).transpose(0, 1)
+
+    return attend
 
 
 def key_lists(

@@ -27,7 +27,7 @@ from benchmarks.workloads import ON_GPU
 # What a worker has imported overrides the packages' metadata, which may describe a shadowed copy.
 _MODULES = {"nvidia-cudnn-frontend": "cudnn", "transformers": "transformers"}
 _MEMORY_RETRIES, _MEMORY_WAIT_S = 8, 3
-_SLOW_TO_COMPILE = OURS, "FlashAttention-4"  # these get a process for each group of rows
+_SLOW_TO_COMPILE = OURS, "FlashAttention-4", "flex_attention"  # a process for each group of rows
 
 
 class Task(NamedTuple):
