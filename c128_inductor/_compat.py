@@ -286,6 +286,15 @@ def call_in_mode(mode: Any, function: Callable[..., Any], /, *args: Any, **kwarg
         _undone_later(_pop_mode)
 
 
+def call_outside_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with the innermost `TorchFunctionMode` set aside."""
+    mode = _undone_later(_pop_mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _undone_later(_push_mode, mode)
+
+
 def _push_mode(mode: Any) -> None:
     torch._C._push_on_torch_function_stack(mode)
 
@@ -316,6 +325,36 @@ def _swap_region_has_effects(has_effects: bool) -> bool:
 
 
 _swap_region_has_effects._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def wrap_recomputations(wrapper: Callable[..., Any]) -> None:
+    """Have the checkpoints that began since `wrapper` was last called recompute through it.
+
+    It will be called as `wrapper(function, *args)`. PyTorch has no hook for this, so the
+    checkpoints are found on the call stack.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not wrapper.__code__:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            variables = frame.f_locals
+            if "ctx" in variables:  # the reentrant kind
+                _wrap_once(variables["ctx"], "run_function", wrapper)
+            elif "gen" in variables:
+                _wrap_once(
+                    variables["gen"].gi_frame.f_locals.get("new_frame"), "recompute_fn", wrapper
+                )
+        frame = frame.f_back
+
+
+def _wrap_once(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    function = getattr(owner, name, None)
+    if function is not None and getattr(function, "func", None) is not wrapper:
+        setattr(owner, name, functools.partial(wrapper, function))
+
+
+def encoder_blocks(layer: Any, mask: Tensor | None, is_causal: bool) -> list[Callable[..., Tensor]]:
+    """The attention and the feed-forward halves of an `nn.TransformerEncoderLayer`."""
+    return [lambda x: layer._sa_block(x, mask, None, is_causal=is_causal), layer._ff_block]
 
 
 def ragged_dim(nested: Any) -> int:

@@ -8,13 +8,15 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nested import nested_tensor_from_jagged
 from torch.utils.checkpoint import checkpoint
 
 import c128_inductor as c128
 from c128_inductor._functional import sdpa as _sdpa
 from tests.support.accuracy import assert_accurate
-from tests.support.harness import ROOT, offsets_of, python, run_layer, spy
+from tests.support.harness import ROOT, assert_same_bits, offsets_of, python, run_layer, spy
 
 LENGTHS = [37, 1, 70]
 
@@ -107,6 +109,131 @@ def test_a_checkpointed_submodule_is_routed_when_it_runs_again(target, compiled)
     assert_as_alone(target, Checkpointed(), wrap)
 
 
+@pytest.mark.parametrize("form", ["dense", "jagged"])
+def test_a_checkpoint_around_a_routed_block_compiles_into_one_graph(form):
+    model, x = c128.route_sdpa(Attention(is_causal=True)), torch.randn(sum(LENGTHS), 32)
+    compiled = torch.compile(checkpoint_wrapper(model), fullgraph=True, backend="aot_eager")
+
+    def results(f):
+        call = (lambda x: f(x[None])) if form == "dense" else (lambda x: f(jagged(x)).values())
+        return run_layer(model, call, x)
+
+    torch.testing.assert_close(results(compiled), results(model))
+
+
+@pytest.mark.parametrize("reentrant", [[False], [True], [False, True], [True, False]], ids=str)
+def test_a_checkpointed_method_is_routed_and_drops_the_same_weights_again(reentrant):
+    class Method(Attention):
+        def forward(self, x, kinds):
+            if kinds:
+                return checkpoint(Method.forward, self, x, kinds[1:], use_reentrant=kinds[0])
+            return super().forward(nested_tensor_from_jagged(x, offsets)).values()
+
+    model = c128.route_sdpa(Method(is_causal=True, dropout_p=0.3))
+    x, offsets = torch.randn(sum(LENGTHS), 32), offsets_of(LENGTHS, "cpu")
+
+    def results(kinds):
+        torch.manual_seed(1)
+        return run_layer(model, lambda x: model(x, kinds), x)
+
+    assert_same_bits(results(reentrant), results([]))
+
+
+class Bare(torch.nn.Module):
+    def forward(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+def test_dropout_zeroes_some_weights_and_scales_the_others():
+    class Dropping(torch.nn.Module):
+        def forward(self, q, v):
+            return F.scaled_dot_product_attention(q, q, v, dropout_p=0.25)
+
+    q, v = torch.zeros(64, 1, 16), torch.eye(16).repeat(4, 1)
+    q, v = (jagged(x, [16] * 4).transpose(1, 2) for x in (q, v[:, None]))
+    weights = c128.route_sdpa(Dropping())(q, v).values()
+    torch.testing.assert_close(weights, (weights > 0) / 16 / 0.75)
+    assert 0.18 < (weights == 0).float().mean() < 0.32
+
+
+def test_values_may_have_another_width():
+    q, v = torch.randn(sum(LENGTHS), 2, 16), torch.randn(sum(LENGTHS), 2, 8)
+    pairs = zip(*(x.transpose(0, 1).split(LENGTHS, 1) for x in (q, v)), strict=True)
+    expected = torch.cat([Bare()(a, a, b) for a, b in pairs], 1)
+    q, v = (jagged(x).transpose(1, 2) for x in (q, v))
+    with spy(_sdpa, "attend") as attend:
+        torch.testing.assert_close(c128.route_sdpa(Bare())(q, q, v).values(), expected)
+    assert attend.call_count == 1
+
+
+def test_a_graph_module_compiles_and_its_copies_are_routed():
+    model, x = Attention(is_causal=True), torch.randn(sum(LENGTHS), 32)
+    expected = torch.cat([model(y[None])[0] for y in x.split(LENGTHS)])
+    graph = c128.route_sdpa(torch.fx.symbolic_trace(torch.nn.Sequential(model)))
+    for outer in graph, c128.route_sdpa(torch.nn.Sequential(graph)):
+        compiled = torch.compile(outer, fullgraph=True, backend="eager")
+        assert_same_bits(compiled(x[None]), model(x[None]))
+    with spy(_sdpa, "attend") as attend:
+        for twin in graph, copy.deepcopy(graph), pickle.loads(pickle.dumps(graph)):
+            torch.testing.assert_close(twin(jagged(x)).values(), expected)
+    assert attend.call_count == 3
+
+
+def test_a_routed_module_can_be_traced_by_fx():
+    model, x = Attention(), torch.randn(2, 9, 32)
+    graph = torch.fx.symbolic_trace(c128.route_sdpa(torch.nn.Sequential(model)))
+    assert_same_bits(graph(x), model(x))
+
+
+@pytest.mark.slow
+def test_a_graph_break_leaves_both_sides_routed_and_later_models_whole():
+    class Broken(Attention):
+        def forward(self, x):
+            x = super().forward(x)
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    model, x = c128.route_sdpa(Broken(is_causal=True)), jagged(torch.randn(sum(LENGTHS), 32))
+    counter = CompileCounterWithBackend("eager")
+    assert_same_bits(torch.compile(model, backend=counter)(x).values(), model(x).values())
+    assert ["c128.jagged" in graph.code for graph in counter.graphs] == [True, True]
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+    counter = CompileCounterWithBackend("eager")
+    stack = c128.route_sdpa(torch.nn.Sequential(Attention(), Attention()))
+    torch.compile(stack, fullgraph=True, backend=counter)(x)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="Dynamo guards on each wrapped forward")
+def test_blocks_that_are_compiled_one_by_one_share_a_graph():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = Attention()
+            self.stock = torch.nn.TransformerEncoderLayer(32, 2, 8, batch_first=True)
+
+        def forward(self, x):
+            return self.stock(self.attention(x))
+
+    model, counter = c128.route_sdpa(torch.nn.Sequential(Block(), Block())), CompileCounter()
+    for block in model:
+        block.compile(fullgraph=True, backend=counter)
+    model(torch.randn(2, 9, 32, requires_grad=True))
+    assert counter.frame_count == 1
+
+
+def test_compiled_code_in_a_routed_module_can_take_the_values_of_a_nested_tensor():
+    class Total(torch.nn.Module):
+        def forward(self, x):
+            return (2 * x).values().sum()
+
+    x = torch.randn(sum(LENGTHS), 4, requires_grad=True)
+    model = torch.compile(c128.route_sdpa(Total()), fullgraph=True, backend="aot_eager")
+    model(jagged(x)).backward()
+    assert (x.grad == 2).all()
+
+
 def test_the_causal_mask_of_cross_attention_starts_at_the_first_key_as_in_pytorch():
     model, x, memory = Attention(is_causal=True).double(), *torch.randn(2, 12, 32).double()
     pairs = zip(x.split([3, 9]), memory.split([8, 4]), strict=True)
@@ -133,13 +260,12 @@ def test_only_that_module_and_its_copies_are_routed():
 
 
 def test_autocast_narrows_the_inputs_as_it_does_for_pytorch():
-    class Bare(torch.nn.Module):
-        def forward(self, q):
-            return F.scaled_dot_product_attention(q, q, q)
-
     q = jagged(torch.randn(sum(LENGTHS), 2, 8)).transpose(1, 2)
+    narrow = q.bfloat16()
     with torch.autocast("cpu", torch.bfloat16):
-        assert c128.route_sdpa(Bare())(q).dtype == Bare()(q).dtype == torch.bfloat16
+        mixed, same = (c128.route_sdpa(Bare())(x, x, narrow).values() for x in (q, narrow))
+        assert_same_bits(mixed, same)
+        assert c128.route_sdpa(Bare())(q, q, q).dtype == Bare()(q, q, q).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -147,7 +273,7 @@ def test_autocast_narrows_the_inputs_as_it_does_for_pytorch():
     [
         ({}, jagged, "jagged +torch"),
         ({}, lambda x: x[None], r"sdpa +pytorch \(not jagged_attention: it takes jagged Nested"),
-        ({"dropout_p": 0.5}, jagged, r"sdpa +pytorch \(not jagged_attention: it has no dropout\)$"),
+        ({"dropout_p": 0.5}, jagged, "jagged_mod +torch"),
     ],
     ids=["served", "dense", "dropout"],
 )
