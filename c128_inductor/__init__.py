@@ -82,7 +82,7 @@ _trace_hooks.append(_install_lowerings)
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These load transformers and DTensor, so they are imported on first use."""
-    if name in ("distributed", "hf"):
+    """These load transformers, DTensor and more of PyTorch, so they are imported on first use."""
+    if name in ("distributed", "hf", "interop"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -149,9 +149,16 @@ class Batch:
 class NamedBatch(Batch):
     """A batch whose errors name the argument that its offsets came from."""
 
-    def __init__(self, name: str, offsets: Tensor, rows: int, ratios: Sequence[int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        offsets: Tensor,
+        rows: int,
+        ratios: Sequence[int],
+        lengths: Tensor | None = None,
+    ) -> None:
         self._name = name
-        super().__init__(offsets, rows, ratios=ratios)
+        super().__init__(offsets, rows, ratios=ratios, lengths=lengths)
 
 
 add_safe_global(Batch)

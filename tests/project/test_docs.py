@@ -82,7 +82,7 @@ def test_the_index_lists_exactly_the_public_names():
     pytest.importorskip("transformers")
     public = c128.__all__ + [
         f"{module}.{name}"
-        for module in ("nn", "hf", "distributed")
+        for module in ("nn", "hf", "distributed", "interop")
         for name in getattr(c128, module).__all__
     ]
     index = prose_of(DOCS / "reference" / "README.md")

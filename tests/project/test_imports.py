@@ -14,7 +14,7 @@ PACKAGE = "c128_inductor"
 ORDER = [
     {"__main__"},
     {"__init__"},
-    {"hf", "distributed", "_explain", "_entry_point"},
+    {"hf", "distributed", "interop", "_explain", "_entry_point"},
     {"nn", "lowerings"},
     {"_functional"},
     {"_cache"},
