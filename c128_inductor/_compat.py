@@ -46,6 +46,38 @@ def skip_when_outermost(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def closure_of(function: Any) -> list[Any]:
+    """The values that `function` closes over, in the order of their names."""
+    values: list[Any] = []
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_read_traced_closure)
+    return values or [cell.cell_contents for cell in function.__closure__]
+
+
+def _read_traced_closure(context: Any) -> None:
+    """Dynamo in torch 2.11 has no `__closure__` for a function that the traced code defined."""
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    function, values = (frame.symbolic_locals[name] for name in ("function", "values"))
+    if cells := getattr(function, "closure", None):
+        values.items.extend(frame.output.side_effects.load_cell(cell) for cell in cells.items)
+
+
+def is_tracing_subgraph() -> bool:
+    """Whether Dynamo is inside a region, such as a checkpoint, that may change no outer object."""
+    return torch.compiler.is_dynamo_compiling() and _is_tracing_subgraph()
+
+
+def _is_tracing_subgraph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+_is_tracing_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def as_text(*numbers: Any) -> str:
     """Join numbers and names for an error message. A symbolic number shows its current value."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar

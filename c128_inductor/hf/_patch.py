@@ -1,4 +1,4 @@
-"""Patches a model: swaps the class of its attention modules, and plans each call's batch."""
+"""Patches a model. DeepSeek-V4 gets our attention modules, and a plan for each call's batch."""
 
 import functools
 import inspect
@@ -16,6 +16,7 @@ from c128_inductor._compat import fail, skip_when_outermost
 from c128_inductor.hf._attention import ForwardBatch, PatchedAttention
 from c128_inductor.hf._cache import paged_layer_of, unfilled_cache
 from c128_inductor.hf._sequences import TokenLayout
+from c128_inductor.hf._switch import switch, switch_back
 from c128_inductor.nn import CompressedAttention
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,8 +29,12 @@ _CACHE = next((name for name in _CACHE_NAMES if name in _PARAMETERS), "cache")
 def patch(model: Model) -> Model:
     """Have `model` attend with our kernels, in place. Its weights and their names stay as they are.
 
-    `model` is a `DeepseekV4Model`, or holds one, as `DeepseekV4ForCausalLM` and PEFT's wrappers do.
+    `model` is a transformers model, or holds one, as PEFT's wrappers do. DeepSeek-V4 gets our
+    layers, and any other model that uses the attention interface `attn_implementation="c128"`.
     """
+    if not _bodies(model):
+        switch(model)
+        return model
     bodies = [body for body in _bodies(model) if not _is_patched(body)]
     if missing := {"attention_mask", "position_ids", "use_cache", _CACHE} - {*_PARAMETERS}:
         raise ValueError(
@@ -56,6 +61,8 @@ def patch(model: Model) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Restore transformers' own attention, in place."""
+    if not _bodies(model):
+        switch_back(model)
     for body in filter(_is_patched, _bodies(model)):
         for attention in _attentions(body):
             _set_class(attention, DeepseekV4Attention)
@@ -135,9 +142,7 @@ def _plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _bodies(model: nn.Module) -> list[Any]:
     modules = model.modules() if isinstance(model, nn.Module) else []
-    if bodies := [module for module in modules if isinstance(module, DeepseekV4Model)]:
-        return bodies
-    raise TypeError(f"model must be or hold a DeepseekV4Model, got {type(model).__name__}")
+    return [module for module in modules if isinstance(module, DeepseekV4Model)]
 
 
 def _generators(model: nn.Module, body: nn.Module) -> list[nn.Module]:

@@ -208,7 +208,7 @@ def test_a_call_that_cannot_be_served_is_refused_by_name(arguments, message):
 def test_a_model_that_cannot_be_served_is_refused_and_left_alone():
     with pytest.raises(ValueError, match=r"attention_dropout must be 0, got 0\.1"):
         c128.hf.patch(tiny_model(attention_dropout=0.1))
-    with pytest.raises(TypeError, match="must be or hold a DeepseekV4Model, got Linear"):
+    with pytest.raises(TypeError, match="uses the attention interface, got Linear"):
         c128.hf.patch(torch.nn.Linear(1, 1))
     model = tiny_model()
     model.model.layers[1].self_attn.compressor.indexer.gate = torch.nn.Linear(1, 1)
