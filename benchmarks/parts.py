@@ -12,6 +12,7 @@ from benchmarks import (
     indexer,
     jagged,
     layer,
+    llama,
     model,
     paged,
     portable,
@@ -44,5 +45,6 @@ PARTS = {
     "context": Part(context.cases, "context"),
     "cpu": Part(cpu.cases, "cpu"),
     "model": Part(model.cases, "model"),
+    "llama": Part(llama.cases, "model"),
     "startup": Part(startup.cases, "ours"),
 }
