@@ -1,8 +1,9 @@
-"""The examples' training text: any files, as bytes."""
+"""The examples' training text, which is any files as bytes, and the folder for their results."""
 
 import argparse
 import random
 import sysconfig
+import tempfile
 from pathlib import Path
 
 
@@ -27,6 +28,15 @@ def read_documents(parser: argparse.ArgumentParser, paths: list[Path]) -> list[b
     if not documents:
         parser.error("found no file of two bytes or more to train on")
     return documents
+
+
+def make_folder(parser: argparse.ArgumentParser, folder: Path) -> None:
+    """`save_pretrained` only logs that its path is a file, and would do so after training."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        parser.error(f"--save cannot use {folder} as a folder: {error.strerror}")
 
 
 def draw_stretches(documents: list[bytes], count: int, longest: int) -> list[bytes]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from documents import add_paths, draw_stretches, read_documents
+from documents import add_paths, draw_stretches, make_folder, read_documents
 
 import c128_inductor as c128
 
@@ -53,11 +53,7 @@ def main() -> None:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
     documents = read_documents(parser, arguments.paths)
     if arguments.save:
-        try:  # `save_pretrained` only logs that its path is a file, and would do so after training
-            arguments.save.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=arguments.save).close()
-        except OSError as error:
-            parser.error(f"--save cannot use {arguments.save} as a folder: {error.strerror}")
+        make_folder(parser, arguments.save)
 
     transformers.set_seed(0)
     on_gpu = torch.cuda.is_available()
