@@ -40,6 +40,7 @@ _FLOAT = {
     **{op: f"{op}f(mods::reduced({{0}}))" for op in ("sin", "cos")},
     **{op: f"mods::{op}({{0}}, {{1}})" for op in ("minimum", "maximum", "fmod")},
     "abs": "fabsf({0})",
+    "saturate": "__saturatef({0})",
     "tanh": "mods::fast_tanh({0})",
 }
 _EXACT = {

@@ -1,8 +1,8 @@
 """What the GPU kernels need of a program for one pair, as straight-line code in any language.
 
 The code has the inputs `dot`, `log2_sum`, `scale`, `b`, `h`, `q_idx` and `kv_idx`, and `n0`, `n1`
-and so on for `Captured.numbers`. A load has one operand, its offset. A kernel uses only some of the
-results, and its compiler drops the rest.
+and so on for `Captured.numbers`. A load has one operand, its offset, and `saturate` clamps to [0, 1]
+and makes NaN 0. A kernel uses only some of the results, and its compiler drops the rest.
 """
 
 import math
@@ -52,20 +52,19 @@ class Listing:
         logit, mask, keep = map(self._lower, program)
         in_base_2 = Node("mul", FLOAT, logit, constant(math.log2(math.e), FLOAT))
         exponent = in_base_2 - _input("log2_sum", FLOAT)
-        seen = mask & apply("ne", self._dot, -math.inf) & (exponent > -math.inf)
+        slopes = slopes_of(program.logit)
+        by_score = slope_by_score(slopes)
+        # If the mods only add a bias, a `dot` of -inf makes the exponent -inf or NaN by itself.
+        seen = mask if by_score.is_constant(1) else mask & apply("ne", self._dot, -math.inf)
         # The sum of huge logits is rounded by a huge amount, which must not overflow the weight.
-        weight = apply("exp2", apply("minimum", exponent, 0))
+        weight = where(seen, Node("saturate", FLOAT, apply("exp2", exponent)), 0.0)
 
         def sloped(slope: Node) -> Node:
-            return where(seen, weight * self._lower(slope), 0.0)
+            """The slope of a hidden pair may be NaN."""
+            product = weight * self._lower(slope)
+            return product if slope.is_constant(1) else where(weight > 0, product, 0.0)
 
-        slopes = slopes_of(program.logit)
-        self.results = Results(
-            logit=where(mask, in_base_2, -math.inf),
-            keep=keep,
-            weight=where(seen, weight, 0.0),
-            sloped=sloped(slope_by_score(slopes)),
-        )
+        self.results = Results(where(mask, in_base_2, -math.inf), keep, weight, sloped(by_score))
         learned = [number for number, x in enumerate(layouts) if x.is_learned]
         self.terms = [
             Term(learned.index(node.value), self._offset(node, is_dense=True), sloped(slope))

@@ -24,6 +24,7 @@ _ANY = {
     **{op: f"tl.{op}({{0}})" for op in ("abs", "exp2", "log", "sin", "cos", "erf", "floor")},
     **{op: f"tl.{op}({{0}}, {{1}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")},
     "neg": "-{0}",
+    "saturate": "tl.where({0} > 0, tl.minimum({0}, 1.0), 0.0)",
     "sqrt": "tl.sqrt_rn({0})",
     "tanh": "tanh({0})",
     "where": "tl.where({0}, {1}, {2})",

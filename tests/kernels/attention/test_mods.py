@@ -56,21 +56,20 @@ def evaluate(dot, log2_sum, scale, b, h, q_idx, kv_idx, arguments):
     x11 = tl.fma(x10, tl.full([], 1.4426950408889634, tl.float32), 0.0)
     x12 = x11 - log2_sum
     x13 = dot != tl.full([], float('-inf'), tl.float32)
-    x14 = tl.full([], float('-inf'), tl.float32) < x12
-    x15 = x13 & x14
-    x16 = tl.minimum(x12, tl.full([], 0.0, tl.float32), tl.PropagateNan.ALL)
-    x17 = tl.exp2(x16)
-    x18 = tl.where(x15, x17, tl.full([], 0.0, tl.float32))
-    x19 = x1 * x1
-    x20 = tl.full([], 1.0, tl.float32) - x19
-    x21 = x9 * x20
-    x22 = x17 * x21
-    x23 = tl.where(x15, x22, tl.full([], 0.0, tl.float32))
-    x24 = tl.full([], 0, tl.int32) * n0
-    x25 = x24 + x7
-    x26 = x17 * x1
-    x27 = tl.where(x15, x26, tl.full([], 0.0, tl.float32))
-    return x11, tl.full([], 1.0, tl.float32), x18, x23, (arguments[1], arguments[2], x25, x27)
+    x14 = tl.exp2(x12)
+    x15 = tl.where(x14 > 0, tl.minimum(x14, 1.0), 0.0)
+    x16 = tl.where(x13, x15, tl.full([], 0.0, tl.float32))
+    x17 = x1 * x1
+    x18 = tl.full([], 1.0, tl.float32) - x17
+    x19 = x9 * x18
+    x20 = x16 * x19
+    x21 = tl.full([], 0.0, tl.float32) < x16
+    x22 = tl.where(x21, x20, tl.full([], 0.0, tl.float32))
+    x23 = tl.full([], 0, tl.int32) * n0
+    x24 = x23 + x7
+    x25 = x16 * x1
+    x26 = tl.where(x21, x25, tl.full([], 0.0, tl.float32))
+    return x11, tl.full([], 1.0, tl.float32), x16, x22, (arguments[1], arguments[2], x24, x26)
 """,
     )
 
@@ -95,21 +94,20 @@ def test_the_cuda_code_of_a_mod():
   const float x11 = __fmul_rn(x10, 1.4426950408889634f);
   const float x12 = x11 - log2_sum;
   const bool x13 = dot != -INFINITY;
-  const bool x14 = -INFINITY < x12;
-  const bool x15 = x13 & x14;
-  const float x16 = mods::minimum(x12, 0.0f);
-  const float x17 = exp2f(x16);
-  const float x18 = x15 ? x17 : 0.0f;
-  const float x19 = x1 * x1;
-  const float x20 = 1.0f - x19;
-  const float x21 = x9 * x20;
-  const float x22 = x17 * x21;
-  const float x23 = x15 ? x22 : 0.0f;
-  const int32_t x24 = mods::bits(int32_t(0)) * n0;
-  const int32_t x25 = mods::bits(x24) + x7;
-  const float x26 = x17 * x1;
-  const float x27 = x15 ? x26 : 0.0f;
-  return {x11, 1.0f, x18, x23, x25, x27};""",
+  const float x14 = exp2f(x12);
+  const float x15 = __saturatef(x14);
+  const float x16 = x13 ? x15 : 0.0f;
+  const float x17 = x1 * x1;
+  const float x18 = 1.0f - x17;
+  const float x19 = x9 * x18;
+  const float x20 = x16 * x19;
+  const bool x21 = 0.0f < x16;
+  const float x22 = x21 ? x20 : 0.0f;
+  const int32_t x23 = mods::bits(int32_t(0)) * n0;
+  const int32_t x24 = mods::bits(x23) + x7;
+  const float x25 = x16 * x1;
+  const float x26 = x21 ? x25 : 0.0f;
+  return {x11, 1.0f, x16, x22, x24, x26};""",
     )
 
 
