@@ -10,7 +10,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from c128_inductor._checks import FLOATS, check_sizes, check_tensor, show
 from c128_inductor._compat import expect_true, fail
 from c128_inductor._functional.jagged import jagged_attention
-from c128_inductor._functional.sdpa import _autocast
+from c128_inductor._functional.sdpa import narrow_as_sdpa
 from c128_inductor.hf._mask import Marks, Mask, make_mask
 from c128_inductor.hf._mods import Term, mods_of, term_of
 
@@ -63,7 +63,7 @@ def attention(
     score_mod, mask_mod = mods_of(mask, layout, biases, conditions)
 
     causal, window = _causal_and_window(mask.left, mask.right)
-    q, k, v = (_autocast(x).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    q, k, v = (narrow_as_sdpa(x).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     out = jagged_attention(
         q,
         k,
