@@ -123,6 +123,8 @@ def apply(op: str, *operands: Operand) -> Node:
         return constant(getattr(operator, op)(*(x.value for x in nodes)), FLOAT)
     if op == "sub" and nodes[1].is_constant(0):
         return nodes[0]
+    if op in _NEUTRAL and nodes[0].op == "constant":
+        nodes.reverse()  # as in ATen's graphs, so that eager and compiled calls share a kernel
     neutral = True if (op, dtype) == ("and", BOOL) else _NEUTRAL.get(op)
     if neutral is not None:
         for x, other in nodes, nodes[::-1]:
