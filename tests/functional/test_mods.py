@@ -56,7 +56,8 @@ def test_indices_count_from_each_sides_own_start(target):
 
 @pytest.mark.parametrize("kv_lengths", [LENGTHS, KV_LENGTHS], ids=["self", "cross"])
 def test_a_window_may_reach_to_either_side(target, kv_lengths):
-    inputs = inputs_on(target, None, LENGTHS, kv_lengths)
+    """Without a sink, a window of one key would leave the gradients of q and k all zero."""
+    inputs = inputs_on(target, None, LENGTHS, kv_lengths, sink=True)
     for window in (3, 5), (0, 0), (-1, 2), (140, -1), (2**40, 2**40):
         mods.check(LENGTHS, kv_lengths, inputs, dict, window=window)
     mods.check(LENGTHS, kv_lengths, inputs, dict, window=(3, 5), causal=True)
