@@ -18,7 +18,7 @@ from benchmarks.measure import OURS, Case, ceilings
 from benchmarks.parts import PARTS
 from benchmarks.report import Json
 from benchmarks.workloads import ON_GPU
-from c128_inductor.kernels.runtime import nvcc
+from c128_inductor.kernels.runtime import toolkit
 
 PACKAGES = (
     "torch", "triton", "tilelang", "apache-tvm-ffi", "transformers", "sglang", "sglang-kernel",
@@ -78,7 +78,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _describe_machine(commit: str | None) -> Json:
-    versions = {"nvcc": ".".join(map(str, nvcc.nvcc_version()))}
+    versions = {"nvcc": toolkit.dotted(toolkit.version())}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

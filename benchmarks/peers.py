@@ -47,7 +47,7 @@ def sglang_library() -> Path:
     contents = hashlib.sha256(b"".join(header.read_bytes() for header in headers)).hexdigest()
     flags = ["-use_fast_math", f"-I{jit / 'include'}", f"-I{jit / 'csrc'}"]
     source = Path(__file__).with_name("sglang.cu")
-    return nvcc.build(source, nvcc.HOPPER, flags, SGL_CUDA_ARCH=900, SGLANG_SOURCES=contents)
+    return nvcc.library(source, flags, SGL_CUDA_ARCH=900, SGLANG_SOURCES=contents).build()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from c128_inductor._checks import check_float, check_int, check_int32
 
@@ -65,6 +65,11 @@ class AttentionConfig:
                 f"o_groups must divide num_attention_heads * head_dim = {self._width}, "
                 f"got {self.o_groups}"
             )
+
+    @classmethod
+    def _from_hf(cls, config: Any, layer_type: str) -> Self:
+        names = [x.name for x in fields(cls) if x.name not in ("layer_type", "train_indexer")]
+        return cls(layer_type=layer_type, **{name: getattr(config, name) for name in names})
 
     @property
     def _width(self) -> int:

@@ -10,7 +10,7 @@ from torch._dynamo.source import AttrSource
 from torch._inductor import config
 
 from c128_inductor._ops import registry
-from c128_inductor.kernels.runtime import backends, nvcc, tilelang_host
+from c128_inductor.kernels.runtime import backends
 from c128_inductor.lowerings import launch, loops
 from c128_inductor.lowerings.passes import grouped_gradient, pooling
 
@@ -25,7 +25,7 @@ def install() -> None:
     """
     _register()
     _guard_the_forced_backend()
-    state = f"{_fingerprint()} {backends.forced_backend} {tilelang_host.import_failure}"
+    state = f"{_fingerprint()} {backends.forced_backend} {sorted(backends.faults_met)}"
     key = {f"{pooling.__name__}.{pooling.pool.__name__}": state}
     config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | key
 
@@ -47,11 +47,11 @@ def _register() -> None:
 
 @functools.cache
 def _fingerprint() -> str:
-    """A hash of the Python sources and the toolchain. CUDA sources are left out, since a compiled
-    graph reads them only when it runs."""
+    """A hash of the Python sources. CUDA sources are left out, since a compiled graph reads them
+    only when it runs."""
     package = Path(registry.__file__).parents[1]
     folders = (package, package / "kernels", package / "lowerings")  # rglob skips links
-    digest = hashlib.sha256(repr(nvcc.why_unavailable()).encode())
+    digest = hashlib.sha256()
     for source in sorted({file for folder in folders for file in folder.rglob("*.py")}):
         digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -61,11 +61,11 @@ def _register(op: KernelOp, replacement: Callable[..., Any]) -> None:
     register_graph_pattern(pattern, applies, pass_dict=pass_patterns[0])(replace)
 
 
-def _forward(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
+def _forward(inputs: Inputs, *, rows: int) -> Tensor:
     kv, score, ape = inputs.kv, inputs.score, inputs.ape
     groups = pooling.groups(inputs, rows)
     pool = _formula if kv.dtype == torch.float64 else _pool
-    return pool(_indexable(kv), _indexable(score), ape, *groups).to(getattr(torch, out_dtype))
+    return pool(_indexable(kv), _indexable(score), ape, *groups).to(inputs.entries_dtype)
 
 
 def _backward(inputs: Inputs, *, grad_entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from c128_inductor._ops.registry import kernel_op
@@ -36,17 +35,18 @@ def _weighted_sums(inputs: CompressInputs) -> int:
     "(Tensor kv, Tensor score, Tensor ape, Tensor table, SymInt rows, str out_dtype, "
     "bool overlap, str? backend=None) -> Tensor entries",
 )
-def compress_forward(inputs: CompressInputs, *, rows: int, out_dtype: str) -> Tensor:
+def compress_forward(inputs: CompressInputs, *, rows: int) -> Tensor:
     """The dtype goes by name, since AOTInductor in torch 2.11 hands an op the wrong ScalarType."""
     channels = inputs.kv.shape[1] // (1 + inputs.overlap)
-    return inputs.kv.new_empty(rows, channels, dtype=getattr(torch, out_dtype))
+    return inputs.kv.new_empty(rows, channels, dtype=inputs.entries_dtype)
 
 
 compress_forward.decomposition(compress_torch.formula)
 compress_forward.flops(_weighted_sums)
 compress_backward = compress_forward.gradient(
     "(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor table, bool overlap, "
-    "str? backend=None) -> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
+    "str? backend=None, str? out_dtype=None) "
+    "-> (Tensor grad_kv, Tensor grad_score, Tensor grad_ape)",
     flops=lambda inputs: 3 * _weighted_sums(inputs),  # the entries again, and two gradients
 )
 

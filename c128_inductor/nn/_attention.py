@@ -1,6 +1,5 @@
 """The attention layer."""
 
-from dataclasses import fields
 from typing import Any, Self
 
 import torch
@@ -64,10 +63,7 @@ class CompressedAttention(nn.Module):
             )
         if attention.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {attention.attention_dropout}")
-        ours = ("layer_type", "train_indexer")
-        names = [spec.name for spec in fields(AttentionConfig) if spec.name not in ours]
-        sizes = {name: getattr(attention.config, name) for name in names}
-        config = AttentionConfig(layer_type=attention.layer_type, **sizes)
+        config = AttentionConfig._from_hf(attention.config, attention.layer_type)
 
         with torch.device("meta"):
             layer = cls(config)

@@ -5,8 +5,7 @@ module `<backend>.py`, which is imported on first use and has these functions:
 
     declines(inputs) -> str | None
         Why it cannot serve these inputs, or None. It reads only devices, dtypes and static sizes,
-        since the tensors may be fake and their row counts symbolic. It is asked only about tensors
-        on its own kind of device, and its answer covers `backward` too.
+        since the tensors may be fake and their row counts symbolic. Its answer covers `backward`.
     forward(inputs, *, out, ...) -> None
     backward(inputs, *, grad_out, ..., out, ..., grad_q, ...) -> None
 
@@ -14,6 +13,10 @@ module `<backend>.py`, which is imported on first use and has these functions:
 every element of the contiguous results that they are given. Any row count may be zero. A gradient
 has the dtype of its tensor, and is None where the tensor is. The `torch` backend defines what the
 results must be.
+
+A `cuda` or `tilelang` backend leaves the device and the toolchain to this module. It sets
+`NEEDS_HOPPER` if it does, and says what it compiles with `library(inputs) -> Library`, and with
+`backward_library(inputs)` if that is another.
 """
 
 import contextlib
@@ -29,14 +32,20 @@ from typing import Any
 
 import torch
 
-from c128_inductor.kernels.runtime import nvcc, tilelang_host, triton_host
+from c128_inductor.kernels.runtime import nvcc, tilelang_host, toolkit, triton_host
+from c128_inductor.kernels.runtime.device import why_not_hopper
+from c128_inductor.kernels.runtime.library import Library, arch_of
 
 # Best first, each with the kind of device that it needs.
 BACKENDS = {"cuda": "cuda", "tilelang": "cuda", "triton": "cuda", "torch": None}
+COMPILED = ("cuda", "tilelang")  # into libraries, by nvcc
 
 # This is a global because Dynamo guards on globals. It is passed to each op as an argument, which
 # carries it to the backward pass and into the keys of the compile caches.
 forced_backend: str | None = None
+
+# The faults of the installation that have changed a choice. They too key the compile caches.
+faults_met: set[str] = set()
 
 _open_blocks: dict[object, str] = {}  # of `use_backend` on all threads, oldest first
 _lock = threading.Lock()
@@ -75,6 +84,7 @@ class Choice:
     backend: str
     module: ModuleType
     declined: dict[str, str]
+    faults: tuple[str, ...]  # those of the reasons that lie in the installation
 
     @property
     def reasons(self) -> str:
@@ -98,11 +108,13 @@ class Kernel:
 
     def choose(self, inputs: Any, forced: str | None = None) -> Choice:
         """The best backend for these inputs, or the `forced` one if the folder has it."""
-        device, declined = device_of(inputs), dict[str, str]()
+        device, declined, faults = device_of(inputs), dict[str, str](), list[str]()
         for backend in (forced,) if forced and forced in self.backends else self.backends:
-            reason = _why_unavailable(backend, device) or self.module(backend).declines(inputs)
+            reason = _why_unavailable(backend, device) or self._declines(backend, inputs, device)
+            if reason is None and (reason := self._why_unbuilt(backend, inputs, device)):
+                faults.append(reason)
             if reason is None:
-                return Choice(backend, self.module(backend), declined)
+                return Choice(backend, self.module(backend), declined, tuple(faults))
             declined[backend] = reason
         raise BackendDeclinedError(f"the {backend} backend cannot serve {self.name}: {reason}")
 
@@ -110,15 +122,36 @@ class Kernel:
         """The chosen backend's module. This warns once for each reason that leaves a GPU on the
         slow backend, and once for a broken toolchain, however many ops Triton serves instead."""
         choice = self.choose(inputs, forced)
+        faults_met.update(choice.faults)
         if choice.backend == "torch" and choice.declined and device_of(inputs).type == "cuda":
             _warn_once(f"c128: {self.name} runs on the slow torch backend ({choice.reasons})")
-        elif choice.backend == "triton":
-            for reason in choice.declined.values():
-                if reason in (nvcc.why_unavailable(), tilelang_host.import_failure):
-                    _warn_once(
-                        f"c128: Triton kernels serve in place of faster ones, since {reason}"
-                    )
+        else:
+            for fault in choice.faults:
+                _warn_once(f"c128: Triton kernels serve in place of faster ones, since {fault}")
         return choice.module
+
+    def libraries(self, backend: str, inputs: Any) -> list[Library]:
+        """Those that a backend in `COMPILED` needs for these inputs, forward and backward."""
+        module, names = self.module(backend), ("library", "backward_library")
+        return [getattr(module, name)(inputs) for name in names if hasattr(module, name)]
+
+    def needs_hopper(self, backend: str) -> bool:
+        return getattr(self.module(backend), "NEEDS_HOPPER", False)
+
+    def _declines(self, backend: str, inputs: Any, device: torch.device) -> str | None:
+        reason = self.module(backend).declines(inputs)
+        return reason or (why_not_hopper(device) if self.needs_hopper(backend) else None)
+
+    def _why_unbuilt(self, backend: str, inputs: Any, device: torch.device) -> str | None:
+        """Why the libraries for these inputs can be neither compiled nor taken from the cache."""
+        if backend not in COMPILED:
+            return None
+        if reason := nvcc.why_unusable(device):
+            return reason
+        reason = toolkit.why_missing()
+        if reason and not all(_is_cached(x, device) for x in self.libraries(backend, inputs)):
+            return reason
+        return tilelang_host.why_unavailable() if backend == "tilelang" else None
 
 
 def device_of(inputs: Any) -> torch.device:
@@ -131,6 +164,11 @@ def _why_unavailable(backend: str, device: torch.device) -> str | None:
     if BACKENDS[backend] not in (None, device.type):
         return f"it needs {BACKENDS[backend]} tensors, and these are on {device.type}"
     return triton_host.why_unavailable(device) if backend == "triton" else None
+
+
+@functools.cache
+def _is_cached(library: Library, device: torch.device) -> bool:
+    return library.find(arch_of(device)) is not None
 
 
 @functools.cache

@@ -2,8 +2,6 @@
 
 import itertools
 import re
-import sys
-import warnings
 
 import pytest
 import torch
@@ -11,12 +9,11 @@ from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._inductor.utils import run_and_get_code
-from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
 from c128_inductor._ops.planning import chunks
 from c128_inductor.kernels.planning.chunks import tilelang as tilelang_backend
-from c128_inductor.kernels.runtime import backends, nvcc, tilelang_host, triton_host
+from tests.support.builds import source_of, why_no_tilelang
 from tests.support.harness import offsets_of, python
 
 DTYPES = [torch.int32, torch.int64]
@@ -114,23 +111,6 @@ def test_forcing_a_backend_that_has_no_planner_leaves_the_choice_open(device):
         assert_plans(plan(offsets_of([3, 130], device), 64), [3, 130], 64)
 
 
-def test_a_tilelang_that_fails_to_import_falls_back_with_a_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tilelang", None)
-    monkeypatch.setattr(nvcc, "why_unavailable", lambda: None)
-    monkeypatch.setattr(tilelang_host, "import_failure", None)
-    monkeypatch.setattr(tilelang_host, "why_unavailable", tilelang_host.why_unavailable.__wrapped__)
-    monkeypatch.setattr(triton_host, "why_unavailable", lambda device: None)
-    with FakeTensorMode():
-        offsets = torch.empty(3, device="cuda", dtype=torch.int32)
-    inputs = chunks.record(offsets=offsets, chunk_size=64, tokens=100)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert chunks.kernel.launcher_module(inputs, "cuda").__name__.endswith(".triton")
-    assert "in place of faster ones, since TileLang failed to import" in str(caught[0].message)
-    with pytest.raises(backends.BackendDeclinedError, match="chunks: TileLang failed"):
-        chunks.kernel.launcher_module(inputs, "tilelang")
-
-
 @pytest.mark.parametrize(
     ("offsets", "chunk_size", "num_tokens", "error", "message"),
     [
@@ -153,9 +133,10 @@ def test_bad_input_is_named(offsets, chunk_size, num_tokens, error, message):
 
 @pytest.mark.parametrize("dtype", [torch.int32, pytest.param(torch.int64, marks=pytest.mark.slow)])
 def test_the_kernel_compiles_for_hopper_with_its_assertions_and_no_fixed_size(dtype):
-    if reason := nvcc.why_unavailable():
+    if reason := why_no_tilelang():
         pytest.skip(reason)
-    source = tilelang_backend.build(dtype, nvcc.HOPPER).get_kernel_source()
+    inputs = chunks.record(offsets=torch.zeros(2, dtype=dtype), chunk_size=64, tokens=100)
+    source = source_of(tilelang_backend.library(inputs))
     (arguments,) = set(re.findall(r"__global__ .* plan_chunks_kernel\((.*)\)", source))
     assert re.findall(r"int (\w+)", arguments) == [
         "bounds", "chunk_size", "rows", "sequences", "tokens"

@@ -14,7 +14,7 @@ from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
 from c128_inductor import lowerings
-from c128_inductor.kernels.runtime import backends, tilelang_host
+from c128_inductor.kernels.runtime import backends
 from tests.support.harness import (
     ROOT,
     assert_layer_matches,
@@ -137,7 +137,7 @@ def test_the_launchers_read_and_write_inductors_buffers_in_place():
         "\n".join(calls).replace("reinterpret_tensor", "view"),
         """\
 c128_plan_torch.forward(c128_plan_inputs.Inputs(offsets=arg1_1, lengths=None, rows=9, ratio=4, name='offsets'), table=buf0)
-c128_compress_torch.forward(c128_compress_inputs.Inputs(kv=view(arg2_1, (9, 8), (16, 1), 0), score=view(arg2_1, (9, 8), (16, 1), 8), ape=arg3_1, table=buf0, overlap=False), entries=buf3)
+c128_compress_torch.forward(c128_compress_inputs.Inputs(kv=view(arg2_1, (9, 8), (16, 1), 0), score=view(arg2_1, (9, 8), (16, 1), 8), ape=arg3_1, table=buf0, overlap=False, out_dtype='float32'), entries=buf3)
 c128_compressed_torch.forward(c128_compressed_inputs.Inputs(scale=1.0, sink=None, cos=None, sin=None, ratio=4, window=128, q_norm_eps=None, indices=None, q=arg0_1, kv=view(arg0_1, (9, 8), (16, 1), 0), entries=buf3, table=buf0), out=buf6, lse=buf7)""",  # noqa: E501
     )
 
@@ -161,7 +161,7 @@ def test_a_compiled_call_of_a_front_op_follows_the_forced_backend():
     [
         (lowerings, "_fingerprint", lambda: "edited"),
         (backends, "forced_backend", "tilelang"),
-        (tilelang_host, "import_failure", "it broke"),
+        (backends, "faults_met", {"it broke"}),
     ],
     ids=["source", "forced backend", "toolchain"],
 )

@@ -13,6 +13,7 @@ PACKAGE = "c128_inductor"
 # A part of the package may import itself and the parts on later lines.
 ORDER = [
     {"__main__"},
+    {"_build", "_self_check"},
     {"__init__"},
     {"hf", "distributed", "interop", "_explain", "_entry_point"},
     {"nn", "lowerings"},

@@ -3,11 +3,8 @@
 A library is built for each dtype and head size, with `indices` and without.
 """
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -25,11 +22,10 @@ from c128_inductor.kernels.common.sm90.launch import (
 )
 from c128_inductor.kernels.runtime import nvcc
 from c128_inductor.kernels.runtime.device import properties_of
-
-if TYPE_CHECKING:
-    import tvm_ffi
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
+NEEDS_HOPPER = True
 
 _TILE_INTS = 16  # the size of the kernels' Tile
 
@@ -43,7 +39,8 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if out.numel():
-        _library(inputs).forward(dense(inputs.q), _record(inputs) | {"out": out, "lse": lse})
+        record = _record(inputs) | {"out": out, "lse": lse}
+        library(inputs).load(out.device).forward(dense(inputs.q), record)
 
 
 def backward(
@@ -75,7 +72,7 @@ def backward(
             "grad_keys": grad_keys,
             "sink_terms": sink_terms,
         }
-        _library(inputs).backward(dense(inputs.q), record)
+        library(inputs).load(out.device).backward(dense(inputs.q), record)
     grad_kv.copy_(grad_keys[:key_rows])
     if grad_entries is not None and inputs.indices is not None:
         copy_scattered(grad_keys[key_rows:], grad_entries)
@@ -85,9 +82,9 @@ def backward(
         grad_sink.copy_(sink_terms.sum(0))
 
 
-def _library(inputs: Inputs) -> tvm_ffi.Module:
+def library(inputs: Inputs) -> Library:
     q = inputs.q
-    return nvcc.load(SOURCE, q.device, **defines(q.dtype, q.shape[2], inputs.indices is not None))
+    return nvcc.library(SOURCE, **defines(q.dtype, q.shape[2], inputs.indices is not None))
 
 
 def _record(inputs: Inputs) -> Record:

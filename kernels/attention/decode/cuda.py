@@ -12,8 +12,10 @@ from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.sm90.launch import TILE_ROWS, declines_heads
 from c128_inductor.kernels.runtime import nvcc
 from c128_inductor.kernels.runtime.device import properties_of
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
+NEEDS_HOPPER = True
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -42,8 +44,12 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
         "out": out,
         "lse": lse,
     }
-    library = nvcc.load(SOURCE, q.device, **defines(q.dtype, channels, inputs.window_pool.dtype))
-    library.forward(dense(q), record)
+    library(inputs).load(q.device).forward(dense(q), record)
+
+
+def library(inputs: Inputs) -> Library:
+    q = inputs.q
+    return nvcc.library(SOURCE, **defines(q.dtype, q.shape[2], inputs.window_pool.dtype))
 
 
 def defines(dtype: torch.dtype, channels: int, pool_dtype: torch.dtype) -> dict[str, nvcc.Define]:

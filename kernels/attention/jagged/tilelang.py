@@ -17,21 +17,22 @@ from c128_inductor.kernels.attention.jagged.tiling import CONFIGS, STATISTICS, p
 from c128_inductor.kernels.attention.mods.captured import Captured, differentiate
 from c128_inductor.kernels.attention.mods.cuda import Code, arguments_of, code_of
 from c128_inductor.kernels.common.layout import dense
-from c128_inductor.kernels.runtime import nvcc, tilelang_host
-from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
+from c128_inductor.kernels.runtime.device import properties_of
+from c128_inductor.kernels.runtime.tilelang_host import TileLangLibrary
 
+NEEDS_HOPPER = True
 DTYPES = (torch.bfloat16, torch.float16)
 
 _NO_WINDOW = 2**31 - 1
-_PASSES = {
+_PASSES = (
     # The kernels have their own roles and barriers, and their plan keeps them within the tensors.
-    "tl.disable_warp_specialized": True,
-    "tl.disable_thread_storage_sync": True,
-    "tl.disable_shared_memory_reuse": True,
-    "tl.disable_safe_memory_legalize": True,
-    "tl.disable_loop_unswitching": True,
-    "tl.enable_fast_math": True,  # exp2 in one instruction
-}
+    ("tl.disable_warp_specialized", True),
+    ("tl.disable_thread_storage_sync", True),
+    ("tl.disable_shared_memory_reuse", True),
+    ("tl.disable_safe_memory_legalize", True),
+    ("tl.disable_loop_unswitching", True),
+    ("tl.enable_fast_math", True),  # exp2 in one instruction
+)
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -43,7 +44,7 @@ def declines(inputs: Inputs) -> str | None:
         return f"it takes heads of 64, 128 or 256 channels, or 192 with values of 128, not {given}"
     if scale <= 0:
         return f"it takes a positive scale, not {scale}"
-    return why_not_hopper(q.device) or tilelang_host.why_unavailable()
+    return None
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
@@ -89,15 +90,27 @@ def backward(
         grad_sink.copy_(sink_terms.sum(0))
 
 
-@functools.cache
-def build(direction: str, dtype: torch.dtype, widths: tuple[int, int], code: Code | None) -> Any:
-    """The compiled "forward" or "backward", which TileLang keeps on disk. It takes no GPU."""
-    import tilelang
+def library(inputs: Inputs) -> TileLangLibrary:
+    return _library("forward", inputs, Captured.of(inputs.captured))
 
+
+def backward_library(inputs: Inputs) -> TileLangLibrary:
+    captured = Captured.of(inputs.captured)
+    learned = inputs.needs_grad_captured or captured.learned
+    return _library("backward", inputs, captured._replace(learned=learned))
+
+
+def _library(direction: str, inputs: Inputs, captured: Captured) -> TileLangLibrary:
+    code = None
+    if inputs.mods is not None:
+        code = code_of(inputs.mods, captured.layouts(), captured.summation)
+    arguments = direction, inputs.q.dtype, (int(inputs.q.shape[2]), int(inputs.v.shape[2])), code
+    return TileLangLibrary(f"jagged_{direction}", _program, arguments, _PASSES)
+
+
+def _program(direction: str, dtype: torch.dtype, widths: tuple[int, int], code: Code | None) -> Any:
     module = importlib.import_module(f"{__package__}.hopper.{direction}")
-    program = module.program(str(dtype).removeprefix("torch."), widths, CONFIGS[widths], code)
-    target = {"kind": "cuda", "arch": f"sm_{nvcc.HOPPER}"}
-    return tilelang.compile(program, target=target, pass_configs=_PASSES)
+    return module.program(str(dtype).removeprefix("torch."), widths, CONFIGS[widths], code)
 
 
 def _launch(
@@ -110,12 +123,10 @@ def _launch(
     q = inputs.q
     window = min(inputs.window or _NO_WINDOW, _NO_WINDOW) if inputs.causal else 0
     multiprocessors = properties_of(q.device).multiprocessors
-    numbers, code = [int(has_optional), window, float(inputs.scale), multiprocessors], None
-    if inputs.mods is not None:
-        code = code_of(inputs.mods, captured.layouts(), captured.summation)
-        numbers += arguments_of(captured)
+    numbers = int(has_optional), window, float(inputs.scale), multiprocessors
+    kernels = _library(direction, inputs, captured).load(q.device).main
     with torch.cuda.device(q.device):
-        build(direction, q.dtype, (q.shape[2], inputs.v.shape[2]), code)(*tensors, *numbers)
+        kernels(*tensors, *numbers, *arguments_of(captured))
 
 
 def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:

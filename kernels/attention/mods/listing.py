@@ -1,8 +1,8 @@
 """What the GPU kernels need of a program for one pair, as straight-line code in any language.
 
 The code has the inputs `dot`, `log2_sum`, `scale`, `b`, `h`, `q_idx` and `kv_idx`, and `n0`, `n1`
-and so on for `Captured.numbers`. A load has one operand, its offset, and `saturate` clamps to [0, 1]
-and makes NaN 0. A kernel uses only some of the results, and its compiler drops the rest.
+and so on for `Captured.numbers`. A load has one operand, its offset, and `saturate` clamps to
+[0, 1] and makes NaN 0. A kernel uses only some of the results, and its compiler drops the rest.
 """
 
 import math

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense_floats
 from c128_inductor.kernels.runtime import nvcc
-from c128_inductor.kernels.runtime.device import why_not_hopper
 
 DTYPES = (torch.bfloat16, torch.float16)
 CHANNELS = (128, 256, 512)  # of an attention head
@@ -22,9 +21,7 @@ Record = dict[str, Any]
 
 def declines(q: Tensor) -> str | None:
     """Why no kernel that is built on these headers can serve `q`, whatever its shape."""
-    if q.dtype not in DTYPES:
-        return f"it takes bfloat16 and float16, not {q.dtype}"
-    return why_not_hopper(q.device) or nvcc.why_unavailable()
+    return None if q.dtype in DTYPES else f"it takes bfloat16 and float16, not {q.dtype}"
 
 
 def declines_heads(q: Tensor, cos: Tensor | None, scale: float) -> str | None:

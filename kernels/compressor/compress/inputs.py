@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -21,3 +22,8 @@ class Inputs:
     ape: Tensor  # [R, D] in kv's dtype or fp32
     table: Tensor  # [B, 5], see `common.table`
     overlap: bool
+    out_dtype: str | None = None  # by name; a backward from an older graph has none
+
+    @property
+    def entries_dtype(self) -> torch.dtype:
+        return getattr(torch, self.out_dtype) if self.out_dtype else self.kv.dtype

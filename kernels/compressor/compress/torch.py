@@ -64,10 +64,10 @@ def spans(
     return values, widen(scores) + unfold(ape, True), present
 
 
-def formula(inputs: Inputs, *, rows: int, out_dtype: str) -> Tensor:
+def formula(inputs: Inputs, *, rows: int) -> Tensor:
     kv, score = (F.pad(x, (0, 0, 0, 1)) for x in (inputs.kv, inputs.score))  # so row 0 exists
     span = spans(kv, score, inputs.ape, *groups(inputs, rows))
-    return pool(*span).to(getattr(torch, out_dtype))
+    return pool(*span).to(inputs.entries_dtype)
 
 
 def forward(inputs: Inputs, *, entries: Tensor) -> None:

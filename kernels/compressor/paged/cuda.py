@@ -9,6 +9,7 @@ from c128_inductor.kernels.common.layout import aligned_rows, dense, updated
 from c128_inductor.kernels.compressor.paged.inputs import DecodeInputs, Inputs, PrefillInputs
 from c128_inductor.kernels.compressor.shared.cuda import declines_dtypes
 from c128_inductor.kernels.runtime import nvcc
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("paged.cu")
 
@@ -18,7 +19,7 @@ def declines(inputs: Inputs) -> str | None:
         return reason
     if inputs.out.shape[1] % 64:
         return f"it takes a multiple of 64 channels, not {inputs.out.shape[1]}"
-    return nvcc.why_unavailable()
+    return None
 
 
 def prefill(inputs: PrefillInputs) -> None:
@@ -35,10 +36,14 @@ def defines(ratio: int, overlap: bool, *dtypes: torch.dtype) -> dict[str, nvcc.D
     return {"RATIO": ratio, "OVERLAP": overlap, **dict(types)}
 
 
+def library(inputs: Inputs) -> Library:
+    dtypes = (x.dtype for x in (inputs.kv_buffer, inputs.kv_input, inputs.ape, inputs.out))
+    return nvcc.library(SOURCE, **defines(inputs.ape.shape[0], inputs.overlap, *dtypes))
+
+
 def _launch(name: str, inputs: Inputs, plans: list[Tensor]) -> None:
     ape = inputs.ape
-    dtypes = (x.dtype for x in (inputs.kv_buffer, inputs.kv_input, ape, inputs.out))
-    library = nvcc.load(SOURCE, ape.device, **defines(len(ape), inputs.overlap, *dtypes))
+    launch = getattr(library(inputs).load(ape.device), name)
     tensors = aligned_rows(inputs.kv_input), aligned_rows(ape), *map(dense, plans)
     with updated(inputs.kv_buffer) as pages, updated(inputs.out) as entries:
-        getattr(library, name)(pages, *tensors, entries, inputs.zero_rest)
+        launch(pages, *tensors, entries, inputs.zero_rest)

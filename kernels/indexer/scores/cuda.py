@@ -9,18 +9,25 @@ from torch import Tensor
 from c128_inductor.kernels.common.layout import dense, dense_floats, dense_int32
 from c128_inductor.kernels.common.sm90.launch import Record, copy_scattered, scatter_sums
 from c128_inductor.kernels.indexer.scores.inputs import Inputs
-from c128_inductor.kernels.indexer.shared.cuda import declines_query, library
+from c128_inductor.kernels.indexer.shared.cuda import declines_query, library_for
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
+NEEDS_HOPPER = True
 
 
 def declines(inputs: Inputs) -> str | None:
     return declines_query(inputs.q)
 
 
+def library(inputs: Inputs) -> Library:
+    return library_for(SOURCE, inputs.q)
+
+
 def forward(inputs: Inputs, *, scores: Tensor) -> None:
     if scores.numel():
-        library(SOURCE, inputs.q).forward(dense(inputs.q), _record(inputs) | {"scores": scores})
+        record = _record(inputs) | {"scores": scores}
+        library(inputs).load(scores.device).forward(dense(inputs.q), record)
 
 
 def backward(
@@ -37,7 +44,7 @@ def backward(
             "grad_q": grad_q,
             "grad_weights": weight_sums,
         }
-        library(SOURCE, q).backward(dense(q), record)
+        library(inputs).load(q.device).backward(dense(q), record)
     copy_scattered(key_sums, grad_keys)
     grad_weights.copy_(weight_sums)
 

@@ -1,18 +1,13 @@
 """What the launchers of the indexer's Hopper kernels share."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.runtime import nvcc
-
-if TYPE_CHECKING:
-    import tvm_ffi
+from c128_inductor.kernels.runtime.library import Library
 
 CHANNELS = (64, 128)
 HEADS = 64  # of one matrix product
@@ -29,6 +24,6 @@ def defines(dtype: torch.dtype, channels: int, heads: int = HEADS) -> dict[str, 
     return sm90.defines(dtype, channels) | {"C128_HEADS": heads}
 
 
-def library(source: Path, q: Tensor) -> tvm_ffi.Module:
-    """`source`, built for the dtype and the head size of `q`."""
-    return nvcc.load(source, q.device, **defines(q.dtype, q.shape[2]))
+def library_for(source: Path, q: Tensor) -> Library:
+    """`source`, for the dtype and the head size of `q`."""
+    return nvcc.library(source, **defines(q.dtype, q.shape[2]))

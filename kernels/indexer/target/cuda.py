@@ -7,14 +7,20 @@ from torch import Tensor
 
 from c128_inductor.kernels.common.layout import dense, dense_floats, dense_int32
 from c128_inductor.kernels.common.sm90.launch import declines_heads, logit_options
-from c128_inductor.kernels.indexer.shared.cuda import HEADS, library
+from c128_inductor.kernels.indexer.shared.cuda import HEADS, library_for
 from c128_inductor.kernels.indexer.target.inputs import Inputs
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
+NEEDS_HOPPER = True
 
 
 def declines(inputs: Inputs) -> str | None:
     return declines_heads(inputs.q, inputs.cos, inputs.scale)
+
+
+def library(inputs: Inputs) -> Library:
+    return library_for(SOURCE, inputs.q)
 
 
 def forward(inputs: Inputs, *, target: Tensor) -> None:
@@ -29,6 +35,6 @@ def forward(inputs: Inputs, *, target: Tensor) -> None:
             "ratio": inputs.ratio,
             "target": parts,
         }
-        library(SOURCE, inputs.q).forward(dense(inputs.q), record)
+        library(inputs).load(target.device).forward(dense(inputs.q), record)
     if count != 1:
         torch.logsumexp(parts, 0, out=target)

@@ -14,8 +14,10 @@ from c128_inductor.kernels.indexer.shared import cuda as indexer
 from c128_inductor.kernels.indexer.shared import key_pages
 from c128_inductor.kernels.indexer.topk.inputs import Inputs
 from c128_inductor.kernels.runtime import nvcc
+from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
+NEEDS_HOPPER = True
 
 # 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
 SCRATCH_RANKS = 1 << 26
@@ -53,8 +55,13 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
         "ranks": q.new_empty(tokens, pitch, dtype=torch.int32),
         "indices": indices,
     }
-    variant = defines(q.dtype, q.shape[2], q.shape[1], inputs.fp8)
-    nvcc.load(SOURCE, q.device, **variant).forward(dense(q), record)
+    library(inputs).load(q.device).forward(dense(q), record)
+
+
+def library(inputs: Inputs) -> Library:
+    _, heads, channels = inputs.q.shape
+    fp8 = inputs.fp8 and channels == _FP8_CHANNELS
+    return nvcc.library(SOURCE, **defines(inputs.q.dtype, channels, heads, fp8))
 
 
 def defines(dtype: torch.dtype, channels: int, heads: int, fp8: bool) -> dict[str, nvcc.Define]:

@@ -4,37 +4,31 @@ One block walks the sequences a tile at a time, since a chunk's number is a sum 
 sequences. The tile's running sums stay in shared memory, where each chunk looks up its sequence.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from c128_inductor.kernels.planning.chunks.inputs import Inputs
-from c128_inductor.kernels.runtime import nvcc, tilelang_host
+from c128_inductor.kernels.runtime.tilelang_host import TileLangLibrary
 
 _LEVELS = 10
 _THREADS = 1 << _LEVELS  # and the sequences in a tile
 
 
 def declines(inputs: Inputs) -> str | None:
-    return tilelang_host.why_unavailable()
+    return None
+
+
+def library(inputs: Inputs) -> TileLangLibrary:
+    return TileLangLibrary("chunks", _program, (str(inputs.offsets.dtype).removeprefix("torch."),))
 
 
 def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
     offsets = inputs.offsets.contiguous()
+    kernel = library(inputs).load(offsets.device).main
     with torch.cuda.device(offsets.device):
-        kernel = build(offsets.dtype, nvcc.arch_of(offsets.device))
         kernel(offsets, lengths, chunk_offsets, indices, inputs.chunk_size, inputs.tokens)
-
-
-@functools.cache
-def build(dtype: torch.dtype, arch: str) -> Any:
-    """The compiled kernel, which TileLang keeps on disk. It takes no GPU."""
-    import tilelang
-
-    program = _program(str(dtype).removeprefix("torch."))
-    return tilelang.compile(program, target={"kind": "cuda", "arch": f"sm_{arch}"})
 
 
 def _program(dtype: str) -> Any:

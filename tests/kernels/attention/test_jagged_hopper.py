@@ -1,5 +1,6 @@
 """The `tilelang` backend of `jagged_attention`: what `test_jagged.py` is too small to reach."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import c128_inductor as c128
 from c128_inductor.kernels.attention.jagged import tilelang as backend
 from c128_inductor.kernels.attention.jagged.tiling import CONFIGS
-from c128_inductor.kernels.runtime import tilelang_host
+from tests.support.builds import source_of, why_no_tilelang
 from tests.support.harness import assert_same_bits, offsets_of, run
 from tests.support.jagged import check, inputs_for, packed, self_attention
 from tests.support.targets import skip_backend
@@ -19,7 +20,7 @@ EDGES = [63, 64, 65, 0, 127, 128, 129, 700]
 
 @pytest.fixture
 def toolchain(request):
-    if reason := tilelang_host.why_unavailable():
+    if reason := why_no_tilelang():
         skip_backend(request.config, "tilelang", reason)
 
 
@@ -46,7 +47,9 @@ def inputs_on(device, lengths, kv_lengths, channels=128):
 def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
     toolchain, direction, dtype, channels
 ):
-    source = backend.build(direction, dtype, channels, None).get_kernel_source()
+    q, v = (torch.empty(1, 1, width, dtype=dtype) for width in channels)
+    library = backend.library if direction == "forward" else backend.backward_library
+    source = source_of(library(replace(self_attention(q), v=v)))
     for instruction in "tma_load", "wgmma_ss", "wgmma_rs", "warpgroup_reg_alloc":
         assert f"tl::{instruction}" in source
     atomics = [line for line in source.splitlines() if "AtomicAdd" in line]

@@ -1,6 +1,7 @@
 """The code generated from mods: as text, in Triton's interpreter, compiled, and on a GPU."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from c128_inductor.kernels.attention.jagged import tilelang
 from c128_inductor.kernels.attention.mods import cuda, triton
 from c128_inductor.kernels.attention.mods.captured import Captured
 from c128_inductor.kernels.attention.shared.flash import launch
-from c128_inductor.kernels.runtime import tilelang_host
 from tests.support import mods
+from tests.support.builds import source_of, why_no_tilelang
 from tests.support.functions import OF_INDICES, OF_SCORES
 from tests.support.harness import deterministic, offsets_of, run
 from tests.support.jagged import inputs_for, packed
@@ -190,8 +191,9 @@ def test_triton_compiles_a_mod_once_for_all_sizes_of_its_tensors(architecture):
 
 
 def test_a_learned_mod_compiles_into_the_hopper_backward(request):
-    if reason := tilelang_host.why_unavailable():
+    if reason := why_no_tilelang():
         skip_backend(request.config, "tilelang", reason)
-    code = cuda.code_of(*program_of(**mods.t5(torch.zeros(16, 4, dtype=BF16))), "add")
-    source = tilelang.build("backward", BF16, (128, 128), code).get_kernel_source()
-    assert code.source in source and "tl::wgmma_rs" in source
+    q, table = torch.zeros(2, 4, 128, dtype=BF16), torch.zeros(16, 4, dtype=BF16)
+    inputs = mods.record_of(q, offsets=offsets_of([2], "cpu"), **mods.t5(table))
+    source = source_of(tilelang.backward_library(replace(inputs, needs_grad_captured=[True])))
+    assert "mods::Total<mods::add>" in source and "tl::wgmma_rs" in source

@@ -1,18 +1,13 @@
 """What the Triton kernels share, the planners, and the harness that runs them without a GPU."""
 
-import sys
-import warnings
-
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 import c128_inductor as c128
-from c128_inductor._ops.planning import chunks, plan
+from c128_inductor._ops.planning import plan
 from c128_inductor.kernels.common.triton_table import QUERY_ROW, cell, find_tile, tile_count
-from c128_inductor.kernels.runtime import nvcc, tilelang_host, triton_host
+from c128_inductor.kernels.runtime import triton_host
 from tests.support.harness import assert_same_bits, offsets_of
-from tests.support.targets import GPUS, pretending_to_be
 from tests.support.triton_harness import ARCHITECTURES, compiled_for, tl, triton
 
 CPU = torch.device("cpu")
@@ -111,33 +106,3 @@ def test_the_interpreter_refuses_what_a_card_would_get_wrong(
 ):
     with pytest.raises(AssertionError, match=message):
         square[(programs,)](torch.zeros(elements), 16, precision)
-
-
-@pytest.fixture
-def no_nvcc(monkeypatch, request):
-    """The inputs of two ops, on a GPU whose machine has no nvcc."""
-    monkeypatch.setattr(nvcc, "why_unavailable", lambda: f"{request.node.name} hid nvcc")
-    monkeypatch.setattr(tilelang_host, "why_unavailable", nvcc.why_unavailable)
-    monkeypatch.setattr(triton_host, "why_unavailable", triton_host.why_unavailable.__wrapped__)
-    with FakeTensorMode():
-        offsets = torch.empty(3, device="cuda", dtype=torch.int32)
-    with pretending_to_be(GPUS["sm_86"]):
-        yield {
-            plan: plan.record(offsets=offsets, lengths=None, rows=100, ratio=128),
-            chunks: chunks.record(offsets=offsets, chunk_size=64, tokens=100),
-        }
-
-
-def test_a_missing_nvcc_leads_to_triton_with_one_warning_that_says_why(no_nvcc):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for op, inputs in 2 * [*no_nvcc.items()]:
-            assert op.kernel.launcher_module(inputs).__name__.endswith(".triton")
-    (warning,) = caught
-    assert str(warning.message).endswith(f"faster ones, since {nvcc.why_unavailable()}")
-
-
-def test_without_triton_either_the_torch_backend_serves(no_nvcc, monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.warns(UserWarning, match="hid nvcc; triton: Triton failed to import"):
-        assert plan.kernel.launcher_module(no_nvcc[plan]).__name__.endswith(".torch")

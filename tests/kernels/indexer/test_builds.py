@@ -7,10 +7,10 @@ from c128_inductor.kernels.indexer.scores import cuda as scores
 from c128_inductor.kernels.indexer.shared.cuda import CHANNELS, defines
 from c128_inductor.kernels.indexer.target import cuda as target
 from c128_inductor.kernels.indexer.topk import cuda as topk
-from c128_inductor.kernels.runtime import nvcc
-from tests.support.builds import assert_builds, first_fast
+from c128_inductor.kernels.runtime.library import HOPPER
+from tests.support.builds import assert_builds, first_fast, needs_nvcc
 
-pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
+pytestmark = needs_nvcc
 
 
 def each_build(sizes):
@@ -30,15 +30,15 @@ def each_build(sizes):
     ),
 )
 def test_the_selection_builds(dtype, channels, heads, fp8):
-    assert_builds(topk, nvcc.HOPPER, ["forward"], **topk.defines(dtype, channels, heads, fp8))
+    assert_builds(topk, HOPPER, ["forward"], **topk.defines(dtype, channels, heads, fp8))
 
 
 @each_build(CHANNELS)
 def test_the_scores_build(dtype, channels):
     exports = ["forward", "backward"]
-    assert_builds(scores, nvcc.HOPPER, exports, **defines(dtype, channels))
+    assert_builds(scores, HOPPER, exports, **defines(dtype, channels))
 
 
 @each_build(sm90.CHANNELS)
 def test_the_target_builds(dtype, channels):
-    assert_builds(target, nvcc.HOPPER, ["forward"], **defines(dtype, channels))
+    assert_builds(target, HOPPER, ["forward"], **defines(dtype, channels))

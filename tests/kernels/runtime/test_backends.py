@@ -132,4 +132,5 @@ def test_every_backend_takes_the_arguments_of_its_op(op):
             continue
         module = op.kernel.module(backend)
         inspect.signature(module.declines).bind(arguments.inputs)
+        assert hasattr(module, "library") == (backend in backends.COMPILED)
         inspect.signature(getattr(module, op.launcher)).bind(arguments.inputs, **keywords)

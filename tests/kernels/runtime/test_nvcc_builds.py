@@ -10,16 +10,16 @@ from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.compressor.compress import cuda as compress
 from c128_inductor.kernels.compressor.paged import cuda as paged
 from c128_inductor.kernels.planning.plan import cuda as plan
-from c128_inductor.kernels.runtime import nvcc
-from tests.support.builds import assert_builds, first_fast
+from c128_inductor.kernels.runtime.library import HOPPER
+from tests.support.builds import assert_builds, first_fast, needs_nvcc
 
-pytestmark = pytest.mark.skipif(bool(nvcc.why_unavailable()), reason=str(nvcc.why_unavailable()))
+pytestmark = needs_nvcc
 
 AMPERE = "80"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
-@pytest.mark.parametrize(("arch",), first_fast([nvcc.HOPPER], [AMPERE]))
+@pytest.mark.parametrize(("arch",), first_fast([HOPPER], [AMPERE]))
 def test_the_planner_builds(arch):
     assert_builds(plan, arch, ["plan"])
 
@@ -27,12 +27,12 @@ def test_the_planner_builds(arch):
 @pytest.mark.parametrize(
     ("arch", "ratio", "dtype", "ape_dtype", "out_dtype"),
     first_fast(
-        (nvcc.HOPPER, 128, BF16, FP32, BF16),
-        (nvcc.HOPPER, 128, FP32, FP32, FP32),
-        (nvcc.HOPPER, 128, FP16, FP16, FP32),
-        (nvcc.HOPPER, 1, FP32, FP32, FP16),
-        (nvcc.HOPPER, 37, FP16, FP32, BF16),
-        (nvcc.HOPPER, 4096, BF16, BF16, BF16),
+        (HOPPER, 128, BF16, FP32, BF16),
+        (HOPPER, 128, FP32, FP32, FP32),
+        (HOPPER, 128, FP16, FP16, FP32),
+        (HOPPER, 1, FP32, FP32, FP16),
+        (HOPPER, 37, FP16, FP32, BF16),
+        (HOPPER, 4096, BF16, BF16, BF16),
         (AMPERE, 128, BF16, BF16, BF16),
     ),
 )
@@ -44,9 +44,9 @@ def test_the_compressor_builds(arch, ratio, dtype, ape_dtype, out_dtype):
 @pytest.mark.parametrize(
     ("arch", "ratio", "channels", "dtype"),
     first_fast(
-        (nvcc.HOPPER, 4, 512, BF16),
-        (nvcc.HOPPER, 4, 192, FP32),
-        (nvcc.HOPPER, 128, 512, FP16),
+        (HOPPER, 4, 512, BF16),
+        (HOPPER, 4, 192, FP32),
+        (HOPPER, 128, 512, FP16),
         (AMPERE, 3, 128, FP32),
     ),
 )
@@ -58,11 +58,11 @@ def test_the_compressor_builds_with_overlap(arch, ratio, channels, dtype):
 @pytest.mark.parametrize(
     ("arch", "ratio", "overlap", "buffer_dtype", "dtype", "out_dtype"),
     first_fast(
-        (nvcc.HOPPER, 128, False, BF16, BF16, BF16),
-        (nvcc.HOPPER, 128, False, FP32, FP32, FP32),
-        (nvcc.HOPPER, 4, True, FP32, BF16, FP16),
-        (nvcc.HOPPER, 4, False, BF16, BF16, BF16),
-        (nvcc.HOPPER, 37, False, FP16, FP32, BF16),
+        (HOPPER, 128, False, BF16, BF16, BF16),
+        (HOPPER, 128, False, FP32, FP32, FP32),
+        (HOPPER, 4, True, FP32, BF16, FP16),
+        (HOPPER, 4, False, BF16, BF16, BF16),
+        (HOPPER, 37, False, FP16, FP32, BF16),
         (AMPERE, 128, True, FP16, FP16, FP32),
     ),
 )
@@ -80,7 +80,7 @@ HEADS = [(dtype, size) for dtype in sm90.DTYPES for size in sm90.CHANNELS[::-1]]
 )
 def test_attention_builds(dtype, channels, listed):
     defines = hopper.defines(dtype, channels, listed)
-    assert_builds(attention, nvcc.HOPPER, ["forward", "backward"], **defines)
+    assert_builds(attention, HOPPER, ["forward", "backward"], **defines)
 
 
 @pytest.mark.parametrize(
@@ -88,4 +88,4 @@ def test_attention_builds(dtype, channels, listed):
     first_fast(*((*head, stored) for head in HEADS for stored in (torch.uint8, head[0]))),
 )
 def test_decode_attention_builds(dtype, channels, pool_dtype):
-    assert_builds(decode, nvcc.HOPPER, ["forward"], **decode.defines(dtype, channels, pool_dtype))
+    assert_builds(decode, HOPPER, ["forward"], **decode.defines(dtype, channels, pool_dtype))

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from c128_inductor.kernels.runtime import nvcc
+from c128_inductor.kernels.runtime.library import HOPPER, CompileError
+from tests.support.toolchains import forget_toolchain, hide_nvcc
 
 pytest.importorskip("tvm_ffi")
 
@@ -27,14 +29,16 @@ sleep "${PAUSE:-0}"
 printf " and half" >>"$library"
 echo "ptxas info: Used 32 registers" >&2
 """
-WHOLE = "half and half"
 
 forked = multiprocessing.get_context("fork")
 
 
-def forget_toolchain():
-    nvcc.why_unavailable.cache_clear()
-    nvcc.nvcc_version.cache_clear()
+def build(source, arch=HOPPER, **defines):
+    return nvcc.library(source, **defines).build(arch)
+
+
+def is_whole(library):
+    return library.read_bytes().startswith(b"half and half")
 
 
 @pytest.fixture(autouse=True)
@@ -71,52 +75,53 @@ def append_to(file):
 
 
 def test_a_library_is_compiled_once_and_keeps_its_report(source, tmp_path):
-    library = nvcc.build(source, ROWS=4, ELEMENT=torch.bfloat16)
-    assert nvcc.build(source, ELEMENT=torch.bfloat16, ROWS=4) == library
+    library = build(source, ROWS=4, ELEMENT=torch.bfloat16)
+    assert build(source, ELEMENT=torch.bfloat16, ROWS=4) == library
     (command,) = compiles()
     assert "-DELEMENT=__nv_bfloat16 -DROWS=4" in command
     assert "code=sm_90a" in command
-    assert library.parent == tmp_path / "cache"
+    assert library.parent == tmp_path / "cache" / "nvcc-13.0.88"
     assert "32 registers" in library.with_suffix(".log").read_text()
 
 
 @pytest.mark.parametrize("name", ["kernel.cu", "outer.cuh", "inner.cuh"])
 def test_editing_anything_that_a_source_could_include_compiles_it_again(source, name):
-    before = nvcc.build(source)
+    before = build(source)
     append_to(source.with_name(name))
-    assert nvcc.build(source) != before
+    assert build(source) != before
 
 
 def test_editing_another_header_does_not(source):
-    before = nvcc.build(source)
+    before = build(source)
     append_to(source.with_name("unrelated.cuh"))
-    assert nvcc.build(source) == before
+    assert build(source) == before
 
 
 def test_defines_targets_flags_and_compilers_each_get_their_own_library(source, monkeypatch):
     libraries = {
-        nvcc.build(source),
-        nvcc.build(source, ROWS=1),
-        nvcc.build(source, ROWS=2),
-        nvcc.build(source, "80"),
-        nvcc.build(source, nvcc.HOPPER, ["-use_fast_math"]),
+        build(source),
+        build(source, ROWS=1),
+        build(source, ROWS=2),
+        build(source, "80"),
+        nvcc.library(source, ["-use_fast_math"]).build(),
     }
     monkeypatch.setenv("VERSION", "13.1.0")
     forget_toolchain()
-    assert len(libraries | {nvcc.build(source)}) == 6
+    assert len(libraries | {build(source)}) == 6
 
 
 def test_a_cache_and_its_sources_can_move(source, tmp_path, monkeypatch):
-    nvcc.build(source)
-    moved = Path(shutil.move(source.parent, tmp_path / "moved sources"))
+    build(source)
+    (tmp_path / "elsewhere").mkdir()
+    moved = Path(shutil.move(source.parent, tmp_path / "elsewhere"))
     monkeypatch.setenv("C128_CACHE_DIR", str(shutil.move(tmp_path / "cache", tmp_path / "moved")))
-    assert nvcc.build(moved / source.name).read_text() == WHOLE
+    assert is_whole(build(moved / source.name))
     assert len(compiles()) == 1
 
 
 def test_it_says_once_that_it_is_compiling(source, caplog):
-    nvcc.build(source, ROWS=1)
-    nvcc.build(source, ROWS=2)
+    build(source, ROWS=1)
+    build(source, ROWS=2)
     assert sum("is compiling" in message for message in caplog.messages) == 1
 
 
@@ -124,11 +129,11 @@ def test_eight_processes_on_an_empty_cache_share_one_compile(source, monkeypatch
     monkeypatch.setenv("PAUSE", "0.5")
     together = forked.Barrier(8)
 
-    def build():
+    def build_at_once():
         together.wait()
-        sys.exit(nvcc.build(source).read_text() != WHOLE)
+        sys.exit(not is_whole(build(source)))
 
-    processes = [forked.Process(target=build) for _ in range(8)]
+    processes = [forked.Process(target=build_at_once) for _ in range(8)]
     for process in processes:
         process.start()
     for process in processes:
@@ -137,11 +142,11 @@ def test_eight_processes_on_an_empty_cache_share_one_compile(source, monkeypatch
     assert len(compiles()) == 1
 
 
-def test_a_killed_compile_leaves_no_broken_library_and_no_lock(source, toolkit):
+def test_a_killed_compile_leaves_no_broken_library_lock_or_scratch(source, toolkit):
     def build_slowly():
         os.setsid()
         os.environ["PAUSE"] = "60"
-        nvcc.build(source)
+        build(source)
 
     process = forked.Process(target=build_slowly)
     process.start()
@@ -149,29 +154,48 @@ def test_a_killed_compile_leaves_no_broken_library_and_no_lock(source, toolkit):
         time.sleep(0.01)
     os.killpg(process.pid, signal.SIGKILL)
     process.join()
-    assert nvcc.build(source).read_text() == WHOLE
+    assert is_whole(library := build(source))
     assert len(compiles()) == 2
+    assert not [*library.parent.glob("*.partial")]
 
 
 def test_a_failure_shows_the_compilers_words_and_is_not_cached(source, monkeypatch):
     monkeypatch.setenv("COMPLAINT", "kernel.cu(1): error: expected a semicolon")
-    with pytest.raises(nvcc.CompileError, match="expected a semicolon"):
-        nvcc.build(source)
+    with pytest.raises(CompileError, match="expected a semicolon"):
+        build(source)
     monkeypatch.delenv("COMPLAINT")
-    assert nvcc.build(source).read_text() == WHOLE
+    assert is_whole(build(source))
 
 
-def test_an_old_nvcc_is_the_reason_given(source, monkeypatch):
-    monkeypatch.setenv("VERSION", "11.8.89")
-    with pytest.raises(nvcc.CompileError, match=r"nvcc is 11\.8\.89, and 12\.5 or later"):
-        nvcc.build(source)
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: bytes(len(x)), lambda x: b"H" + x[1:]],
+    ids=["cut", "empty", "zeros", "one byte"],
+)
+def test_a_damaged_library_is_built_again(source, damage):
+    library = build(source)
+    library.write_bytes(damage(library.read_bytes()))
+    assert build(source) == library and is_whole(library)
+    assert len(compiles()) == 2
 
 
-def test_a_missing_nvcc_is_the_reason_given(monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
-    assert "nvcc was not found" in nvcc.why_unavailable()
+def test_a_cache_that_cannot_be_made_leads_to_a_temporary_one_and_a_warning(source, monkeypatch):
+    monkeypatch.setenv("C128_CACHE_DIR", str(source / "under a file"))
+    with pytest.warns(UserWarning, match="under a file.* cannot be written") as caught:
+        assert all(is_whole(build(source, ROWS=rows)) for rows in (1, 2, 1))
+    assert (len(caught), len(compiles())) == (1, 2)
 
 
-def test_a_missing_tvm_ffi_is_the_reason_given(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tvm_ffi", None)
-    assert nvcc.why_unavailable() == "apache-tvm-ffi is not installed"
+def test_without_nvcc_the_newest_ones_libraries_are_only_read(source, tmp_path, monkeypatch):
+    for version in "13.9.1", "13.10.2":
+        monkeypatch.setenv("VERSION", version)
+        forget_toolchain()
+        newest = build(source)
+    for file in (tmp_path / "cache").rglob("*.lock"):
+        file.unlink(missing_ok=True)
+    before = sorted((tmp_path / "cache").rglob("*"))
+    hide_nvcc(monkeypatch)
+    assert build(source) == newest
+    with pytest.raises(CompileError, match="nvcc was not found"):
+        build(source, ROWS=1)
+    assert sorted((tmp_path / "cache").rglob("*")) == before
