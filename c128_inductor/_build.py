@@ -90,6 +90,8 @@ def _read(file: Path) -> Any:
         if fields["model_type"] not in transformers.CONFIG_MAPPING:
             raise ValueError(f"transformers does not know the model_type {fields['model_type']!r}")
         return transformers.AutoConfig.for_model(**fields)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from error
     except Exception as error:  # transformers' validators raise classes of their own
         raise ValueError(str(error)) from error
 
