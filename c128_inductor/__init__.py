@@ -32,6 +32,7 @@ from c128_inductor._functional.positions import (
     entry_positions,
     positions,
 )
+from c128_inductor._functional.quantize import fake_quantize
 from c128_inductor._functional.reduce import sequence_reduce
 from c128_inductor._functional.sdpa import route_sdpa
 from c128_inductor._functional.tensor_cache import tensor_cache
@@ -53,6 +54,7 @@ __all__ = [
     "entry_offsets",
     "entry_positions",
     "explain",
+    "fake_quantize",
     "index_topk",
     "indexer_loss",
     "jagged_attention",

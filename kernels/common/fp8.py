@@ -5,15 +5,17 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 
-_LEAST_MAGNITUDE = 1e-4
-_BITS_OF_448 = 0x43E00000  # the largest e4m3, as fp32
+LARGEST = 448.0
+
+_BITS = {LARGEST: 0x43E00000, 6.0: 0x40C00000}  # of the largest e4m3 and e2m1, as fp32
 
 
-def scale_exponents(x: Tensor) -> Tensor:
-    """For each row of fp32 `x`: the exponent, biased by 127, of the least scale that fits it."""
-    largest = x.abs().amax(-1).clamp(min=_LEAST_MAGNITUDE)
-    # ceil(log2(largest / 448)), in integers: a compiler may round that division differently.
-    return ((largest.view(torch.int32) - _BITS_OF_448 + (1 << 23) - 1) >> 23) + 127
+def scale_exponents(x: Tensor, largest: float = LARGEST, least: float = 1e-4) -> Tensor:
+    """For each row of fp32 `x`: the exponent, biased by 127, of the least scale that brings it, and
+    a magnitude of `least`, down to `largest`."""
+    size = x.abs().amax(-1).clamp(min=least)
+    # ceil(log2(size / largest)), in integers: a compiler may round that division differently.
+    return ((size.view(torch.int32) - _BITS[largest] + (1 << 23) - 1) >> 23) + 127
 
 
 def power_of_two(biased_exponents: Tensor) -> Tensor:
