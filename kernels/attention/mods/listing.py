@@ -126,7 +126,10 @@ class Listing:
             index = self._lowered[operand]
             index = apply("minimum", where(index < 0, index + size, index), size - 1)
             index = cast(apply("maximum", index, 0), size.dtype)
-            offset = offset * size + index if is_dense else offset + index * stride
+            if is_dense:
+                offset = index if offset.is_constant(0) else offset * size + index
+            else:
+                offset = offset + index * stride
         return offset
 
 

@@ -66,11 +66,9 @@ def evaluate(dot, log2_sum, scale, b, h, q_idx, kv_idx, arguments):
     x20 = x16 * x19
     x21 = tl.full([], 0.0, tl.float32) < x16
     x22 = tl.where(x21, x20, tl.full([], 0.0, tl.float32))
-    x23 = tl.full([], 0, tl.int32) * n0
-    x24 = x23 + x7
-    x25 = x16 * x1
-    x26 = tl.where(x21, x25, tl.full([], 0.0, tl.float32))
-    return x11, tl.full([], 1.0, tl.float32), x16, x22, (arguments[1], arguments[2], x24, x26)
+    x23 = x16 * x1
+    x24 = tl.where(x21, x23, tl.full([], 0.0, tl.float32))
+    return x11, tl.full([], 1.0, tl.float32), x16, x22, (arguments[1], arguments[2], x7, x24)
 """,
     )
 
@@ -104,11 +102,9 @@ def test_the_cuda_code_of_a_mod():
   const float x20 = x16 * x19;
   const bool x21 = 0.0f < x16;
   const float x22 = x21 ? x20 : 0.0f;
-  const int32_t x23 = mods::bits(int32_t(0)) * n0;
-  const int32_t x24 = mods::bits(x23) + x7;
-  const float x25 = x16 * x1;
-  const float x26 = x21 ? x25 : 0.0f;
-  return {x11, 1.0f, x16, x22, x24, x26};""",
+  const float x23 = x16 * x1;
+  const float x24 = x21 ? x23 : 0.0f;
+  return {x11, 1.0f, x16, x22, x7, x24};""",
     )
 
 
