@@ -16,6 +16,7 @@ class Layout:
         queries, keys: the batches. `keys` is None where it would equal `queries`.
         is_key: flat, and only if padding may lie inside a sequence, where a mod must hide it.
         documents: flat, and only if a sequence may hold several, which a mod must keep apart.
+        chunks: flat, and only if a token sees just those of its document that have its number.
     """
 
     def __init__(
@@ -23,6 +24,7 @@ class Layout:
     ) -> None:
         self.queries, self.keys, self.is_key = queries, keys, is_key
         self.documents: Tensor | None = None
+        self.chunks: Tensor | None = None
 
 
 def row_bounds(rows: int, columns: int, device: torch.device) -> Tensor:
@@ -41,6 +43,19 @@ def document_numbers(starts: Tensor) -> Tensor:
     """Each token's document, flat and counted from 1."""
     is_first = torch.arange(starts.shape[1], device=starts.device) == 0
     return (starts | is_first).flatten().cumsum(0)
+
+
+def chunk_numbers(size: int, left_padding: Tensor, starts: Tensor) -> Tensor:
+    """Each token's chunk, flat and counted from the first token of its document."""
+    columns = torch.arange(starts.shape[1], device=starts.device)
+    firsts = columns.where(starts | (columns == left_padding[:, None]), 0).cummax(1).values
+    return ((columns - firsts) // size).flatten()
+
+
+def starts_at(bounds: Tensor, columns: int) -> Tensor:
+    """`[1, T]`: the tokens of one row at which these offsets lie."""
+    starts = torch.zeros(columns + 1, dtype=torch.bool, device=bounds.device)
+    return starts.index_fill(0, bounds.long().clamp(0, columns), True)[None, :-1]
 
 
 def given_batch(bounds: Tensor, rows: int) -> Batch:

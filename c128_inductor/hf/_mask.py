@@ -98,7 +98,11 @@ class Mask:
             self.left, self.right, pattern.is_complete = -1, -1, False
         if pattern.documents is not None and not self._is_square:
             pattern.documents, pattern.is_complete = None, False
+        if pattern.chunks is not None and not self._is_square:
+            pattern.is_complete = False
 
+        # The function counts chunks from the start of a row, whatever documents a layer is told of.
+        self._chunks = pattern.chunks if pattern.is_complete else None
         self.function, self.origin = None, None
         if not pattern.is_complete:
             zero = torch.zeros(1, dtype=torch.int64, device=device)
@@ -111,9 +115,9 @@ class Mask:
             self._is_query = is_key[:, own_keys.clamp(0, keys - 1)]
         if pattern.documents is not None:
             starts = pattern.documents != pattern.documents.roll(1, 1)
-            self._plain = self._documents(_layout.document_bounds(starts))
+            self._plain = self._chunked(self._documents(_layout.document_bounds(starts)), starts)
         else:
-            self._plain = self._rows(shift)
+            self._plain = self._chunked(self._rows(shift))
         self._last: tuple[Marks, Layout] | None = None
 
     def layout(self, marks: Marks) -> Layout:
@@ -134,6 +138,13 @@ class Mask:
 
     def _has_window(self) -> bool:
         return self.left >= 0 or self.right >= 0
+
+    def _chunked(self, layout: Layout, starts: Tensor | None = None) -> Layout:
+        if self._chunks is not None:
+            if starts is None:
+                starts = torch.zeros(self.sizes[:2], dtype=torch.bool, device=self.device)
+            layout.chunks = _layout.chunk_numbers(*self._chunks, starts)
+        return layout
 
     def _rows(self, shift: Any) -> Layout:
         rows, queries, keys = self.sizes
@@ -167,7 +178,11 @@ class Mask:
             if not self._is_square:
                 fail(ValueError, f"{_NO_CACHE}, got cu_seq_lens_q")
             batch = _layout.given_batch(marks.bounds.to(self.device), queries)
-            return Layout(batch) if self._is_key is None else self._documents(batch.offsets.long())
+            bounds = batch.offsets
+            layout = Layout(batch) if self._is_key is None else self._documents(bounds.long())
+            if self._chunks is None:
+                return layout
+            return self._chunked(layout, _layout.starts_at(bounds, queries))
 
         is_token = self._is_query
         if is_token is None:
@@ -177,11 +192,11 @@ class Mask:
             torch.ops.c128.require(~starts, f"{_NO_CACHE}, got position_ids or seq_idx of several")
             return self._plain
         if self._is_key is None or not is_tracing(starts):
-            return self._documents(_layout.document_bounds(starts))
+            return self._chunked(self._documents(_layout.document_bounds(starts)), starts)
         # A padded row is nearly always one document, so a graph does not wait to count them.
         layout = Layout(self._plain.queries, self._plain.keys, self._plain.is_key)
         layout.documents = _layout.document_numbers(starts)
-        return layout
+        return self._chunked(layout, starts)
 
     def to(self, device: Any = None, *_: Any, **__: Any) -> Self:
         """Accelerate calls this for each layer of a model that is spread over devices."""

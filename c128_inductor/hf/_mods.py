@@ -27,6 +27,10 @@ def term_of(name: str, x: Tensor, shape: tuple[int, ...]) -> Term:
     return lambda *indices: x[tuple(indices[dim] for dim in range(4) if varies[dim])]
 
 
+def _have_one_number(numbers: Tensor) -> Term:
+    return lambda row, head, query, key: numbers[row, query] == numbers[row, key]
+
+
 def mods_of(
     mask: Mask, layout: Layout, biases: list[Term], conditions: list[Term]
 ) -> tuple[Any, Any]:
@@ -36,9 +40,9 @@ def mods_of(
     if layout.is_key is not None:
         is_key = layout.is_key.view(rows, keys)
         conditions.append(lambda row, head, query, key: is_key[row, key])
-    if layout.documents is not None:
-        numbers = layout.documents.view(rows, keys)
-        conditions.append(lambda row, head, query, key: numbers[row, query] == numbers[row, key])
+    for numbers in layout.documents, layout.chunks:
+        if numbers is not None:
+            conditions.append(_have_one_number(numbers.view(rows, keys)))
     function, origin = mask.function, mask.origin
     if function is not None and origin is not None:
         conditions.append(

@@ -96,10 +96,11 @@ def test_an_encoder_decoder_trains_like_each_pair_alone(name, target_lengths):
         assert_close(with_gradients(model, logits[decoder["decoder_input_ids"] != 0]), expected)
 
 
-def test_a_mask_function_of_another_kind_becomes_a_mod():
-    eager, ours = eager_and_ours("llama4_text")  # which attends within chunks
-    for form in "left", "right":
-        assert_like_each_alone(eager, ours, documents(LENGTHS), form)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_chunks_count_from_the_start_of_each_document(use_cache):
+    eager, ours = eager_and_ours("llama4_text")
+    for form in FORMS:
+        assert_like_each_alone(eager, ours, documents(LENGTHS), form, use_cache=use_cache)
 
 
 @pytest.mark.parametrize("overlay", ["or_mask_function", "and_mask_function", "block_sequence_ids"])

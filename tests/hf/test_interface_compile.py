@@ -29,7 +29,8 @@ def assert_trains_like_each_alone(eager, ours, compiled, lengths, form, **option
         pytest.param("deepseek_v3", "left", True, marks=slow),
         pytest.param("modernbert", "position_ids", False, marks=slow),
         pytest.param("bert", "right", False, marks=slow),
-        pytest.param("llama4_text", "left", False, marks=slow),
+        pytest.param("llama4_text", "packed and padded", False, marks=slow),
+        pytest.param("llama4_text", "cu_seq_lens", True, marks=slow),
     ],
 )
 def test_one_graph_serves_every_batch_of_a_form(name, form, use_cache):
