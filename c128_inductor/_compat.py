@@ -69,6 +69,11 @@ def is_tracing_subgraph() -> bool:
     return torch.compiler.is_dynamo_compiling() and _is_tracing_subgraph()
 
 
+def is_traced_checkpoint(function: Any) -> bool:
+    """Whether this is the op that Dynamo calls in place of `torch.utils.checkpoint.checkpoint`."""
+    return bool(function.__name__ == "tag_activation_checkpoint")
+
+
 def _is_tracing_subgraph() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

@@ -16,6 +16,7 @@ from c128_inductor._compat import (
     expect_true,
     fail,
     is_dynamic,
+    is_traced_checkpoint,
     is_tracing_subgraph,
     map_tensors,
 )
@@ -221,8 +222,22 @@ class Mask:
     __hash__ = object.__hash__
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_traced_checkpoint(function):
+            return _checkpointed(function, *args, **(kwargs or {}))
         fail(ValueError, _NOT_A_TENSOR.format(f"it calls {function.__name__}"))
+
+
+def _checkpointed(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The masks reach the layer in a closure, since `checkpoint` would defer to them again."""
+
+    def call(*given: Any, **named: Any) -> Any:
+        pairs = zip(args, given, strict=True)
+        return layer(*[x if isinstance(x, Mask) else y for x, y in pairs], **named, **masks)
+
+    masks = {name: x for name, x in kwargs.items() if isinstance(x, Mask)}
+    others = {name: x for name, x in kwargs.items() if name not in masks}
+    return checkpoint(call, *[None if isinstance(x, Mask) else x for x in args], **others)
 
 
 def _moved(x: Any, device: torch.device) -> Any:

@@ -5,7 +5,9 @@ import io
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
+from c128_inductor.hf._interface import attention, make_mask
 from tests.support.hf_models import assert_close, documents, padded
 from tests.support.hf_ordinary import LENGTHS, batch_of, each_alone, eager_and_ours, with_gradients
 
@@ -58,6 +60,20 @@ def test_a_checkpointed_model_compiles_into_one_graph(name, form):
     ours.train().gradient_checkpointing_enable()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_trains_like_each_alone(eager, ours, compiled, LENGTHS, form, use_cache=False)
+
+
+def test_a_mask_passes_through_a_compiled_checkpoint_by_position_or_by_name():
+    mask, q = make_mask(1, 5, 5), torch.randn(1, 2, 5, 8, requires_grad=True)
+
+    def layer(q, attention_mask):
+        return attention(None, q, q, q, attention_mask)[0]
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def twice(q):
+        first = checkpoint(layer, q, mask, use_reentrant=False)
+        return first + checkpoint(layer, q, attention_mask=mask, use_reentrant=False)
+
+    assert_close(twice(q), 2 * layer(q, mask))
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
