@@ -33,7 +33,7 @@ class Matcher(nn.Module):
         positions = c128.positions(offsets, ids.shape[0]).long()
         outputs = self.encoder(ids[None], position_ids=positions[None], cu_seq_lens_q=offsets)
         pooled = c128.sequence_reduce(outputs.last_hidden_state[0], "mean", offsets=offsets)
-        first, second = F.normalize(pooled.float(), dim=1).view(PAIRS, 2, -1).unbind(1)
+        first, second = F.normalize(pooled.float(), dim=1).unflatten(0, (PAIRS, 2)).unbind(1)
         return first @ second.T / TEMPERATURE
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from c128_inductor._compat import assume, is_dynamic
 from c128_inductor.hf._interface import NAME, POSITIONS
 
 # These compute a bias from the distance between a query and a key alone.
@@ -71,6 +72,8 @@ def _hand_on_positions(index: int, model: Any, args: Any, kwargs: dict[str, Any]
     positions = args[index] if index < len(args) else kwargs.get("position_ids")
     if positions is None or model.config._attn_implementation != NAME:
         return None
+    if is_dynamic(positions.shape[-1]):  # transformers cannot trace a length that might be zero
+        assume(positions.shape[-1] >= 1)
     return args, kwargs | {POSITIONS: positions}
 
 

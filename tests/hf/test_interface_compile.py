@@ -7,7 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+import c128_inductor as c128
 from c128_inductor.hf._interface import attention, make_mask
+from tests.support.harness import offsets_of
 from tests.support.hf_models import assert_close, documents, padded
 from tests.support.hf_ordinary import LENGTHS, batch_of, each_alone, eager_and_ours, with_gradients
 
@@ -74,6 +76,23 @@ def test_a_mask_passes_through_a_compiled_checkpoint_by_position_or_by_name():
         return first + checkpoint(layer, q, attention_mask=mask, use_reentrant=False)
 
     assert_close(twice(q), 2 * layer(q, mask))
+
+
+@slow
+def test_one_graph_serves_packed_batches_that_are_marked_ragged():
+    eager, ours = eager_and_ours("bert")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def logits(ids, offsets):
+        positions = c128.positions(offsets, ids.shape[0]).long()
+        return ours(ids[None], position_ids=positions[None], cu_seq_lens_q=offsets).logits[0]
+
+    for lengths, stance in (LENGTHS, "default"), ((1,), "fail_on_recompile"):
+        texts = documents(lengths)
+        ids, offsets = torch.cat(texts), offsets_of(lengths, "cpu")
+        c128.mark_ragged(ids, offsets)
+        with torch.compiler.set_stance(stance):
+            assert_close(logits(ids, offsets), each_alone(eager, texts))
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph():
