@@ -207,6 +207,12 @@ class Mask:
         moved.device, moved._last = torch.device(device), None
         return moved
 
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """transformers reads this when one model hands its mask to another, as PaliGemma does."""
+        rows, queries, keys = self.sizes
+        return rows, 1, queries, keys
+
     def contiguous(self) -> Self:
         return self
 

@@ -146,6 +146,23 @@ def test_a_model_that_makes_no_mask_attends_to_everything():
         assert_close(*(with_gradients(x, x(images).last_hidden_state) for x in (ours, eager)))
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_model_may_hand_the_mask_that_it_made_to_its_language_model(use_cache):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    config = transformers.PaliGemmaConfig(
+        text_config=sizes | heads | {"vocab_size": 50, "initializer_range": 0.2},
+        vision_config=sizes | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+        image_token_index=50,
+    )
+    eager = transformers.PaliGemmaModel._from_config(config, attn_implementation="eager").eval()
+    ours = c128.hf.patch(copy.deepcopy(eager))
+    batch, is_token = batch_of(documents(LENGTHS), "right")
+    del batch["position_ids"]
+    batch["token_type_ids"] = (is_token.cumsum(1) > 4).long()  # the first four see each other
+    assert_close(*(x(**batch, use_cache=use_cache)[0][is_token] for x in (ours, eager)))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_no_gradient_even_with_dropout(reentrant):
     for name, fields in ("gemma2", {"attention_dropout": 0.3}), ("t5", {"dropout_rate": 0.3}):
