@@ -18,11 +18,42 @@ def jagged_forward_of(forward: Any) -> Callable[..., Any] | None:
     """The replacement for a module's bound `forward`, if that is PyTorch's and needs one."""
     replacements: dict[Any, Callable[..., Any]] = {
         nn.MultiheadAttention.forward: _multihead_attention,
+        nn.Transformer.forward: _transformer,
         nn.TransformerEncoder.forward: _encoder,
         nn.TransformerEncoderLayer.forward: _encoder_layer,
     }
     replacement = replacements.get(getattr(forward, "__func__", None))
     return None if replacement is None else functools.partial(replacement, forward.__self__)
+
+
+def _transformer(
+    model: nn.Transformer,
+    src: Tensor,
+    tgt: Tensor,
+    src_mask: Tensor | None = None,
+    tgt_mask: Tensor | None = None,
+    memory_mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    tgt_key_padding_mask: Tensor | None = None,
+    memory_key_padding_mask: Tensor | None = None,
+    src_is_causal: bool | None = None,
+    tgt_is_causal: bool | None = None,
+    memory_is_causal: bool = False,
+) -> Tensor:
+    """Without `batch_first`, its own `forward` takes the lengths for counts of sequences."""
+    memory = model.encoder(
+        src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+    )
+    return model.decoder(
+        tgt,
+        memory,
+        tgt_mask=tgt_mask,
+        memory_mask=memory_mask,
+        tgt_key_padding_mask=tgt_key_padding_mask,
+        memory_key_padding_mask=memory_key_padding_mask,
+        tgt_is_causal=tgt_is_causal,
+        memory_is_causal=memory_is_causal,
+    )
 
 
 def _encoder(

@@ -44,7 +44,7 @@ def route_sdpa(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, fx.GraphModule):
             _route_graph(module)
-        elif isinstance(module, _STOCK_MODULES):
+        elif isinstance(module, _STOCK_MODULES) or type(module).forward is nn.Transformer.forward:
             _wrap_forward(module, _routed_if_jagged)
         elif module is model or _may_attend(module):
             _wrap_forward(module, _routed)

@@ -174,12 +174,15 @@ def translate(model, x, memory):
     return model(memory, x, tgt_mask=causal_mask(x), tgt_is_causal=True)
 
 
-def transformer():
-    return nn.Transformer(num_encoder_layers=1, num_decoder_layers=1, batch_first=True, **LAYER)
+def transformer(batch_first=True):
+    layers = {"num_encoder_layers": 1, "num_decoder_layers": 1}
+    return nn.Transformer(**layers, batch_first=batch_first, **LAYER)
 
 
-def test_an_encoder_and_decoder_equal_each_pair_alone():
-    assert_as_alone(transformer(), translate)
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_encoder_and_decoder_equal_each_pair_alone(batch_first):
+    assert_as_alone(transformer(batch_first), translate)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
