@@ -93,10 +93,12 @@ class Mods:
 def _checked(name: str, result: Any) -> Any:
     if not isinstance(result, (int, float)) and not hasattr(result, "dtype"):
         fail(TypeError, f"{name} must return a tensor, got {type(result).__name__}")
-    if name == "mask_mod" and not isinstance(result, bool):
-        kind = type(result).__name__ if isinstance(result, (int, float)) else result.dtype
-        if kind != torch.bool:
-            fail(TypeError, f"mask_mod must return a bool tensor, got {kind}")
+    kind = type(result).__name__ if isinstance(result, (int, float)) else result.dtype
+    is_bool = isinstance(result, bool) or kind == torch.bool
+    if name == "mask_mod" and not is_bool:
+        fail(TypeError, f"mask_mod must return a bool tensor, got {kind}")
+    if name == "score_mod" and is_bool:
+        fail(TypeError, "score_mod must return a score, got a bool: hide keys with a mask_mod")
     return result
 
 

@@ -106,6 +106,7 @@ def test_a_bad_score_mod_is_named(kind, mod, message):
     ("kind", "options", "message"),
     [
         (TypeError, {"mask_mod": lambda b, h, i, j: i - j}, "must return a bool tensor, got torch"),
+        (TypeError, {"score_mod": lambda s, b, h, i, j: i >= j}, "must return a score, got a bool"),
         (TypeError, {"mask_mod": Q}, "mask_mod must be a function, got Tensor"),
         (ValueError, {"softcap": 0.0}, "softcap must be positive, got 0.0"),
         (ValueError, {"dropout_p": 1.5}, "dropout_p must be at most 1, got 1.5"),
