@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nested import nested_tensor_from_jagged
 
@@ -218,14 +217,12 @@ def test_an_encoder_with_dropout_trains_in_one_graph_as_it_does_in_eager_mode(de
 
 @pytest.mark.slow
 def test_an_encoder_and_decoder_need_one_graph_for_all_batches():
-    counter = CompileCounterWithBackend("aot_eager")
-
     def wrap(model):
-        return torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+        return torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
 
     batches = [(LENGTHS, MEMORY), ([3, 20, 4, 2], [6, 6, 1, 8])]
-    assert_as_alone(transformer(), translate, wrap=wrap, batches=batches)
-    assert counter.frame_count == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_as_alone(transformer(), translate, wrap=wrap, batches=batches)
 
 
 @pytest.mark.slow
