@@ -142,6 +142,12 @@ def expect_other_rows(x: Tensor) -> Tensor:
     return x
 
 
+def at_fixed_address(x: Tensor) -> Tensor:
+    """Let Inductor's CUDA graphs write to `x` in place, as they do to a module's buffers."""
+    x._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return x
+
+
 def expect_true(condition: bool | torch.SymBool) -> bool:
     """Test a condition on sizes. If tracing cannot decide it, the graph asserts it at run time."""
     if not is_traced(condition):
@@ -157,6 +163,23 @@ def expect_true(condition: bool | torch.SymBool) -> bool:
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested containers, and their structure."""
     return _pytree.tree_flatten(tree)
+
+
+def before_flattening(kind: type, notify: Callable[[Any], None]) -> None:
+    """Call `notify` with each `kind` that is taken apart, as an exported program's inputs are."""
+
+    def notifying(function: Any) -> Callable[[Any], Any]:
+        def flatten_node(value: Any) -> Any:
+            notify(value)
+            return function(value)
+
+        return flatten_node
+
+    node = _pytree.SUPPORTED_NODES[kind]
+    _pytree.SUPPORTED_NODES[kind] = node._replace(
+        flatten_fn=notifying(node.flatten_fn),
+        flatten_with_keys_fn=notifying(node.flatten_with_keys_fn),
+    )
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

@@ -58,8 +58,7 @@ _MOVED = {
 
 # For each class, by its current name: from an attribute's old name to the current one.
 _RENAMED_ATTRIBUTES = {
-    "Cache": {"_books": "_allocator", "_extends": "_step_count", "_numbers": "_layer_numbers"},
-    "LayerCache": {"_served": "_last_step"},
+    "Cache": {"_books": "_allocator", "_numbers": "_layer_numbers"},
     "PageAllocator": {"held": "sequences"},
     "SequenceState": {"floor": "min_length"},
 }

@@ -10,6 +10,8 @@ from typing import Any
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 
+Mark = tuple[int, int]  # the `length` and the `min_length` that a sequence had
+
 
 @dataclass
 class SequenceState:
@@ -81,14 +83,32 @@ class PageAllocator:
     def tokens(self) -> int:
         return sum(sequence.length for sequence in self.sequences.values())
 
-    def extend(self, slots: list[int], counts: list[int]) -> None:
+    def slot_lengths(self) -> list[int]:
+        """Every slot's length, which is 0 for an empty one."""
+        sequences = self.sequences
+        return [sequences[x].length if x in sequences else 0 for x in range(self.max_sequences)]
+
+    def extend(self, slots: list[int], counts: list[int]) -> list[Mark | None]:
+        """Returns what `restore` needs to take this back."""
         self._check_slots(slots, must_exist=False)
         _check_counts(slots, counts)
         self._check_room(sum(counts))
+        marks: list[Mark | None] = []
         for slot, count in zip(slots, counts, strict=True):
-            sequence = self.sequences.get(slot) or self._start(slot)
+            sequence = self.sequences.get(slot)
+            marks.append((sequence.length, sequence.min_length) if sequence else None)
+            sequence = sequence or self._start(slot)
             self._resize(sequence, sequence.length + count)
             sequence.min_length = max(sequence.min_length, sequence.length - self.max_rollback)
+        return marks
+
+    def restore(self, slots: list[int], marks: list[Mark | None]) -> None:
+        for slot, mark in zip(slots, marks, strict=True):
+            if mark is None:
+                self.free([slot])
+            else:
+                self._resize(self.sequences[slot], mark[0])
+                self.sequences[slot].min_length = mark[1]
 
     def rollback(self, slots: list[int], counts: list[int]) -> None:
         self._check_slots(slots)
@@ -137,7 +157,7 @@ class PageAllocator:
                 original = self.sequences[source]
                 copies[slot] = SequenceState(original.length, original.min_length)
                 for ratio, pages in original.pages.items():
-                    shared = original.min_length // ratio // PAGE_ROWS
+                    shared = settled_pages(original, ratio)
                     copies[slot].pages[ratio] = self.pools[ratio].share(pages[:shared])
                     unshared.append((ratio, pages[shared:], copies[slot].pages[ratio]))
         self.free([slot for slot in copies if slot in self.sequences])
@@ -157,7 +177,7 @@ class PageAllocator:
     def _resize(self, sequence: SequenceState, length: int) -> None:
         sequence.length = length
         for ratio, pages in sequence.pages.items():
-            self.pools[ratio].resize(pages, -(-(length // ratio) // PAGE_ROWS))
+            self.pools[ratio].resize(pages, page_count(length, ratio))
 
     def _check_slots(self, slots: list[int], must_exist: bool = True) -> None:
         for slot in slots:
@@ -178,6 +198,15 @@ class PageAllocator:
                 f"the cache is full: it holds {self.tokens} of max_tokens={self.max_tokens}, and "
                 f"{more} more were asked for; free a sequence, or make a larger cache"
             )
+
+
+def page_count(length: int, ratio: int) -> int:
+    return -(-(length // ratio) // PAGE_ROWS)
+
+
+def settled_pages(sequence: SequenceState, ratio: int) -> int:
+    """How many of its pages are full and beyond any rollback, and so are never written again."""
+    return sequence.min_length // ratio // PAGE_ROWS
 
 
 def integers(name: str, values: Any) -> list[int]:

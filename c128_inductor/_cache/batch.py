@@ -1,6 +1,8 @@
 """The batch protocol, answered from a cache."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,13 +10,15 @@ from torch import Tensor
 from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, StepId
+from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step
+from c128_inductor._cache.progress import TokenCounts
 from c128_inductor._checks import FLOATS, check_shape, check_tensor
-from c128_inductor._compat import fail
+from c128_inductor._compat import fail, is_exporting
 from c128_inductor._ops.attention import attention_forward, decode
 from c128_inductor._ops.compressor import paged_prefill
 from c128_inductor._ops.indexer import topk
 from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.common.table import Sequences
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
 
 
@@ -42,6 +46,10 @@ class CachedBatch(Batch):
         channels = kv.shape[1] // (1 + overlap)
         memory._check(ratio=options.ratio, channels=channels, overlap=overlap)
         check_tensor("kv", kv, FLOATS, memory.groups.device)
+        return self._counted(memory._group_counts, self._compress, kv, score, options)
+
+    def _compress(self, kv: Tensor, score: Tensor, options: PoolOptions) -> Tensor:
+        memory, overlap, channels = self._memory, options.overlap, self._memory._channels
         plans = self._step._ratio_plan(options.ratio).plans
         rows = torch.cat([kv, score], dim=1).detach()
         pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
@@ -67,14 +75,25 @@ class CachedBatch(Batch):
         step, memory = self._step, self._memory
         ratio = None if entries is None else options.ratio
         memory._check_attention(ratio, q.shape[2], options.window)
-        if step_id := _id_of(step):
-            memory._last_step = step_id.number or memory._last_step
-        q, kv = q.detach(), kv.detach()
         if options.sink is not None:
             options = replace(options, sink=options.sink.detach())
-        plan, mixed = step._ratio_plan(ratio), step._mixed
+        plan = step._ratio_plan(ratio)
         if entries is not None:
-            self._store_entries("entries", entries, plan)
+            self._check_entries("entries", entries, plan)
+        inputs = q.detach(), kv.detach(), entries, plan, options
+        return self._counted(memory._key_counts, self._store_and_attend, *inputs)
+
+    def _store_and_attend(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        entries: Tensor | None,
+        plan: RatioPlan,
+        options: AttentionOptions,
+    ) -> tuple[Tensor, Tensor]:
+        step, memory, mixed = self._step, self._memory, self._step._mixed
+        if entries is not None:
+            memory._write_entries(plan.entry_rows, entries.detach())
         if mixed is None or plan.short is None or plan.long is None:
             pages.write(memory.window, step._key_rows, kv)
             return self._decode(q, plan.whole, options)
@@ -103,12 +122,31 @@ class CachedBatch(Batch):
         if self._memory.window is not None:
             fail(ValueError, "cache must be an indexer's: pass cache[layer].indexer")
         self._memory._check(ratio=ratio, channels=keys.shape[1])
-        self._store_entries("index_keys", keys, self._step._ratio_plan(ratio))
+        plan = self._step._ratio_plan(ratio)
+        self._check_entries("index_keys", keys, plan)
+        self._memory._write_entries(plan.entry_rows, keys.detach())
 
-    def _store_entries(self, name: str, entries: Tensor, plan: RatioPlan) -> None:
+    def _check_entries(self, name: str, entries: Tensor, plan: RatioPlan) -> None:
         shape = [plan.entry_rows.shape[0], self._memory._channels]
         check_shape(name, entries, shape, ", as compress returns them for this batch")
-        self._memory._write_entries(plan.entry_rows, entries.detach())
+
+    def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
+        """Call `write`, which gives this step's tokens to the ring that `counts` belongs to."""
+        if is_exporting():  # a program shares the cache's buffers, and the counts are not one
+            return write(*inputs)
+        step_id = self._step._id
+        if step_id is None or not counts.is_eager():
+            sequences, ring = Sequences(*self._step._table().unbind(1)), self._memory._ring
+            places = (sequences.key_row - pages.PAGE_ROWS + ring) // ring
+            origin = None if step_id is None else step_id.origin
+            counts.advance_on_device(places, sequences.position, sequences.length, origin)
+            return write(*inputs)
+        counts.advance(step_id)
+        try:
+            return write(*inputs)
+        except BaseException:
+            counts.damage((step_id.spans[0] - 1).tolist())
+            raise
 
     def _decode(
         self, q: Tensor, sequences: PagedSequences, options: AttentionOptions
@@ -144,19 +182,8 @@ class CachedBatch(Batch):
 
 
 def _check_step(step: Step, memory: LayerCache) -> None:
-    """The step must have been planned by this layer's cache, and the layer must not have run it."""
+    """The step must have been planned by this layer's cache, for its sequences as they are now."""
     if step._sizes != memory._sizes:
         fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")
-    if step_id := _id_of(step):
-        if step_id.origin is not memory._origin:
-            raise ValueError("offsets must be a batch of this cache, got one of another")
-        if step_id.number is not None and step_id.number <= memory._last_step:
-            raise ValueError(
-                "this layer has had this batch, or a later one: call Cache.extend for each step, "
-                "and use a layer once in a model"
-            )
-
-
-def _id_of(step: Step) -> StepId | None:
-    """Compiled code skips the checks of the id, whose number would force a recompile every step."""
-    return None if torch.compiler.is_compiling() else step._id
+    if not is_exporting() and step._id is not None:
+        step._id.check(memory._origin)

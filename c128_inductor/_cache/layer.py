@@ -1,15 +1,16 @@
 """One layer's memory in a cache."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import RingSizes
+from c128_inductor._cache.progress import Origin, TokenCounts
 from c128_inductor._compat import as_text, fail
 from c128_inductor._config import AttentionConfig
-from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.indexer.shared import key_pages
 
@@ -28,8 +29,12 @@ class LayerCache(nn.Module):
     entries: Any
     groups: Any
     indexer: Any
-    _origin: object  # identifies the cache that it belongs to
-    _last_step = 0  # the number of the last step whose keys an eager call stored here
+    _window: int
+    _ring: int  # the rows of a slot in `window`
+    _sizes: list[int]
+    _origin: Origin  # of the cache that it belongs to
+    _key_counts: Any = None  # the `TokenCounts` of `window`
+    _group_counts: Any = None  # and of `groups`
 
     def __init__(
         self,
@@ -58,21 +63,48 @@ class LayerCache(nn.Module):
         if config._is_sparse and index_dtype is not None:
             self.indexer = LayerCache(config, like, index_dtype, None)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(rename_attributes(LayerCache, state))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move calls this. The counts follow the buffers."""
+        super()._apply(fn, recurse)
+        self._set_counts([counts.read() for counts in self._counts()])
+        return self
+
+    def _counts(self) -> list[TokenCounts]:
+        return [counts for counts in (self._key_counts, self._group_counts) if counts is not None]
+
+    def _set_counts(self, values: list[list[int]]) -> None:
+        """Give each ring's counts these values, in place if a CUDA graph may have captured them."""
+        rings = {"_key_counts": self.window, "_group_counts": self.groups}
+        rings = {name: ring for name, ring in rings.items() if ring is not None}
+        for (name, ring), numbers in zip(rings.items(), values, strict=True):
+            old, new = getattr(self, name), TokenCounts(numbers, ring.device)
+            if old and old.on_device.device == ring.device and len(old.on_host) == len(new.on_host):
+                old.on_host.copy_(new.on_host)
+                old.on_device.copy_(new.on_device)
+            else:
+                setattr(self, name, new)
+
+    def _ring_count(self) -> int:
+        return (self.window is not None) + (self.groups is not None)
 
     @torch.inference_mode(False)  # so that any mode can write to the pools
-    def _allocate(self, allocator: PageAllocator, rings: RingSizes) -> None:
-        """Grow the pools to hold every page that the allocator may hand out."""
-        self._window, self._ring, self._sizes = rings.window, rings.key_rows, rings.sizes(allocator)
-        counts = {"window": 1 + allocator.max_sequences * rings.key_rows // pages.PAGE_ROWS}
+    def _grown(self, allocator: PageAllocator, rings: RingSizes) -> dict[str, Any]:
+        """The attributes of this memory with room for every page that `allocator` may hand out."""
+        slots = allocator.max_sequences
+        sizes = {"window": 1 + slots * rings.key_rows // pages.PAGE_ROWS}
         if (ratio := self._ratio) is not None:
-            counts["entries"] = allocator.pools[ratio].size
-            counts["groups"] = allocator.max_sequences * rings.group_rows(ratio) // ratio
-        for name, old in list(self.named_buffers(recurse=False)):
-            new = old.new_zeros(counts[name], *old.shape[1:])
-            new[: len(old)] = old
-            setattr(self, name, new)
+            sizes["entries"] = allocator.pools[ratio].size
+            sizes["groups"] = slots * rings.group_rows(ratio) // ratio
+        grown: dict[str, Any] = {}
+        for name, old in self.named_buffers(recurse=False):
+            grown[name] = old.new_zeros(sizes[name], *old.shape[1:])
+            grown[name][: len(old)] = old
+        for name, ring in ("_key_counts", self.window), ("_group_counts", self.groups):
+            if ring is not None:
+                held = counts.read() if (counts := getattr(self, name)) else []
+                grown[name] = TokenCounts(held + [0] * (slots - len(held)), ring.device)
+        settings = {"_window": rings.window, "_ring": rings.key_rows}
+        return grown | settings | {"_sizes": rings.sizes(allocator)}
 
     def _write_entries(self, rows: Tensor, entries: Tensor) -> None:
         has_index_format = self.window is None and self.entries.dtype == torch.uint8

@@ -1,24 +1,26 @@
 """The cache of a whole model."""
 
 import copy
-from array import array
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._cache.allocator import PageAllocator, SequenceState, integers
+from c128_inductor._cache import saving
+from c128_inductor._cache.allocator import Mark, PageAllocator, integers
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._cache.plan import RingSizes, Step, StepId
+from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, pinned, to_device
 from c128_inductor._checks import FLOATS, check_int, check_int32
 from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
 from c128_inductor._config import AttentionConfig
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8, SCALED_CHANNELS
 
-FORMAT = 1  # the version of what `state_dict` saves
+_QUANTISED = (FP8, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8, torch.uint8, torch.int32)
 
 
 class Cache(nn.Module):
@@ -30,12 +32,13 @@ class Cache(nn.Module):
         max_sequences: the number of slots. Each sequence lives in one, and they count from 0.
         max_tokens: the most tokens that all the sequences hold together.
         max_rollback: how many tokens `rollback` can drop.
-        dtype: the keys' dtype, by default each layer's own. `torch.float8_e4m3fn` stores them in
-            FlashMLA's format.
+        dtype: the keys' dtype, by default that of each layer's activations. `torch.float8_e4m3fn`
+            stores them in FlashMLA's format.
         index_dtype: `torch.float8_e4m3fn` stores the indexers' keys in FP8. They then select as
             `index_topk(fp8=True)` does.
 
-    Lengths and page tables are kept on the CPU. A call that raises leaves the cache as it was.
+    Lengths and page tables are kept on the CPU. After a call that raises, the cache is as it was,
+    or else its layers refuse the affected slots until those are freed.
     """
 
     def __init__(
@@ -66,14 +69,12 @@ class Cache(nn.Module):
         self._layer_numbers = {layer: number for number, layer in enumerate(configs)}
         self.layers = nn.ModuleList()
         for layer, config in configs.items():
-            like = _like_largest_weight(layer)
+            like = _like_activations(layer, model)
             self.layers.append(
                 LayerCache(config, like, dtype or like.dtype, index_dtype or like.dtype)
             )
-        self._origin, self._step_count = object(), 0
-        for memory in self._memories():
-            memory._origin = self._origin
-            memory._allocate(self._allocator, self._rings)
+        self._set_origin()
+        self._allocate(self._allocator, self._rings)
 
     def __getitem__(self, layer: nn.Module) -> Any:
         """One layer's memory, for the `cache` argument of the functions."""
@@ -108,22 +109,25 @@ class Cache(nn.Module):
                 batches padded to one count have the same shapes, and so one graph serves them.
             out: such a batch, to overwrite in place for a CUDA graph that captured it.
         """
-        slots, counts = integers("slots", slots), integers("counts", counts)
-        rows, padded_sequences = self._shape(slots, counts, pad_to, out)
-        self._allocator.extend(slots, counts)
-        step = Planner(self._allocator, self._rings, slots, counts, rows, padded_sequences).step()
-        batch: Any = self._on_device(step) if out is None else _overwrite(out, step)
-        self._step_count += 1
-        batch._id = StepId(self._origin, self._step_count if any(counts) else None)
-        return batch
+        return self._extend(slots, counts, pad_to, out)[0]
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, at most to `max_rollback` below its greatest length."""
-        self._allocator.rollback(integers("slots", slots), integers("counts", counts))
+        slots, counts = integers("slots", slots), integers("counts", counts)
+        self._allocator.rollback(slots, counts)
+        if any(counts):
+            self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
+            lengths = _on_any_device(self._allocator.slot_lengths())
+            self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
 
     def free(self, slots: Sequence[int]) -> None:
         """End the sequences, and return their pages to the pool."""
-        self._allocator.free(integers("slots", slots))
+        slots = integers("slots", slots)
+        self._allocator.free(slots)
+        if slots:
+            self._origin.outdate(slots)
+            freed = _on_any_device(slots)
+            self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
         """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty."""
@@ -139,29 +143,40 @@ class Cache(nn.Module):
             slot: [x.length, x.min_length, {ratio: list(pages) for ratio, pages in x.pages.items()}]
             for slot, x in self._allocator.sequences.items()
         }
-        return {"format": FORMAT, "made with": self._description(), "sequences": sequences}
+        state = {"format": saving.FORMAT, "made with": self._description(), "sequences": sequences}
+        counts, lengths = (
+            [counts.read() for counts in self._counts()],
+            self._allocator.slot_lengths(),
+        )
+        return state if all(x == lengths for x in counts) else state | {"counts": counts}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """This runs before any tensor is loaded, so a refusal leaves the cache as it was."""
-        if state["format"] != FORMAT:
-            raise ValueError(f"this release reads caches of format {FORMAT}, got {state['format']}")
-        own, saved = self._description(), state["made with"]
-        for name in own | saved:
-            if own.get(name) != saved.get(name):
-                raise ValueError(
-                    f"the saved cache must be made as this one is, but its {name} is "
-                    f"{saved.get(name)}, not {own.get(name)}"
-                )
-        sequences = {
-            slot: SequenceState(
-                length, min_length, {ratio: array("i", x) for ratio, x in pages.items()}
-            )
-            for slot, (length, min_length, pages) in state["sequences"].items()
-        }
-        self._allocator.rebuild(sequences, self._allocator.max_tokens)
+        saving.check_description(state, self._description())
+        allocator = copy.copy(self._allocator)
+        allocator.rebuild(saving.read_sequences(state, allocator), allocator.max_tokens)
+        counts = saving.read_counts(state, allocator.slot_lengths(), len(self._counts()))
+        self._allocator = allocator
+        self._origin.outdate(range(allocator.max_sequences))
+        self._set_counts(counts)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """A cache loads whole or not at all. A dict with none of its keys is left to `strict`."""
+        if saved := {
+            k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)
+        }:
+            if saving.EXTRA_STATE not in saved:
+                raise ValueError(f"the saved cache lacks {saving.EXTRA_STATE}")
+            saving.check_description(saved.pop(saving.EXTRA_STATE), self._description())
+            saving.check_buffers(saved, dict(self.named_buffers()))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(rename_attributes(Cache, state))
+        if not isinstance(self._origin, Origin):  # release 0.1.0 kept no counts
+            self._set_origin()
+            for memory in self._memories():
+                memory._set_counts([self._allocator.slot_lengths()] * memory._ring_count())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy serves the same layers, or their copies if this `deepcopy` has made any."""
@@ -171,27 +186,87 @@ class Cache(nn.Module):
         vars(clone).update(state, _layer_numbers=numbers)
         return clone
 
+    def _extend(
+        self, slots: Sequence[int], counts: Sequence[int], pad_to: int | None, out: Step | None
+    ) -> tuple[Step, list[Mark | None]]:
+        """The batch, and what `_retract` needs to take it back."""
+        slots, counts = integers("slots", slots), integers("counts", counts)
+        shape = self._shape(slots, counts, pad_to, out)
+        marks = self._allocator.extend(slots, counts)
+        try:
+            step = Planner(self._allocator, self._rings, slots, counts, *shape).step()
+            batch = self._on_device(step) if out is None else _overwrite(out, step)
+        except BaseException:
+            self._allocator.restore(slots, marks)
+            raise
+        batch._id = StepId(self._origin, slots, [x[0] if x else 0 for x in marks], counts)
+        return batch, marks
+
+    def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
+        """Take back the latest `extend`, however far its batch ran.
+
+        A slot is damaged if a ring was given more new tokens than a rollback could drop.
+        """
+        held = [counts.read() for counts in self._counts()]
+        marks, step.is_outdated = marks.copy(), True
+        for index, (slot, start) in enumerate(zip(step.slots, step.starts, strict=True)):
+            least = self._allocator.sequences[slot].min_length
+            for counts in held:
+                if start == 0:
+                    counts[slot] = 0
+                elif counts[slot] != start:
+                    marks[index] = start, min(least, start)
+                    counts[slot] = min(counts[slot], start) if least <= start else DAMAGED
+        self._allocator.restore(step.slots, marks)
+        self._set_counts(held)
+
     def _on_device(self, step: Step) -> Step:
         device = next(self.buffers()).device
-        step = map_tensors(lambda x: _to_device(x, device), step)
+        step = map_tensors(lambda x: to_device(x, device), step)
         return step if step._is_fixed else map_tensors(expect_other_rows, step)
 
     def _grow(self, max_sequences: int, max_tokens: int) -> None:
         """Raise the limits to at least these. Earlier batches no longer fit."""
-        allocator = self._allocator
+        allocator = copy.copy(self._allocator)
         if max_sequences > allocator.max_sequences or max_tokens > allocator.max_tokens:
-            self._rings.check_limits(max_sequences, max_tokens)
             allocator.max_sequences = max(max_sequences, allocator.max_sequences)
-            allocator.rebuild(allocator.sequences, max(max_tokens, allocator.max_tokens))
-            for memory in self._memories():
-                memory._allocate(allocator, self._rings)
+            max_tokens = max(max_tokens, allocator.max_tokens)
+            self._rings.check_limits(allocator.max_sequences, max_tokens)
+            allocator.rebuild(allocator.sequences, max_tokens)
+            self._allocate(allocator, self._rings)
+
+    def _allocate(self, allocator: PageAllocator, rings: RingSizes) -> None:
+        """Every layer's memory is made before any is replaced, in case there is too little."""
+        grown = [(memory, memory._grown(allocator, rings)) for memory in self._memories()]
+        for memory, attributes in grown:
+            for name, value in attributes.items():
+                setattr(memory, name, value)
+        self._allocator, self._rings = allocator, rings
+
+    def _set_origin(self) -> None:
+        self._origin = Origin()
+        for memory in self._memories():
+            memory._origin = self._origin
+        self.register_load_state_dict_post_hook(_move_counts)
+
+    def _counts(self) -> list[TokenCounts]:
+        return [counts for memory in self._memories() for counts in memory._counts()]
+
+    def _set_counts(self, values: list[list[int]]) -> None:
+        rest = iter(values)
+        for memory in self._memories():
+            memory._set_counts([next(rest) for _ in memory._counts()])
+
+    def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
+        for counts in self._counts():
+            counts.edit(change)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")
         return {
             **{name: getattr(self._allocator, name) for name in limits},
             "window": self._rings.window,
-            **{name: f"{x.dtype} {list(x.shape)}" for name, x in self.named_buffers()},
+            **{name: saving.describe(x) for name, x in self.named_buffers()},
         }
 
     def _shape(
@@ -221,16 +296,23 @@ class Cache(nn.Module):
     def _copy(self, sources: Sequence[int], slots: Sequence[int], replace: bool) -> None:
         sources, slots = integers("sources", sources), integers("slots", slots)
         moves = self._allocator.copy(sources, slots, replace=replace)
-        rings = [
-            (source, slot) for source, slot in zip(sources, slots, strict=True) if source != slot
-        ]
-        by_slot = (self._allocator.max_sequences, -1)
-        for memory in self._memories():
-            if memory.window is not None:
-                _copy_rows(memory.window[1:].unflatten(0, by_slot), rings)
-            if memory._ratio is not None:
-                _copy_rows(memory.groups.unflatten(0, by_slot), rings)
-                _copy_rows(memory.entries, moves[memory._ratio])
+        pairs = [pair for pair in zip(sources, slots, strict=True) if pair[0] != pair[1]]
+        changed = [slot for _, slot in pairs]
+        self._origin.outdate(changed)
+        copy_rings, by_slot = _row_copier(pairs), (self._allocator.max_sequences, -1)
+        copy_pages = {ratio: _row_copier(pages) for ratio, pages in moves.items()}
+        try:
+            for memory in self._memories():
+                if memory.window is not None:
+                    copy_rings(memory.window[1:].unflatten(0, by_slot))
+                if memory._ratio is not None:
+                    copy_rings(memory.groups.unflatten(0, by_slot))
+                    copy_pages[memory._ratio](memory.entries)
+            self._edit_counts(copy_rings)
+        except BaseException:
+            for counts in self._counts():
+                counts.damage(changed)
+            raise
 
     def _memories(self) -> list[LayerCache]:
         return [memory for memory in self.modules() if isinstance(memory, LayerCache)]
@@ -271,33 +353,56 @@ def _check_dtype(dtype: torch.dtype | None, configs: list[AttentionConfig]) -> N
             )
 
 
-def _like_largest_weight(layer: nn.Module) -> Tensor:
-    """An empty tensor with the device and dtype of the layer's largest floating-point weight.
+def _like_activations(layer: nn.Module, model: nn.Module) -> Tensor:
+    """An empty tensor on the layer's device, in the dtype of its activations.
 
-    Small weights may be kept in a wider dtype, and other weights may be quantised.
+    That is the dtype of its largest weight, since small ones may be kept wider. If that weight is
+    quantised, the model's other matrices tell it. FP8 weights with no such matrix go with bf16.
     """
-    weights = [x.detach() for x in layer.parameters() if x.dtype in FLOATS]
+    weights = [*layer.parameters(), *(x for x in layer.buffers() if x.dtype in _QUANTISED)]
     largest = max(weights, key=Tensor.numel, default=torch.empty(0))
-    return torch.empty(0, dtype=largest.dtype, device=largest.device)
+    dtype = largest.dtype
+    if dtype not in FLOATS:
+        matrices = [x.weight for x in model.modules() if isinstance(x, nn.Embedding | nn.Linear)]
+        floats = [x for x in matrices if x.dtype in FLOATS]
+        if not floats and dtype.is_floating_point:
+            dtype = torch.bfloat16
+        else:
+            floats = floats or [x for x in weights if x.dtype in FLOATS]
+            dtype = max(floats, key=Tensor.numel, default=torch.empty(0)).dtype
+    return torch.empty(0, dtype=dtype, device=largest.device)
+
+
+def _move_counts(cache: Cache, _: Any) -> None:
+    """Buffers that are loaded with `assign` may be on another device."""
+    cache._set_counts([counts.read() for counts in cache._counts()])
 
 
 def _overwrite(out: Step, step: Step) -> Step:
-    for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
-        if isinstance(source, Tensor):
-            target.copy_(_pinned(source, target.device), non_blocking=True)
+    old_id, out._id = out._id, None  # or taking it apart would count as exporting it
+    try:
+        for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
+            if isinstance(source, Tensor):
+                target.copy_(pinned(source, target.device), non_blocking=True)
+    finally:
+        out._id = old_id
+        if old_id is not None:
+            old_id.is_outdated = True
     return out
 
 
-def _copy_rows(x: Tensor, moves: list[tuple[int, int]]) -> None:
-    if moves:
-        sources, targets = _to_device(torch.tensor(moves, device="cpu"), x.device).unbind(1)
-        x[targets] = x[sources]
+def _row_copier(moves: list[tuple[int, int]]) -> Callable[[Tensor], None]:
+    """A function that copies the first row of each pair to the second."""
+    pairs = _on_any_device(moves)
+
+    def copy_rows(x: Tensor) -> None:
+        if moves:
+            sources, targets = pairs(x.device).unbind(1)
+            x[targets] = x[sources]
+
+    return copy_rows
 
 
-def _to_device(x: Tensor, device: torch.device) -> Tensor:
-    return _pinned(x, device).to(device, non_blocking=True)
-
-
-def _pinned(x: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU makes the host wait, unless it is from pinned memory."""
-    return x.pin_memory() if device.type == "cuda" else x
+def _on_any_device(values: list[Any]) -> Callable[[torch.device], Tensor]:
+    """A function that gives `values` on a device, and copies them there once."""
+    return functools.cache(functools.partial(to_device, torch.tensor(values, device="cpu")))

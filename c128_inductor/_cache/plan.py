@@ -8,15 +8,16 @@ An exported decode step takes a `Step` as its input. So the fields of the datacl
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import PageAllocator
+from c128_inductor._cache.progress import StepId
 from c128_inductor._checks import MAX_ROWS
-from c128_inductor._compat import as_text, fail
+from c128_inductor._compat import as_text, before_flattening, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.compressor.paged.records import check_ratio, span_of
@@ -97,14 +98,6 @@ class MixedRows:
     order: Tensor  # gathers the training kernel's `kv` from those keys followed by the batch's
 
 
-@dataclass(frozen=True)
-class StepId:
-    """Says which cache planned a step, and at which call of `extend`."""
-
-    origin: object
-    number: int | None  # None for a step without tokens, which is safe to run any number of times
-
-
 @dataclass(eq=False, repr=False)
 class Step(Batch):
     """The batch that `Cache.extend` returns. It is the same for every layer of the model."""
@@ -117,7 +110,7 @@ class Step(Batch):
     _is_fixed: bool  # whether its row count decides all its shapes
 
     lengths = None
-    _id = None  # a `StepId`; not a field, so that graphs and exported programs do not see it
+    _id = cast(StepId | None, None)  # not a field, so that exported programs do not see it
 
     @property
     def rows(self) -> int:  # type: ignore[override]
@@ -153,6 +146,15 @@ _SERIALIZED_NAMES: dict[type, str] = {
 for _kind, _name in _SERIALIZED_NAMES.items():
     torch.export.register_dataclass(_kind, serialized_type_name=_name)
     add_safe_global(_kind)
+
+
+def _note_export(step: Step) -> None:
+    """An exported program stores a step's tokens without counting them."""
+    if not torch.compiler.is_compiling() and step._id is not None:
+        step._id.origin.is_exported = True
+
+
+before_flattening(Step, _note_export)
 
 
 def _round_up(number: int, unit: int) -> int:

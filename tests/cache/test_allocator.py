@@ -8,7 +8,7 @@ import torch
 
 import c128_inductor as c128
 from tests.support.harness import assert_same_bits
-from tests.support.serving import HEAVY, SPARSE, Server, Stack
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
 
 LIMITS = {"max_sequences": 3, "max_tokens": 300, "max_rollback": 4}
 
@@ -160,3 +160,60 @@ def test_a_saved_cache_of_other_sizes_or_a_later_format_is_refused(server):
     with pytest.raises(ValueError, match="reads caches of format 1, got 2"):
         server.cache.load_state_dict(state)
     same_state(server.cache, before)
+
+
+def with_pages(edit):
+    return lambda state: edit(state["_extra_state"]["sequences"][0][2][2])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x.pop("layers.1.indexer.groups"), r"lacks layers\.1\.indexer\.groups"),
+        (lambda x: x.pop("_extra_state"), "lacks _extra_state"),
+        (lambda x: x.update(other=torch.zeros(1)), "has an unknown other"),
+        (
+            lambda x: x.update({"layers.2.window": torch.zeros(1)}),
+            r"window must be .*, got .*\[1\]",
+        ),
+        (lambda x: x["_extra_state"].pop("sequences"), "must hold the dict 'sequences'"),
+        (lambda x: x["_extra_state"].update(counts=[[0]]), "counts must be 6 lists of 3 ints"),
+        (lambda x: x["_extra_state"]["sequences"].update({3: []}), r"be in 0\.\.2, got 3"),
+        (lambda x: x["_extra_state"]["sequences"][0].__setitem__(1, 0), "roll back to 0"),
+        (with_pages(lambda x: x.__setitem__(0, -1)), r"page numbers in 1\.\.5, got -1"),
+        (with_pages(lambda x: x.__setitem__(0, x[1])), "a page that is used twice"),
+        (with_pages(list.pop), "a list of 2 pages at ratio 2"),
+    ],
+)
+def test_a_saved_cache_that_is_not_whole_is_refused_before_anything_loads(server, spoil, message):
+    state = copy.deepcopy(server.cache.state_dict())
+    server.feed({0: 9})
+    before = copy.deepcopy(server.cache)
+    spoil(state)
+    with pytest.raises(ValueError, match=message):
+        server.cache.load_state_dict(state, strict=False)
+    same_state(server.cache, before)
+
+
+def test_a_batch_that_cannot_be_planned_is_not_counted(server, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    before = copy.deepcopy(server.cache)
+    with pytest.raises(ValueError, match="pad_to must be at most"):
+        server.cache.extend([0], [1], pad_to=2**40)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("c128_inductor._cache.planner.Planner.step", run_out)
+        server.cache.extend([0, 2], [60, 1])
+    same_state(server.cache, before)
+    server.feed({0: 60, 2: 1})
+
+
+@pytest.mark.parametrize("embedding", [None, torch.float16, torch.float32], ids=str)
+def test_the_pages_of_a_quantised_layer_have_the_dtype_of_its_activations(embedding):
+    layer = Stack([SLIDING])[0]
+    for linear in (x for x in layer.modules() if isinstance(x, torch.nn.Linear)):
+        linear.weight = torch.nn.Parameter(linear.weight.to(torch.float8_e4m3fn), False)
+    others = [torch.nn.Embedding(4, 8, dtype=embedding)] if embedding else []
+    cache = c128.Cache(torch.nn.Sequential(*others, layer))
+    assert cache[layer].window.dtype == (embedding or torch.bfloat16)

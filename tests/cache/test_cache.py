@@ -21,7 +21,7 @@ from tests.support.harness import (
     pipeline,
     random_inputs,
 )
-from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, spoil
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil
 
 REAL_RATIOS = {"sliding_window": 128, "compress_rates": {HEAVY: 128, SPARSE: 4}}
 SLOTS, ROLLBACK = 4, 5
@@ -43,6 +43,7 @@ class Serving(stateful.RuleBasedStateMachine):
         model = Stack().to(device, torch.float64)
         self.server = Server(model, max_sequences=SLOTS, max_tokens=900, max_rollback=ROLLBACK)
         self.cache, self.tokens, self.longest = self.server.cache, self.server.tokens, {}
+        self.indexer = model[1].compressor.indexer.scorer.weights_proj
         spoil(self.cache)
 
     def has_room(self, lengths):
@@ -89,6 +90,42 @@ class Serving(stateful.RuleBasedStateMachine):
     @stateful.rule(data=st.data())
     def reorder(self, data):
         self.copy(self.cache.reorder, {slot: data.draw(self.held()) for slot in self.tokens})
+
+    @stateful.rule(
+        slot=st.integers(0, SLOTS - 1), count=counts.filter(bool), call=st.integers(0, 3)
+    )
+    def fail_a_step(self, slot, count, call):
+        """The step stops inside one of the layers, or never begins."""
+        start = len(self.tokens.get(slot, ()))
+        if not self.has_room({slot: start + count + 1}):
+            return
+        batch, x = self.cache.extend([slot], [count]), self.server.draw({slot: count})
+        if call < 3:
+            with failing(self.server.model[call].q_b_proj if call != 1 else self.indexer):
+                self.server.model(x, batch, cache=self.cache)
+        self.longest[slot] = max(start + count, self.longest.get(slot, 0))
+        if count <= ROLLBACK:
+            self.server.rollback(slot, count)
+        else:
+            with pytest.raises(ValueError, match=f"slot {slot} had {start + count} tokens"):
+                self.server.feed({slot: 1})
+            self.server.free(slot)
+            del self.longest[slot]
+        with pytest.raises(ValueError, match="out of date"):
+            self.server.model(x, batch, cache=self.cache)
+
+    @stateful.rule(slot=st.integers(0, SLOTS - 1), count=counts.filter(bool))
+    def run_a_step_twice(self, slot, count):
+        if self.has_room({slot: (length := len(self.tokens.get(slot, ())) + count)}):
+            batch, x = self.cache.extend([slot], [count]), self.server.draw({slot: count})
+            self.server.check({slot: count}, self.server.model(x, batch, cache=self.cache))
+            with pytest.raises(ValueError, match="has had this batch"):
+                self.server.model(x + 1, batch, cache=self.cache)
+            self.longest[slot] = max(length, self.longest.get(slot, 0))
+
+    @stateful.rule()
+    def save_and_load(self):
+        self.cache.load_state_dict(copy.deepcopy(self.cache.state_dict()))
 
     def copy(self, method, sources):
         if not self.has_room({slot: len(self.tokens[x]) for slot, x in sources.items()}):

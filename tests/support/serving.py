@@ -1,5 +1,8 @@
 """A model with every type of layer, and a server that checks it against the stateless layers."""
 
+import contextlib
+
+import pytest
 import torch
 
 import c128_inductor as c128
@@ -96,6 +99,17 @@ class Server:
     def free(self, slot):
         self.cache.free([slot])
         del self.tokens[slot]
+
+
+@contextlib.contextmanager
+def failing(module):
+    """The block must call `module`, which then runs out of memory."""
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    with module.register_forward_pre_hook(run_out), pytest.raises(torch.OutOfMemoryError):
+        yield
 
 
 def spoil(cache):

@@ -1,0 +1,162 @@
+"""Notices a batch that never ran, ran twice or is out of date.
+
+`Cache.extend` counts a batch's tokens at once, and the layers store them later. So each ring buffer
+keeps its own count of the tokens that it has been given, and a step must begin where that ends.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from c128_inductor._compat import at_fixed_address, fail, is_traced
+from c128_inductor.kernels.common.table import require
+
+DAMAGED = -1  # the count of a slot whose write was interrupted
+
+_RAN_TWICE = (
+    "this layer has had this batch, or a later one: call Cache.extend for each step, and use a "
+    "layer once in a model"
+)
+_OUT_OF_STEP = (
+    "a slot of this batch is out of step with the cache: this batch ran twice, or an earlier one "
+    "never ran or failed; free the slot"
+)
+
+
+class Origin:
+    """Identifies a cache, and knows those of its steps that still exist."""
+
+    def __init__(self, is_exported: bool = False) -> None:
+        self.is_exported = is_exported  # if so, steps may have run without being counted
+        self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.is_exported,)
+
+    def outdate(self, slots: Iterable[int]) -> None:
+        """The steps that were planned for these slots no longer describe them."""
+        changed = set(slots)
+        for step in self.steps:
+            if any(n and slot in changed for slot, n in zip(step.slots, step.counts, strict=True)):
+                step.is_outdated = True
+
+
+class StepId:
+    """What the CPU knows of a step: its cache, and where each slot's new tokens start."""
+
+    def __init__(
+        self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
+    ) -> None:
+        self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
+        self.is_outdated = False
+        self._writes: dict[torch.device, tuple[Tensor, ...]] = {}
+        origin.steps.add(self)
+
+    def check(self, origin: Origin) -> None:
+        # Compiled code would recompile for each cache. There the counts show most such mistakes.
+        if not torch.compiler.is_compiling() and self.origin is not origin:
+            raise ValueError("offsets must be a batch of this cache, got one of another")
+        if self.is_outdated:
+            fail(
+                ValueError,
+                "this batch is out of date: one of its slots has been freed, rolled back, replaced "
+                "or loaded since Cache.extend returned it",
+            )
+
+    @functools.cached_property
+    def spans(self) -> NDArray[np.int64]:
+        """For the slots with new tokens: their places in `TokenCounts`, their starts and ends."""
+        spans = np.array([self.slots, self.starts, self.counts], np.int64)
+        slots, starts, counts = spans[:, spans[2] > 0]
+        return np.stack([slots + 1, starts, starts + counts])
+
+    def write_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """The places and the ends, which are copied to a device once for all its layers."""
+        if device not in self._writes:
+            self._writes[device] = to_device(torch.from_numpy(self.spans[::2]), device).unbind()
+        return self._writes[device]
+
+
+class TokenCounts:
+    """How many tokens of each slot a ring has been given. Item 0 is for padding, and slots follow.
+
+    Compiled code and CUDA graphs check and advance `on_device`. Eager code checks `on_host`, so
+    that it can raise without waiting for a GPU, and reads the device only if that check fails.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, counts: list[int], device: torch.device) -> None:
+        self.on_host = torch.tensor([0, *counts], device="cpu")
+        self.on_device = at_fixed_address(self.on_host.to(device, copy=True))
+
+    def read(self) -> list[int]:
+        """Each slot's count. This waits for the device."""
+        if not self.on_device.is_meta:
+            self.on_host.copy_(self.on_device)
+        return self.on_host[1:].tolist()
+
+    def edit(self, change: Callable[[Tensor], Any]) -> None:
+        """`change` writes to a tensor with an item for each slot."""
+        change(self.on_host[1:])
+        change(self.on_device[1:])
+
+    def is_eager(self) -> bool:
+        """Whether this call runs once and now, and is not being traced or captured."""
+        counts = self.on_device
+        if torch.compiler.is_compiling() or is_traced(counts):
+            return False
+        return not (counts.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def advance(self, step: StepId) -> None:
+        places, starts, ends = step.spans
+        counts = self.on_host.numpy()
+        if self.on_device.is_cpu or (counts[places] != starts).any():
+            self.read()
+            for index in np.flatnonzero(counts[places] != starts):
+                _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
+        counts[places] = ends
+        self.on_device.index_copy_(0, *step.write_on(self.on_device.device))
+
+    def advance_on_device(
+        self, places: Tensor, starts: Tensor, counts: Tensor, origin: Origin | None
+    ) -> None:
+        """A step without an `origin` is a copy, of which nothing is known. It is only counted."""
+        places, ends = places.long().where(counts > 0, 0), (starts + counts).long()
+        if origin is not None:
+            held = self.on_device[places]
+            fits = (held >= 0) & (held <= starts) if origin.is_exported else held == starts
+            fits = fits | (counts == 0)
+            # The op raises ValueError on the CPU, and a GPU's assertion fuses with its neighbours.
+            (torch.ops.c128.require if fits.is_cpu else require)(fits, _OUT_OF_STEP)
+            ends = ends.where(fits, DAMAGED)
+        self.on_device.index_put_((places,), ends)
+
+    def damage(self, slots: list[int]) -> None:
+        self.edit(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED))
+
+
+def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
+    if held == DAMAGED:
+        raise ValueError(f"slot {slot} was damaged by a call that failed while it wrote: free it")
+    if held > start:
+        raise ValueError(_RAN_TWICE)
+    if not origin.is_exported:
+        raise ValueError(
+            f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
+            "an earlier batch never ran, or failed; roll its tokens back, or free the slot"
+        )
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    return pinned(x, device).to(device, non_blocking=True)
+
+
+def pinned(x: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU makes the host wait, unless it is from pinned memory."""
+    return x.contiguous().pin_memory() if device.type == "cuda" else x

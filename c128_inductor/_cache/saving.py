@@ -1,0 +1,96 @@
+"""Checks a saved cache in full, so that a refusal comes before anything is loaded."""
+
+from array import array
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from c128_inductor._cache.allocator import (
+    PageAllocator,
+    SequenceState,
+    page_count,
+    settled_pages,
+)
+
+FORMAT = 1  # the version of what `state_dict` saves
+EXTRA_STATE = "_extra_state"  # its key in a `state_dict`
+
+
+def check_description(state: Any, own: dict[str, Any]) -> None:
+    """`state` is the extra state, and `own` describes the cache that would load it."""
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise ValueError(f"the saved cache's {EXTRA_STATE} must be a dict with a format")
+    if state["format"] != FORMAT:
+        raise ValueError(f"this release reads caches of format {FORMAT}, got {state['format']}")
+    for name in "made with", "sequences":
+        if not isinstance(state.get(name), Mapping):
+            raise ValueError(f"the saved cache's {EXTRA_STATE} must hold the dict {name!r}")
+    for name in {**own, **state["made with"]}:
+        if own.get(name) != (saved := state["made with"].get(name)):
+            raise ValueError(
+                f"the saved cache must be made as this one is, but its {name} is {saved}, "
+                f"not {own.get(name)}"
+            )
+
+
+def check_buffers(saved: dict[str, Any], own: dict[str, Tensor]) -> None:
+    for name in sorted(saved.keys() ^ own.keys()):
+        raise ValueError(f"the saved cache {'lacks' if name in own else 'has an unknown'} {name}")
+    for name, buffer in own.items():
+        if (got := describe(saved[name])) != describe(buffer):
+            raise ValueError(f"the saved cache's {name} must be {describe(buffer)}, got {got}")
+        if saved[name].is_meta and not buffer.is_meta:
+            raise ValueError(f"the saved cache's {name} must hold data, got a meta tensor")
+
+
+def describe(x: Any) -> str:
+    return f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def read_sequences(state: Mapping[str, Any], allocator: PageAllocator) -> dict[int, SequenceState]:
+    sequences = {slot: _sequence(slot, x, allocator) for slot, x in state["sequences"].items()}
+    for ratio in allocator.ratios:
+        users = Counter(page for x in sequences.values() for page in x.pages[ratio])
+        for slot, sequence in sequences.items():
+            pages = sequence.pages[ratio]
+            written = pages[settled_pages(sequence, ratio) :]
+            if len(set(pages)) < len(pages) or any(users[page] > 1 for page in written):
+                raise ValueError(f"slot {slot} of the saved cache has a page that is used twice")
+    return sequences
+
+
+def read_counts(state: Mapping[str, Any], lengths: list[int], rings: int) -> list[list[int]]:
+    """Each ring's token counts. They are saved only if some differ from the slots' `lengths`."""
+    counts = state.get("counts", [lengths] * rings)
+    fits = isinstance(counts, list) and len(counts) == rings
+    if not fits or not all(_are_ints(x) and len(x) == len(lengths) for x in counts):
+        raise ValueError(f"the saved cache's counts must be {rings} lists of {len(lengths)} ints")
+    return counts
+
+
+def _sequence(slot: Any, saved: Any, allocator: PageAllocator) -> SequenceState:
+    if slot not in range(allocator.max_sequences) or not isinstance(slot, int):
+        last = allocator.max_sequences - 1
+        raise ValueError(f"the saved cache's slots must be in 0..{last}, got {slot!r}")
+    name = f"slot {slot} of the saved cache"
+    if not isinstance(saved, list | tuple) or len(saved) != 3 or not _are_ints(saved[:2]):
+        raise ValueError(f"{name} must be a length, a least length and pages")
+    length, least, pages = saved
+    if not max(length - allocator.max_rollback, 0) <= least <= length <= allocator.max_tokens:
+        raise ValueError(f"{name} cannot have {length} tokens and roll back to {least}")
+    if not isinstance(pages, Mapping) or pages.keys() != {*allocator.ratios}:
+        raise ValueError(f"{name} must have pages for the ratios {allocator.ratios}")
+    for ratio, numbers in pages.items():
+        count, last = page_count(length, ratio), allocator.pools[ratio].size - 1
+        if not _are_ints(numbers) or len(numbers) != count:
+            raise ValueError(f"{name} must have a list of {count} pages at ratio {ratio}")
+        for page in numbers:
+            if not 1 <= page <= last:
+                raise ValueError(f"{name} must have page numbers in 1..{last}, got {page}")
+    return SequenceState(length, least, {x: array("i", pages[x]) for x in allocator.ratios})
+
+
+def _are_ints(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(x, int) for x in values)

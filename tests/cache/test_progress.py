@@ -1,0 +1,129 @@
+"""A batch that never ran, ran twice or is out of date is refused, in compiled code too."""
+
+import copy
+
+import pytest
+import torch
+
+import c128_inductor as c128
+from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
+
+
+@pytest.fixture
+def server():
+    server = Server(Stack([SPARSE]).double(), max_sequences=3, max_tokens=400)
+    server.feed({0: 40, 1: 40})
+    return server
+
+
+@pytest.fixture(params=["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def run(request, server):
+    """Runs a padded batch of `{slot: count}`, and checks the result."""
+    is_eager = request.param == "eager"
+    model = torch.compile(server.model, backend=request.param, fullgraph=True, disable=is_eager)
+
+    @torch.no_grad()
+    def run(batch, counts):
+        server.check(counts, model(server.draw(counts, 16), batch, cache=server.cache))
+
+    return run
+
+
+def plan(server, counts):
+    return server.cache.extend([*counts], [*counts.values()], pad_to=16), counts
+
+
+def test_a_slot_whose_batch_never_ran_or_ran_twice_is_refused_until_it_is_freed(server, run):
+    plan(server, {0: 2})
+    run(*plan(server, {1: 1}))
+    with pytest.raises(ValueError, match="never ran"):
+        run(*plan(server, {0: 1}))
+    server.free(0)
+    run(*(step := plan(server, {0: 15})))
+    with pytest.raises(ValueError, match=r"has had this batch|ran twice"):
+        run(*step)
+    server.free(0)
+    run(*plan(server, {0: 3, 1: 2}))
+    server.feed({0: 1, 1: 30})
+
+
+def test_a_batch_from_before_a_slot_was_replaced_is_refused(server, run):
+    step = plan(server, {0: 1})
+    server.free(0)
+    server.cache.fork([1], [0])
+    with pytest.raises(ValueError, match="out of date"):
+        run(*step)
+    server.tokens[0] = server.tokens[1]
+    run(*plan(server, {0: 1, 1: 1}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda cache: cache.load_state_dict(cache.state_dict()),
+        lambda cache: cache.rollback([0], [1]),
+        lambda cache: cache.reorder([1], [0]),
+    ],
+)
+def test_a_batch_from_before_a_load_a_rollback_or_a_reorder_is_refused(server, change):
+    batch = server.cache.extend([0], [1])
+    change(server.cache)
+    with pytest.raises(ValueError, match="out of date"):
+        server.model(server.draw({0: 1}), batch, cache=server.cache)
+
+
+def test_batches_can_be_planned_ahead_and_other_slots_can_change_meanwhile(server):
+    steps = [plan(server, {0: count}) for count in (3, 9)]
+    server.free(1)
+    for batch, counts in steps:
+        server.check(counts, server.model(server.draw(counts, 16), batch, cache=server.cache))
+
+
+def test_tokens_that_never_ran_are_noticed_in_a_fork_a_copy_and_a_saved_cache(server):
+    server.cache.extend([0], [2])
+    server.cache.fork([0], [2])
+    loaded = c128.Cache(server.model, max_sequences=3, max_tokens=400)
+    loaded.load_state_dict(server.cache.state_dict())
+    for cache in copy.deepcopy(server.cache), loaded:
+        server.cache = cache
+        with pytest.raises(ValueError, match="slot 2 had 42 tokens before this batch"):
+            server.feed({2: 1})
+    server.feed({1: 1})
+
+
+def test_a_layer_that_failed_after_its_compressor_does_not_compress_again(server):
+    batch, x = server.cache.extend([0], [30]), server.draw({0: 30})
+    with failing(server.model[0].compressor.kv_norm):
+        server.model(x, batch, cache=server.cache)
+    with pytest.raises(ValueError, match="has had this batch"):
+        server.model(x, batch, cache=server.cache)
+
+
+def test_a_write_that_is_interrupted_damages_its_slots_alone(device, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    server = Server(Stack([HEAVY]).to(device, torch.float64))
+    server.feed({0: 20, 1: 20})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("c128_inductor._cache.batch.decode", interrupt)
+        server.feed({0: 1})
+    with pytest.raises(ValueError, match="slot 0 was damaged"):
+        server.feed({0: 1})
+    server.free(0)
+    server.feed({0: 5, 1: 1})
+
+
+def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.cache = server.model, server.cache
+
+        def forward(self, x, batch):
+            return self.model(x, batch, cache=self.cache)
+
+    step = torch.export.export(Decoder(), (server.draw({}, 16), plan(server, {})[0])).module()
+    batch, counts = plan(server, {0: 2})
+    server.check(counts, step(server.draw(counts, 16), batch))
+    server.feed({0: 20})
