@@ -142,6 +142,13 @@ def expect_other_rows(x: Tensor) -> Tensor:
     return x
 
 
+def expect_same_columns(x: Tensor) -> Tensor:
+    """Mark every size but the row count as a constant, even under `dynamic=True`."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.mark_static(x, list(range(1, x.dim())))
+    return x
+
+
 def at_fixed_address(x: Tensor) -> Tensor:
     """Let Inductor's CUDA graphs write to `x` in place, as they do to a module's buffers."""
     x._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]

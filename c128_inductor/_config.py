@@ -67,9 +67,10 @@ class AttentionConfig:
             )
 
     @classmethod
-    def _from_hf(cls, config: Any, layer_type: str) -> Self:
+    def _from_hf(cls, config: Any, layer_type: str, **overrides: Any) -> Self:
         names = [x.name for x in fields(cls) if x.name not in ("layer_type", "train_indexer")]
-        return cls(layer_type=layer_type, **{name: getattr(config, name) for name in names})
+        sizes = {name: getattr(config, name) for name in names}
+        return cls(layer_type=layer_type, **sizes | overrides)
 
     @property
     def _width(self) -> int:

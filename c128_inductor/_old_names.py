@@ -53,6 +53,9 @@ _MOVED = {
     "_tensor_cache.tensor_cache": "tensor_cache",
     "hf._generation.Skipped": "hf._cache.UnfilledCacheLayer",
     "hf._generation.Stored": "hf._cache.PagedCacheLayer",
+    "hf._patch._forward": "hf._forward.body_forward",
+    "hf._patch._plan_ahead": "hf._forward.plan_ahead",
+    "hf._patch._prepare_inputs": "hf._forward.prepare_inputs",
     "kernels.backends.use_backend": "use_backend",
 }
 

@@ -19,8 +19,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 # The dimension along which each weight, submodule input and submodule output is sharded. Everything
 # else is replicated on every rank.
 _WEIGHTS = {"sinks": 0, "q_b_proj.weight": 0, "o_a_proj.weight": 0, "o_b_proj.weight": 1}
-_INPUTS = {"o_a_proj": 1, "o_b_proj": 1}
-_OUTPUTS = {"q_b_proj": 1, "o_a_proj": 1}
+_INPUTS = {"o_a_proj": -2, "o_b_proj": -1}
+_OUTPUTS = {"q_b_proj": -1, "o_a_proj": -2}
 # Every head reads the outputs of these submodules, so their gradients are summed over the ranks.
 _KEYS = ("kv_norm", "compressor.kv_norm")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
-from c128_inductor._cache.layer import LayerCache
+from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step
 from c128_inductor._cache.progress import TokenCounts
 from c128_inductor._checks import FLOATS, check_shape, check_tensor
@@ -29,7 +29,7 @@ class CachedBatch(Batch):
     _has_gradients = False
     _stores_keys = True
 
-    def __init__(self, step: Step, memory: LayerCache) -> None:
+    def __init__(self, step: Step, memory: Memory) -> None:
         _check_step(step, memory)
         self._step, self._memory = step, memory
         self.offsets, self.rows = step.offsets, step.rows
@@ -181,7 +181,7 @@ class CachedBatch(Batch):
         return attention_forward(options, q=q, kv=kv, entries=entries, table=sequences.table)
 
 
-def _check_step(step: Step, memory: LayerCache) -> None:
+def _check_step(step: Step, memory: Memory) -> None:
     """The step must have been planned by this layer's cache, for its sequences as they are now."""
     if step._sizes != memory._sizes:
         fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")

@@ -9,13 +9,56 @@ from torch import Tensor, nn
 from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import RingSizes
 from c128_inductor._cache.progress import Origin, TokenCounts
-from c128_inductor._compat import as_text, fail
+from c128_inductor._compat import as_text, at_fixed_address, expect_same_columns, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.indexer.shared import key_pages
 
 
-class LayerCache(nn.Module):
+class Memory:
+    """The pools and the settings that a step uses. `LayerCache` describes and owns them."""
+
+    window: Any
+    entries: Any
+    groups: Any
+    indexer: Any
+    _channels: int
+    _ratio: int | None
+    _overlap: bool
+    _window: int
+    _ring: int  # the rows of a slot in `window`
+    _sizes: list[int]
+    _origin: Origin  # of the cache that it belongs to
+    _key_counts: Any = None  # the `TokenCounts` of `window`
+    _group_counts: Any = None  # and of `groups`
+
+    def _write_entries(self, rows: Tensor, entries: Tensor) -> None:
+        has_index_format = self.window is None and self.entries.dtype == torch.uint8
+        (key_pages if has_index_format else pages).write(self.entries, rows, entries)
+
+    def _check_attention(self, ratio: int | None, channels: int, window: int) -> None:
+        if self.window is None:
+            fail(ValueError, "cache must be a layer's, got an indexer's")
+        self._check(ratio=ratio, channels=channels)
+        if window > self._window:
+            fail(
+                ValueError,
+                f"window must be at most the cache's {self._window}, got {as_text(window)}",
+            )
+
+    def _check(self, **given: Any) -> None:
+        """Check that a call's settings are those that this memory was made for."""
+        own = {"ratio": self._ratio, "channels": self._channels, "overlap": self._overlap}
+        for name, value in given.items():
+            if value != own[name]:
+                got = "None" if value is None else as_text(value)
+                fail(ValueError, f"this cache was made for {name}={own[name]}, got {got}")
+
+
+_SETTINGS = [name for name in Memory.__annotations__ if name.startswith("_")]
+
+
+class LayerCache(nn.Module, Memory):
     """`cache[layer]`, for the `cache` argument of the functions.
 
     Attributes:
@@ -24,17 +67,6 @@ class LayerCache(nn.Module):
         groups: the compressor's `kv_buffer`; None for a sliding layer.
         indexer: the memory of a sparse layer's indexer; None for other layers.
     """
-
-    window: Any
-    entries: Any
-    groups: Any
-    indexer: Any
-    _window: int
-    _ring: int  # the rows of a slot in `window`
-    _sizes: list[int]
-    _origin: Origin  # of the cache that it belongs to
-    _key_counts: Any = None  # the `TokenCounts` of `window`
-    _group_counts: Any = None  # and of `groups`
 
     def __init__(
         self,
@@ -69,6 +101,14 @@ class LayerCache(nn.Module):
         self._set_counts([counts.read() for counts in self._counts()])
         return self
 
+    def _resizable(self) -> Memory:
+        """A view that is no module. Dynamo compiles again for each size of a module's buffers."""
+        view, state = Memory(), vars(self)
+        pools = {name: getattr(self, name) for name in ("window", "entries", "groups")}
+        vars(view).update({name: state.get(name) for name in _SETTINGS}, **pools)
+        view.indexer = self.indexer and self.indexer._resizable()
+        return view
+
     def _counts(self) -> list[TokenCounts]:
         return [counts for counts in (self._key_counts, self._group_counts) if counts is not None]
 
@@ -98,7 +138,11 @@ class LayerCache(nn.Module):
         grown: dict[str, Any] = {}
         for name, old in self.named_buffers(recurse=False):
             grown[name] = old.new_zeros(sizes[name], *old.shape[1:])
-            grown[name][: len(old)] = old
+            at_fixed_address(expect_same_columns(grown[name]))  # for `_resizable`
+            if name == "entries" or not len(old) or self._sizes[1] == rings.rollback:
+                grown[name][: len(old)] = old
+            else:
+                self._copy_rings(name, grown[name], allocator, rings)
         for name, ring in ("_key_counts", self.window), ("_group_counts", self.groups):
             if ring is not None:
                 held = counts.read() if (counts := getattr(self, name)) else []
@@ -106,24 +150,22 @@ class LayerCache(nn.Module):
         settings = {"_window": rings.window, "_ring": rings.key_rows}
         return grown | settings | {"_sizes": rings.sizes(allocator)}
 
-    def _write_entries(self, rows: Tensor, entries: Tensor) -> None:
-        has_index_format = self.window is None and self.entries.dtype == torch.uint8
-        (key_pages if has_index_format else pages).write(self.entries, rows, entries)
-
-    def _check_attention(self, ratio: int | None, channels: int, window: int) -> None:
-        if self.window is None:
-            fail(ValueError, "cache must be a layer's, got an indexer's")
-        self._check(ratio=ratio, channels=channels)
-        if window > self._window:
-            fail(
-                ValueError,
-                f"window must be at most the cache's {self._window}, got {as_text(window)}",
-            )
-
-    def _check(self, **given: Any) -> None:
-        """Check that a call's settings are those that this memory was made for."""
-        own = {"ratio": self._ratio, "channels": self._channels, "overlap": self._overlap}
-        for name, value in given.items():
-            if value != own[name]:
-                got = "None" if value is None else as_text(value)
-                fail(ValueError, f"this cache was made for {name}={own[name]}, got {got}")
+    def _copy_rings(
+        self, name: str, new: Tensor, allocator: PageAllocator, rings: RingSizes
+    ) -> None:
+        """Copy the rings into longer ones. A position's row is its remainder by a ring's length."""
+        old, slots = getattr(self, name), self._sizes[2]
+        if name == "window":
+            sizes = self._ring, rings.key_rows
+        else:
+            sizes = len(old) * old.shape[1] // slots, rings.group_rows(old.shape[1])
+        ends = torch.tensor(allocator.slot_lengths()[:slots], device=old.device)
+        positions = ends[:, None] - 1 - torch.arange(sizes[0], device=old.device)
+        slot = torch.arange(slots, device=old.device)[:, None]
+        source, target = ((slot * size + positions % size).flatten() for size in sizes)
+        if name == "window":
+            dtype = old.dtype if old.is_floating_point() else torch.float32
+            keys = pages.read(old, pages.PAGE_ROWS + source, self._channels, dtype)
+            pages.write(new, pages.PAGE_ROWS + target, keys)
+        else:
+            new.flatten(0, 1)[target] = old.flatten(0, 1)[source]

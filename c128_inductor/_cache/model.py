@@ -1,6 +1,7 @@
 """The cache of a whole model."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -56,7 +57,7 @@ class Cache(nn.Module):
         check_int("max_tokens", max_tokens, 1)
         check_int("max_rollback", max_rollback, 0)
         configs = _configs(model)
-        _check_dtype(dtype, list(configs.values()))
+        check_dtype("dtype", dtype, list(configs.values()))
         if index_dtype not in (None, FP8):
             raise TypeError(f"index_dtype must be None or {FP8}, got {index_dtype}")
 
@@ -109,7 +110,7 @@ class Cache(nn.Module):
                 batches padded to one count have the same shapes, and so one graph serves them.
             out: such a batch, to overwrite in place for a CUDA graph that captured it.
         """
-        return self._extend(slots, counts, pad_to, out)[0]
+        return self._extend(slots, counts, pad_to, out=out)[0]
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, at most to `max_rollback` below its greatest length."""
@@ -187,14 +188,20 @@ class Cache(nn.Module):
         return clone
 
     def _extend(
-        self, slots: Sequence[int], counts: Sequence[int], pad_to: int | None, out: Step | None
+        self,
+        slots: Sequence[int],
+        counts: Sequence[int],
+        pad_to: int | None,
+        *,
+        out: Step | None = None,
+        all_long: bool = False,
     ) -> tuple[Step, list[Mark | None]]:
         """The batch, and what `_retract` needs to take it back."""
         slots, counts = integers("slots", slots), integers("counts", counts)
         shape = self._shape(slots, counts, pad_to, out)
         marks = self._allocator.extend(slots, counts)
         try:
-            step = Planner(self._allocator, self._rings, slots, counts, *shape).step()
+            step = Planner(self._allocator, self._rings, slots, counts, *shape, all_long).step()
             batch = self._on_device(step) if out is None else _overwrite(out, step)
         except BaseException:
             self._allocator.restore(slots, marks)
@@ -225,15 +232,16 @@ class Cache(nn.Module):
         step = map_tensors(lambda x: to_device(x, device), step)
         return step if step._is_fixed else map_tensors(expect_other_rows, step)
 
-    def _grow(self, max_sequences: int, max_tokens: int) -> None:
-        """Raise the limits to at least these. Earlier batches no longer fit."""
-        allocator = copy.copy(self._allocator)
-        if max_sequences > allocator.max_sequences or max_tokens > allocator.max_tokens:
-            allocator.max_sequences = max(max_sequences, allocator.max_sequences)
-            max_tokens = max(max_tokens, allocator.max_tokens)
-            self._rings.check_limits(allocator.max_sequences, max_tokens)
-            allocator.rebuild(allocator.sequences, max_tokens)
-            self._allocate(allocator, self._rings)
+    def _grow(self, **limits: int) -> None:
+        """Raise the constructor's limits to at least these. Earlier batches no longer fit."""
+        larger = {name: x for name, x in limits.items() if x > getattr(self._allocator, name)}
+        if larger:
+            allocator = copy.copy(self._allocator)
+            vars(allocator).update(larger)
+            rings = dataclasses.replace(self._rings, rollback=allocator.max_rollback)
+            rings.check_limits(allocator.max_sequences, allocator.max_tokens)
+            allocator.rebuild(allocator.sequences, allocator.max_tokens)
+            self._allocate(allocator, rings)
 
     def _allocate(self, allocator: PageAllocator, rings: RingSizes) -> None:
         """Every layer's memory is made before any is replaced, in case there is too little."""
@@ -342,9 +350,9 @@ def _overlaps(configs: list[AttentionConfig]) -> dict[int, bool]:
     return dict(sorted(kinds))
 
 
-def _check_dtype(dtype: torch.dtype | None, configs: list[AttentionConfig]) -> None:
+def check_dtype(name: str, dtype: torch.dtype | None, configs: list[AttentionConfig]) -> None:
     if dtype not in (None, FP8, *FLOATS):
-        raise TypeError(f"dtype must be None, {FP8} or a float of 16 bits or more, got {dtype}")
+        raise TypeError(f"{name} must be None, {FP8} or a float of 16 bits or more, got {dtype}")
     for config in configs if dtype == FP8 else []:
         if config.head_dim % SCALED_CHANNELS or config.head_dim == SCALED_CHANNELS:
             raise ValueError(

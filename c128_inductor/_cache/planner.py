@@ -39,6 +39,7 @@ class Planner:
 
     `rows` is the batch's row count. If `padded_sequences` is given, the list of sequences is padded
     to that length. The two then decide every shape in the plan, unless a sequence is long.
+    `all_long` gives every sequence to the training kernel, however few its tokens.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Planner:
         counts: list[int],
         rows: int,
         padded_sequences: int | None,
+        all_long: bool = False,
     ) -> None:
         self.allocator, self.rings, self.rows = allocator, rings, rows
         size = (len(slots) if padded_sequences is None else padded_sequences) + _SPARES
@@ -59,7 +61,7 @@ class Planner:
         self.ring_row = np.where(
             self.sequences.slot < 0, 0, PAGE_ROWS + self.sequences.slot * rings.key_rows
         )
-        self.is_long = count > rings.max_short_tokens
+        self.is_long = count > (0 if all_long else rings.max_short_tokens)
         self.is_fixed = padded_sequences is not None and not self.is_long.any()
         # How many cached keys a long sequence copies out, for its first new token's window.
         self.earlier = np.minimum(start, rings.window - 1) * self.is_long

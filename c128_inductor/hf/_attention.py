@@ -1,54 +1,72 @@
-"""A patched attention module, and the batch that its model hands to it."""
+"""A patched attention module."""
 
-import copy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._cache.model import Cache
-from c128_inductor._compat import fail, map_tensors
-from c128_inductor.nn import CompressedAttention
+from c128_inductor._compat import fail
+from c128_inductor.hf._indexer import Losses
+from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._rotary import TransformersRotary
+from c128_inductor.nn._attention import CompressedAttention, Rope
 
-
-class ForwardBatch:
-    """The batch of one call of the model, planned once for all its layers.
-
-    It describes the flattened `[B, T]` tokens, or only the ones that `rows` lists.
-    """
-
-    def __init__(
-        self, batch: Batch, cache: Cache | None = None, rows: Tensor | None = None
-    ) -> None:
-        self.batch, self.cache, self.rows = batch, cache, rows
-
-    def to(self, device: torch.device | None, non_blocking: bool = False) -> Self:
-        """Accelerate calls this for each layer of a model that is spread over devices."""
-        if device is None or self.batch.offsets.device == torch.device(device):
-            return self
-        batch = copy.copy(self.batch)
-        fields, rows = map_tensors(lambda x: x.to(device), (vars(batch), self.rows))
-        vars(batch).update(fields)
-        return type(self)(batch, self.cache, rows)
+_NO_BACKWARD = (
+    "a patched model has no gradient through a call that continues a cache: to train on those "
+    "tokens, give it the whole sequence"
+)
 
 
 class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignore[misc]
-    """`patch` sets a module's `__class__` to this, which keeps its hooks and weights in place."""
+    """`patch` sets a module's `__class__` to this, which keeps its hooks and weights in place.
+
+    The projections get `[B, T, ...]`, as they do unpatched, and only their results are packed.
+    """
 
     original_config: Any
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *_: Any, c128_plan: ForwardBatch | None = None, **__: Any
+        self,
+        hidden_states: Tensor,
+        *_: Any,
+        c128_plan: ForwardBatch | None = None,
+        c128_loss: Losses | None = None,
+        **__: Any,
     ) -> tuple[Tensor, None]:
-        if c128_plan is None:
+        plan, x, shape = c128_plan, hidden_states, hidden_states.shape[:2]
+        if plan is None:
             fail(TypeError, "a patched attention is called by its model, which plans the batch")
-        x, rows = hidden_states.flatten(0, 1), c128_plan.rows
-        y = super().forward(x if rows is None else x[rows], c128_plan.batch, cache=c128_plan.cache)
-        if rows is not None:
-            y = y.new_zeros(x.shape).index_copy(0, rows, y)
-        return y.view(hidden_states.shape), None
+        if self._context_mesh is not None:
+            fail(TypeError, "context parallelism needs packed layers, and got a patched model")
+        batch = plan.batch_of(self)
+        if plan.has_padding:  # it is zeroed, or a NaN there would reach the gradients
+            is_token = plan.unpack(plan.is_token, *shape).unsqueeze(2)
+            x = x.where(is_token, 0)
+
+        projections, with_loss = self._project(x), c128_loss is not None
+        out, _, loss = self._mix(projections.map(plan.pack), batch, plan.positions, None, with_loss)
+        if c128_loss is not None:
+            c128_loss.add(loss.sum() / plan.is_token.sum().clamp(min=1))
+        if (fill := plan.fill) is not None and not fill.has_run:  # a checkpoint runs this again
+            with torch.no_grad():
+                self._mix(projections.map(fill.pack), fill.batch_of(self), fill.positions)
+        if not batch._has_gradients and torch.is_grad_enabled():
+            inputs = [x for x in (*projections, *self._mixing_weights()) if x is not None]
+            out = _WithoutGradient.apply(out, *inputs)
+
+        y = self._project_out(plan.unpack(out, *shape))
+        return (y.where(is_token, 0) if plan.has_padding else y), None
+
+    def _mixing_weights(self) -> list[Tensor]:
+        """The parameters that reach the output other than through the projections."""
+        return [self.sinks, *([] if self.compressor is None else self.compressor.parameters())]
+
+    def _entry_rope(self, batch: Batch, ratio: int) -> Rope:
+        if isinstance(self.rotary_emb, TransformersRotary):
+            return self.rotary_emb.of_entries(batch, ratio)
+        return super()._entry_rope(batch, ratio)
 
     def _entries(self, compressor: Any, *arguments: Any) -> Tensor:
         """Load an offloaded compressor's weights first.
@@ -61,3 +79,18 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
 
         with align_module_device(compressor):
             return super()._entries(compressor, *arguments)
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Ties a cached step's output to its inputs, so that a backward raises and misses nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.inputs = len(inputs)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # A compiler traces this early, so the error comes from an op that waits for `grad`.
+        torch.ops.c128.require(grad.abs().sum().cpu() < 0, _NO_BACKWARD)
+        return (None,) * (1 + ctx.inputs)

@@ -1,96 +1,195 @@
-"""A `c128.Cache` inside transformers' `DynamicCache`, with a slot for each row of the batch."""
+"""A `c128.Cache` inside one of transformers' caches, with a slot for each row of the batch."""
 
-from typing import Any
+from bisect import bisect_left
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
+from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
+from c128_inductor._cache.progress import to_device
 from c128_inductor._compat import fail
-from c128_inductor.hf._attention import ForwardBatch
+from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
-MAX_ROLLBACK = 32  # assisted generation drafts up to 20 tokens by default
+MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default
+
+
+class _Pending(NamedTuple):
+    """The latest call. It counts once its plan has run, and is taken back otherwise."""
+
+    plan: ForwardBatch
+    step: Any  # its `StepId`
+    marks: list[Mark | None]
+    shape: tuple[int, int]
+    padding: list[list[int]]
+    droppable: int
 
 
 class PagedCacheLayer(DynamicLayer):
-    """The only layer of such a `DynamicCache`. It holds the memory of all the model's layers."""
+    """The only layer of such a cache. It holds the memory of all the model's layers.
+
+    Attributes:
+        columns: how many columns the calls before `pending` had, padding included.
+        padding: for each row, which of those were padding.
+        record_past: whether `crop` must be able to drop all that came since the last one.
+        droppable: how many columns that is.
+        max_columns: a static cache's length, for which room is made at once.
+    """
+
+    pending: _Pending | None = None
+    record_past, droppable, max_columns = False, 0, 0
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
-        self.cache, self.columns, self.ends_in_padding = cache, 0, False
+        self.cache, self.columns = cache, 0
+        self.padding: list[list[int]] = []
 
-    def plan(self, layout: TokenLayout) -> ForwardBatch:
-        is_token, lengths = (
-            layout.is_token(),
-            list(self.cache.lengths.values()) or [0] * layout.rows,
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "padding" not in state:  # release 0.1.0 took padding at one end of a row
+            columns, lengths = self.columns, self.cache.lengths.values()
+            at_end = vars(self).pop("ends_in_padding")
+            self.padding = [
+                [*(range(n, columns) if at_end else range(columns - n))] for n in lengths
+            ]
+
+    def plan(self, arguments: dict[str, Any]) -> ForwardBatch:
+        """The plan of a call: the one that it brings, if that is still to run, or a new one."""
+        pending, shape = self.pending, TokenLayout.main_input(arguments).shape[:2]
+        is_planned = (
+            pending and pending.plan is arguments.get("c128_plan") and pending.shape == shape
         )
-        if len(lengths) != layout.rows:
-            raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
-        counts = is_token.sum(1)
-        earlier = torch.full_like(counts, self.columns)
-        if layout.mask is not None:
-            earlier = layout.mask.ne(0).sum(1) - counts
-        starts, earlier, new = torch.stack([layout.starts().sum(1), earlier, counts]).tolist()
-        if max(starts) > 1:
-            raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
-        if earlier != lengths:
-            raise ValueError(
-                f"attention_mask must mark the {lengths} tokens that the cache holds, got {earlier}"
-            )
-        self._make_room(layout.rows, self.columns + layout.columns)
-        is_dense = sum(new) == is_token.numel()
-        batch = self.cache.extend(range(layout.rows), new, pad_to=sum(new) if is_dense else None)
-        self.columns += layout.columns
-        self.ends_in_padding = not is_dense and not is_token[:, -1].all()
-        return ForwardBatch(
-            batch, self.cache, None if is_dense else is_token.flatten().nonzero()[:, 0]
+        if pending and is_planned and not pending.plan.has_run:
+            return pending.plan
+        self._settle()
+        rows, columns = shape
+        counts, is_token = self._read_tokens(arguments)
+
+        droppable = 0
+        if self.record_past:  # a draft is the tokens whose logits are kept, and never the prompt
+            kept = arguments.get("logits_to_keep")
+            droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
+        self._make_room(rows, self.columns + columns, self.droppable + droppable)
+        pad_to = rows * columns if is_token is None else None
+        is_prompt = (
+            self.columns == 0 and columns > 1
+        )  # short prompts then need no graph of their own
+        batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt)
+
+        plan = ForwardBatch(batch, has_padding=is_token is not None)
+        padding = [] if is_token is None else [np.flatnonzero(~x) + self.columns for x in is_token]
+        self.pending = _Pending(
+            plan, batch._id, marks, (rows, columns), [x.tolist() for x in padding], droppable
         )
+        plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
+        plan.is_first = self.columns == 0
+        if is_token is not None:
+            plan.rows = to_device(torch.from_numpy(np.flatnonzero(is_token)), batch.offsets.device)
+        return plan
 
     def get_seq_length(self) -> int:
-        return self.columns
+        pending = self.pending
+        return self.columns + (pending.shape[1] if pending and pending.plan.has_run else 0)
 
     def update(self, *_: Any, **__: Any) -> Any:
         raise ValueError("this cache was filled by a patched model, and serves only that")
 
+    def activate_past_recording(self, **_: Any) -> None:
+        self.record_past = True
+
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
-        self.columns = 0
+        self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative argument is the count to drop. Older transformers pass the length to keep."""
+        self._settle()
         count = int(tokens_to_remove)
-        count = -count if count <= 0 else max(self.columns - count, 0)
-        if count and self.ends_in_padding:
-            raise ValueError("a cache whose rows end in padding cannot be cropped")
-        lengths = self.cache.lengths
+        count = min(-count, self.columns) if count <= 0 else max(self.columns - count, 0)
+        kept = [pads[: bisect_left(pads, self.columns - count)] for pads in self.padding]
+        tokens = [count - len(old) + len(new) for old, new in zip(self.padding, kept, strict=True)]
         try:
-            self.cache.rollback(list(lengths), [min(count, length) for length in lengths.values()])
+            self.cache.rollback(range(len(tokens)), tokens)
         except ValueError as error:
             raise ValueError(
-                f"a patched model's cache can be cropped to {MAX_ROLLBACK} tokens under the most "
-                f"that it has held, and dropping {count} goes further"
+                f"a patched model's cache can be cropped to {self.cache._allocator.max_rollback} "
+                f"tokens under the most that it has held, and dropping {count} goes further"
             ) from error
-        self.columns -= min(count, self.columns)
+        self.columns, self.droppable, self.padding = self.columns - count, 0, kept
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        rows = len(self.cache.lengths)
-        sources = torch.arange(rows)[torch.as_tensor(indices).cpu()].tolist()
+        self._settle()
+        if not (rows := len(self.padding)):
+            return
+        sources = torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()].tolist()
         self._make_room(max(rows, len(sources)), self.columns)
         self.cache.fork(sources[rows:], range(rows, len(sources)))
         self.cache.reorder(sources[:rows])
         self.cache.free(range(len(sources), rows))
+        self.padding = [self.padding[source].copy() for source in sources]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.cache.lengths)).repeat_interleave(repeats))
+        self._settle()
+        self.batch_select_indices(torch.arange(len(self.padding)).repeat_interleave(repeats))
 
-    def _make_room(self, rows: int, columns: int) -> None:
-        """Grow in powers of two, since each new size of the cache compiles a new graph."""
-        self.cache._grow(rows, rows * max(4096, 1 << (columns - 1).bit_length()))
+    def _settle(self) -> None:
+        if (pending := self.pending) is None:
+            return
+        if pending.plan.has_run:
+            self.columns += pending.shape[1]
+            self.droppable += pending.droppable
+            self.padding = self.padding or [[] for _ in range(pending.shape[0])]
+            for old, new in zip(self.padding, pending.padding, strict=False):
+                old += new
+        else:
+            self.cache._retract(pending.step, pending.marks)
+        self.pending = None
+
+    def _read_tokens(self, arguments: dict[str, Any]) -> tuple[list[int], Any]:
+        """Each row's count of new tokens, and which of the `[B, T]` they are unless all are."""
+        mask = arguments.get("attention_mask")
+        if self.is_compileable and isinstance(mask, Tensor):  # it may span the whole static cache
+            width = self.columns + TokenLayout.main_input(arguments).shape[1]
+            arguments = arguments | {"attention_mask": mask[..., :width]}
+        layout = TokenLayout(arguments, self.columns)
+        lengths = [self.columns - len(pads) for pads in self.padding] or [0] * layout.rows
+        if len(lengths) != layout.rows:
+            raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
+        if layout.columns > 1 and layout.starts().sum(1).max() > 1:
+            raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
+
+        earlier, is_token = [self.columns] * layout.rows, None
+        if layout.mask is not None:
+            old, new = layout.mask.ne(0).split([self.columns, layout.columns], dim=1)
+            table = torch.cat([old.sum(1, keepdim=True), new], dim=1).cpu().numpy()
+            earlier, is_token = table[:, 0].tolist(), table[:, 1:] != 0
+        if earlier != lengths:
+            raise ValueError(
+                f"attention_mask must mark the {lengths} tokens that the cache holds, got {earlier}"
+            )
+        if is_token is None or is_token.all():
+            return [layout.columns] * layout.rows, None
+        return is_token.sum(1).tolist(), is_token
+
+    def _make_room(self, rows: int, columns: int, droppable: int = 0) -> None:
+        """Grow in powers of two, since each new size copies the cache."""
+        self.cache._grow(
+            max_sequences=rows,
+            max_tokens=rows * _power_of_two(max(columns, self.max_columns, 4096)),
+            max_rollback=_power_of_two(droppable),
+        )
 
 
 class UnfilledCacheLayer(DynamicLayer):
@@ -98,34 +197,57 @@ class UnfilledCacheLayer(DynamicLayer):
 
 
 def unfilled_cache() -> DynamicCache:
-    cache = DynamicCache()
-    cache.layers, cache.layer_class_to_replicate = [UnfilledCacheLayer()], None
+    return _with_layer(DynamicCache(), UnfilledCacheLayer())
+
+
+def static_cache(body: nn.Module, device: torch.device, max_columns: int) -> StaticCache:
+    """transformers 5.17 cannot construct one for DeepSeek-V4."""
+    cache = object.__new__(StaticCache)
+    cache_utils.Cache.__init__(cache, layers=[])
+    paged_layer_of(cache, body, device).max_columns = max_columns
     return cache
 
 
-def paged_layer_of(cache: Any, model: nn.Module, device: torch.device) -> PagedCacheLayer:
+def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
     """Our layer in `cache`. An empty cache gets one in place, as its owner may pass it again."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        kind = "an offloaded one" if type(cache) is DynamicCache else type(cache).__name__
+    if not isinstance(cache, DynamicCache | StaticCache):
         fail(
             ValueError,
-            "a patched model keeps its own pages in a plain DynamicCache, and takes no other "
-            f"cache_implementation, got {kind}",
+            "a patched model keeps its own pages in a DynamicCache or a StaticCache, and takes no "
+            f"other cache_implementation, got {type(cache).__name__}; for FP8 pages, patch it with "
+            "cache_dtype",
         )
     first = next(iter(cache.layers), None)
-    if isinstance(first, UnfilledCacheLayer) or torch.is_grad_enabled():
+    if isinstance(first, UnfilledCacheLayer):
         fail(
             ValueError,
-            "a patched model fills and reads a cache only under torch.no_grad(), and not for "
-            "packed documents; a compiled one must be given a DynamicCache from its first call on",
+            "this cache holds nothing: a call that has packed documents stores none, and one that "
+            "trains or is compiled stores only in a cache that it is given",
         )
     if isinstance(first, PagedCacheLayer):
+        first.cache[next(x for x in body.modules() if "original_config" in vars(x))]  # it may raise
         return first
     if cache.get_seq_length():
-        fail(ValueError, "the cache must be empty or filled by the patched model, not by another")
-    layer = PagedCacheLayer(Cache(model, 1, 1, MAX_ROLLBACK))
+        fail(
+            ValueError,
+            "the cache must be empty or filled by the patched model, and this one holds keys from "
+            "another model or from prefix tuning",
+        )
+    layer = PagedCacheLayer(Cache(body, 1, 1, MAX_ROLLBACK, vars(body).get("c128_cache_dtype")))
     for memory in layer.cache.layers:
         if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
             memory.to_empty(device=device)
-    cache.layers, cache.layer_class_to_replicate = [layer], None
+    layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
+    layer.is_compileable = isinstance(cache, StaticCache)
+    layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
+    _with_layer(cache, layer)
     return layer
+
+
+def _with_layer(cache: Any, layer: DynamicLayer) -> Any:
+    cache.layers, cache.layer_class_to_replicate, cache.offloading = [layer], None, False
+    return cache
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

@@ -1,61 +1,80 @@
-"""Patches a model. DeepSeek-V4 gets our attention modules, and a plan for each call's batch."""
+"""Patches a model. DeepSeek-V4 gets our attention modules, and wrappers that plan each call."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from torch import nn
-from transformers import DeepseekV4Model, DynamicCache
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+from transformers import DeepseekV4Model
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4Attention,
+    DeepseekV4DecoderLayer,
+)
 
-from c128_inductor._batch.batch import DEFAULT_RATIO
-from c128_inductor._compat import fail, skip_when_outermost
-from c128_inductor.hf._attention import ForwardBatch, PatchedAttention
-from c128_inductor.hf._cache import paged_layer_of, unfilled_cache
-from c128_inductor.hf._sequences import TokenLayout
+from c128_inductor._cache.model import check_dtype
+from c128_inductor._checks import FLOATS, check_flag
+from c128_inductor._config import SPARSE
+from c128_inductor._old_names import find_moved
+from c128_inductor.hf import _forward as wrappers
+from c128_inductor.hf import _indexer
+from c128_inductor.hf._attention import PatchedAttention
+from c128_inductor.hf._rotary import TransformersRotary
 from c128_inductor.hf._switch import switch, switch_back
 from c128_inductor.nn import CompressedAttention
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
-_CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
-_CACHE = next((name for name in _CACHE_NAMES if name in _PARAMETERS), "cache")
+__getattr__ = functools.partial(find_moved, __name__)
+
+_SETTINGS = ("c128_cache_dtype", "c128_trains_indexer", "c128_has_warned")  # kept on the body
 
 
-def patch(model: Model) -> Model:
+def patch(
+    model: Model, *, train_indexer: bool = False, cache_dtype: torch.dtype | None = None
+) -> Model:
     """Have `model` attend with our kernels, in place. Its weights and their names stay as they are.
 
     `model` is a transformers model, or holds one, as PEFT's wrappers do. DeepSeek-V4 gets our
     layers, and any other model that uses the attention interface `attn_implementation="c128"`.
+
+    Args:
+        train_indexer: add the indexers' loss to DeepSeek-V4's. It reaches their parameters alone.
+        cache_dtype: the `dtype` of the `Cache` that DeepSeek-V4 makes for itself, as in `generate`.
     """
-    if not _bodies(model):
+    check_flag("train_indexer", train_indexer)
+    if not (bodies := _bodies(model)):
+        if train_indexer or cache_dtype is not None:
+            name = "train_indexer" if train_indexer else "cache_dtype"
+            raise ValueError(f"{name} needs a DeepSeek-V4 model, got {type(model).__name__}")
         switch(model)
         return model
-    bodies = [body for body in _bodies(model) if not _is_patched(body)]
-    if missing := {"attention_mask", "position_ids", "use_cache", _CACHE} - {*_PARAMETERS}:
+    needed = {"attention_mask", "position_ids", "use_cache", wrappers.CACHE}
+    if missing := needed - {*wrappers.PARAMETERS}:
         raise ValueError(
             f"the layout of transformers {transformers.__version__} is unknown: "
             f"DeepseekV4Model.forward takes no {', '.join(sorted(missing))}"
         )
-    layers = {
-        attention: _layer_for(attention) for body in bodies for attention in _attentions(body)
-    }
+    attentions = [attention for body in bodies for attention in _attentions(body)]
+    layers = {x: _layer_for(x) for x in attentions if not isinstance(x, PatchedAttention)}
+    check_dtype("cache_dtype", cache_dtype, [layers.get(x, x).config for x in attentions])
+    for body in bodies if train_indexer else []:
+        _check_trainable(model, body)
 
     for attention, layer in layers.items():  # every layer is accepted before any is changed
         _set_class(attention, PatchedAttention)
         attention.original_config, attention.config = attention.config, layer.config
         attention.rotary_emb = layer.rotary_emb
     for body in bodies:
-        _wrap(body, _forward_name(body), _forward, body)
-        for owner in _generators(model, body):
-            _wrap(owner, "prepare_inputs_for_generation", _prepare_inputs, body)
-        for module in body, *_generators(model, body):
-            hook = functools.partial(_plan_ahead, body)
-            module.c128_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
+        body.c128_cache_dtype, body.c128_trains_indexer = cache_dtype, train_indexer
+        _set_indexer_training(body, train_indexer)
+        for module, name, wrapper in _wrapped_methods(model, body):
+            _wrap(module, name, wrapper, body)
+        for module in body, *_heads(model, body):
+            if "c128_hook" not in vars(module):
+                hook = functools.partial(wrappers.plan_ahead, body)
+                module.c128_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
     return model
 
 
@@ -63,81 +82,59 @@ def unpatch(model: Model) -> Model:
     """Restore transformers' own attention, in place."""
     if not _bodies(model):
         switch_back(model)
-    for body in filter(_is_patched, _bodies(model)):
+    for body in filter(wrappers.is_patched, _bodies(model)):
+        _set_indexer_training(body, False)
         for attention in _attentions(body):
             _set_class(attention, DeepseekV4Attention)
             attention.config = attention.original_config
             del attention.original_config, attention.rotary_emb
-        _unwrap(body, _forward_name(body), _forward)
-        for owner in _generators(model, body):
-            _unwrap(owner, "prepare_inputs_for_generation", _prepare_inputs)
-        for module in body, *_generators(model, body):
+        for module, name, wrapper in _wrapped_methods(model, body):
+            _unwrap(module, name, wrapper)
+        for module in body, *_heads(model, body):
             if hook := vars(module).pop("c128_hook", None):
                 hook.remove()
+        for name in _SETTINGS:
+            vars(body).pop(name, None)
     return model
 
 
-def _forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
-    """Plans the batch once for all the layers, and keeps transformers from building a mask."""
-    if not _is_patched(body):  # unpatched, but another library's wrapper still calls this
-        return inner(*args, **kwargs)
-    arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    _check_options(body, arguments)
-    given = [arguments.pop(name) for name in _CACHE_NAMES if name in arguments]
-    cache = next((cache for cache in given if cache is not None), None)
-    plan = arguments.get("c128_plan")
-    if plan is None and cache is None:
-        plan, cache = _first_plan(body, arguments)
-    elif plan is None:
-        plan = _cached_plan(body, cache, arguments)
-    ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, _CACHE: cache}
-    return inner(**arguments | ours | {"c128_plan": plan})
+def _wrapped_methods(model: nn.Module, body: nn.Module) -> list[tuple[Any, str, Any]]:
+    methods: list[tuple[Any, str, Any]] = [(body, _forward_name(body), wrappers.body_forward)]
+    for head in _heads(model, body):
+        methods += [
+            (head, _forward_name(head), wrappers.head_forward),
+            (head, "prepare_inputs_for_generation", wrappers.prepare_inputs),
+            (head, "_prepare_static_cache", wrappers.prepare_static_cache),
+        ]
+    return [method for method in methods if hasattr(*method[:2])]
 
 
-def _check_options(body: Any, arguments: dict[str, Any]) -> None:
-    if arguments.get("output_attentions", body.config.output_attentions):
-        fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
-    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
-        fail(ValueError, "a patched model is causal, got is_causal=False")
+def _sparse_layers(body: nn.Module) -> list[Any]:
+    layers = [module for module in body.modules() if isinstance(module, DeepseekV4DecoderLayer)]
+    return [layer for layer in layers if layer.self_attn.layer_type == SPARSE]
 
 
-def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch, Any]:
-    """The batch and the cache for a call that was given no cache.
-
-    `use_cache` is on by default, also in calls that cannot fill one. Those get an unfilled cache.
-    """
-    layout, use_cache = TokenLayout(arguments), arguments.get("use_cache")
-    use_cache = body.config.use_cache if use_cache is None else use_cache
-    can_store = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if use_cache and can_store and layout.starts().sum(1).max() <= 1:
-        return _cached_plan(body, cache := DynamicCache(), arguments), cache
-    ratios = {attention.config._ratio or DEFAULT_RATIO for attention in _attentions(body)}
-    return ForwardBatch(layout.batch(sorted(ratios))), unfilled_cache() if use_cache else None
+def _check_trainable(model: nn.Module, body: nn.Module) -> None:
+    if not _heads(model, body):
+        raise ValueError(f"train_indexer needs a model that has a loss, got {type(model).__name__}")
+    for layer in _sparse_layers(body):
+        if type(layer) not in (DeepseekV4DecoderLayer, _indexer.DeepseekV4DecoderLayer):
+            raise ValueError(
+                f"train_indexer needs plain decoder layers, got {type(layer).__name__}: patch the "
+                "model before it is sharded"
+            )
 
 
-@torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
-def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
-    _check_options(body, arguments)  # before the cache counts the tokens
-    layer = paged_layer_of(cache, body, TokenLayout.main_input(arguments).device)
-    return layer.plan(TokenLayout(arguments, layer.columns))
-
-
-def _prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
-    """Plan a `generate` step here, just before `forward` and so outside any compiled graph."""
-    inputs = inner(*args, **kwargs)
-    if _is_patched(body) and inputs.get(_CACHE) is not None:
-        inputs["c128_plan"] = _cached_plan(body, inputs[_CACHE], inputs)
-    return inputs
-
-
-@skip_when_outermost
-def _plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Plan a cached call in a forward pre-hook, which runs before any compiled graph begins."""
-    arguments = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
-    cache = arguments.get(_CACHE, arguments.get("past_key_values"))
-    if cache is None or "c128_plan" in kwargs or not hasattr(body, "c128_hook"):
-        return None
-    return args, kwargs | {"c128_plan": _cached_plan(body, cache, arguments)}
+def _set_indexer_training(body: nn.Module, trains: bool) -> None:
+    """An indexer that is wholly frozen, as PEFT leaves it, is thawed."""
+    for layer in _sparse_layers(body):
+        if trains:
+            _set_class(layer, _indexer.DeepseekV4DecoderLayer)
+            weights = list(layer.self_attn.compressor.indexer.parameters())
+            for weight in [] if any(x.requires_grad for x in weights) else weights:
+                weight.requires_grad_(weight.dtype in FLOATS)
+        elif type(layer) is _indexer.DeepseekV4DecoderLayer:
+            _set_class(layer, DeepseekV4DecoderLayer)
 
 
 def _bodies(model: nn.Module) -> list[Any]:
@@ -145,7 +142,7 @@ def _bodies(model: nn.Module) -> list[Any]:
     return [module for module in modules if isinstance(module, DeepseekV4Model)]
 
 
-def _generators(model: nn.Module, body: nn.Module) -> list[nn.Module]:
+def _heads(model: nn.Module, body: nn.Module) -> list[nn.Module]:
     owners = [module for module in model.modules() if body in module.children()]
     return [owner for owner in owners if isinstance(owner, transformers.GenerationMixin)]
 
@@ -154,23 +151,24 @@ def _attentions(body: nn.Module) -> list[Any]:
     return [module for module in body.modules() if isinstance(module, DeepseekV4Attention)]
 
 
-def _is_patched(body: nn.Module) -> bool:
-    return any(isinstance(module, PatchedAttention) for module in body.modules())
-
-
 def _layer_for(attention: Any) -> CompressedAttention:
+    rope: Any = attention.config.rope_parameters[attention.rope_layer_type]
     if type(attention) is not DeepseekV4Attention:
         raise ValueError(
             f"the layout of {type(attention).__name__} is unknown: patch a plain "
             "DeepseekV4Attention, before it is sharded"
         )
-    return CompressedAttention.from_hf(attention)
+    if rope.get("rope_type", "default") in ("default", "yarn"):
+        return CompressedAttention.from_hf(attention)
+    layer = CompressedAttention._sharing(attention, rope_parameters=None)
+    layer.rotary_emb = TransformersRotary(attention)  # type: ignore[assignment]
+    return layer
 
 
-def _set_class(attention: Any, kind: type) -> None:
-    attention.__class__ = kind
-    if (name := _forward_name(attention)) in vars(attention):
-        setattr(attention, name, kind.forward.__get__(attention))  # type: ignore[attr-defined]
+def _set_class(module: Any, kind: type) -> None:
+    module.__class__ = kind
+    if (name := _forward_name(module)) in vars(module):
+        setattr(module, name, kind.forward.__get__(module))  # type: ignore[attr-defined]
 
 
 def _forward_name(module: nn.Module) -> str:

@@ -9,16 +9,14 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch, NamedBatch
 from c128_inductor._checks import check_offsets, check_shape
-from c128_inductor._compat import as_text, expect_true, fail
-
-_NO_GAPS = (
-    "attention_mask must have no gap inside a sequence: to generate, pad on the left of all of a "
-    "row's turns together, and pass a mask if a prompt holds the pad token"
-)
+from c128_inductor._compat import as_text, expect_true, fail, is_traced
 
 
 class TokenLayout:
-    """Reads where a call's sequences lie from its arguments. A cache holds `past` more columns."""
+    """Reads where a call's sequences lie from its arguments. A cache holds `past` more columns.
+
+    Padding may lie anywhere. A sequence is its tokens, as if the padding among them were not there.
+    """
 
     def __init__(self, arguments: dict[str, Any], past: int = 0) -> None:
         given = self.main_input(arguments)
@@ -39,11 +37,9 @@ class TokenLayout:
                     "padding, and position_ids that restart for packed documents",
                 )
             check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
-            runs = _run_starts(self.mask != 0).sum(1)
             torch.ops.c128.require(
                 self.mask >= 0, "attention_mask must not be negative or additive"
             )
-            torch.ops.c128.require(runs <= 1, _NO_GAPS)
 
     @staticmethod
     def main_input(arguments: dict[str, Any]) -> Any:
@@ -52,44 +48,88 @@ class TokenLayout:
             fail(ValueError, "exactly one of input_ids and inputs_embeds must be given")
         return embeddings if ids is None else ids
 
-    def batch(self, ratios: Sequence[int]) -> Batch:
-        """The packed batch. Unless the count of sequences is known, it is read from the device."""
-        total = self.rows * self.columns
+    def batch(self, ratios: Sequence[int]) -> tuple[Batch, Tensor | None]:
+        """The packed batch, and the order in which it takes the flattened tokens if that changes.
+
+        Unless the count of sequences is known, it is read from the device.
+        """
+        total, order = self.rows * self.columns, None
         if self.mask is None and self.bounds is not None:
-            return NamedBatch("cu_seq_lens_q", self._checked_bounds(), total, ratios)
-        is_token, starts = self.is_token().flatten(), self.starts().flatten().cumsum(0)
+            return NamedBatch("cu_seq_lens_q", self._checked_bounds(), total, ratios), None
+        is_token, starts = self.is_token().flatten(), self.starts().flatten()
+        if self.mask is not None and (is_traced(self.mask) or self._follows_a_gap().any()):
+            order = (~is_token).byte().argsort(stable=True)  # all the padding goes last
+            is_token, starts = is_token[order], starts[order]
+        starts = starts.cumsum(0)
         if self.positions is None and self.numbers is None and self.mask is None:
             count = self.rows
         else:
             count = torch.ops.c128.read_size(starts[-1])
         offsets = torch.searchsorted(starts, torch.arange(count + 1, device=self.device) + 1)
         lengths = F.pad(is_token.cumsum(0), (1, 0))[offsets].diff()
-        return Batch(offsets, total, ratios=ratios, lengths=lengths)
+        return Batch(offsets, total, ratios=ratios, lengths=lengths), order
 
     def is_token(self) -> Tensor:
         """`[B, T]`: true for a token, and false for padding."""
         if self.mask is None:
             return torch.ones(self.rows, self.columns, dtype=torch.bool, device=self.device)
-        return self.mask.narrow(1, self.mask.shape[1] - self.columns, self.columns) != 0
+        return self._new(self.mask) != 0
 
     def starts(self) -> Tensor:
         """`[B, T]`: true for a token that begins a sequence, and for each row's first token."""
-        is_token = self.is_token()
-        starts = _run_starts(is_token)
+        previous = self._previous()
+        starts = previous < 0
         if self.positions is not None:
-            starts = starts | (_increments(self.positions) != 1)
-        for numbers in self.mask, self.numbers:  # some collators number the documents in the mask
+            # Padding may or may not count as a position, so only a 0 begins a sequence after it.
+            positions = self._new(self.positions)
+            restarts = _increments(positions, previous) != 1
+            if self.mask is not None:
+                restarts = torch.where(self._follows_a_gap(), positions == 0, restarts)
+            starts = starts | restarts
+        # Some collators number the documents in the mask.
+        for numbers in self.mask, self.numbers, self._numbers_of_bounds():
             if numbers is not None:
-                starts = starts | (_increments(numbers).narrow(1, -self.columns, self.columns) != 0)
-        if self.bounds is not None:
-            bounds = self._checked_bounds().long()
-            torch.ops.c128.require(
-                (bounds[0] == 0) & (bounds.diff() >= 0).all() & (bounds[-1] <= self.columns),
-                "cu_seq_lens_q must start at 0, not decrease, and end within the batch's rows",
-            )
-            marks = F.pad(starts.flatten(), (0, 1)).index_fill(0, bounds.clamp(0, self.columns), 1)
-            starts = marks[:-1].view(self.rows, self.columns)
-        return starts & is_token
+                starts = starts | (_increments(self._new(numbers), previous) != 0)
+        return starts & self.is_token()
+
+    def has_jump(self) -> bool:
+        """Whether `position_ids` alone begin a sequence at another position than 0."""
+        if self.positions is None or self.bounds is not None or self.numbers is not None:
+            return False
+        is_later = self.starts() & (self._previous() >= 0)
+        return bool((is_later & (self._new(self.positions) > 0)).any())
+
+    def _new(self, x: Tensor) -> Tensor:
+        """The columns of this call's tokens, for each row."""
+        x = x.narrow(-1, x.shape[-1] - self.columns, self.columns)
+        return x.to(self.device).expand(self.rows, self.columns)
+
+    def _previous(self) -> Tensor:
+        """`[B, T]`: the column of the token before, or -1."""
+        column = torch.arange(self.columns, device=self.device)
+        if self.mask is None:
+            return (column - 1).expand(self.rows, self.columns)
+        latest = column.where(self.is_token(), -1).cummax(1).values
+        return latest[:, (column - 1).clamp(min=0)].where(column > 0, -1)
+
+    def _follows_a_gap(self) -> Tensor:
+        previous, column = self._previous(), torch.arange(self.columns, device=self.device)
+        return self.is_token() & (previous >= 0) & (previous < column - 1)
+
+    def _numbers_of_bounds(self) -> Tensor | None:
+        """The number of each column's document, by `cu_seq_lens_q`."""
+        if self.bounds is None:
+            return None
+        bounds = self._checked_bounds().long()
+        torch.ops.c128.require(
+            (bounds[0] == 0) & (bounds.diff() >= 0).all(),
+            "cu_seq_lens_q must start at 0 and not decrease",
+        )
+        torch.ops.c128.require(
+            bounds[-1] <= self.columns, "cu_seq_lens_q must end within the batch's rows"
+        )
+        column = torch.arange(self.columns, device=self.device)
+        return torch.searchsorted(bounds, column, right=True)
 
     def _checked_bounds(self) -> Tensor:
         check_offsets("cu_seq_lens_q", self.bounds)
@@ -98,10 +138,6 @@ class TokenLayout:
         return self.bounds.to(self.device)
 
 
-def _run_starts(flags: Tensor) -> Tensor:
-    return _increments(flags) > 0
-
-
-def _increments(x: Tensor) -> Tensor:
-    """Each column less the one before it. The first column is compared with 0."""
-    return F.pad(x.long(), (1, 0)).diff()
+def _increments(x: Tensor, previous: Tensor) -> Tensor:
+    """Each column less the one that `previous` names."""
+    return x.long() - x.long().gather(1, previous.clamp(min=0))

@@ -1,6 +1,7 @@
 """The attention layer."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from c128_inductor._batch.slice import slice_of
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.model import Cache
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
-from c128_inductor._compat import expect_true, fail
+from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._config import SPARSE, AttentionConfig
 from c128_inductor._functional.attention import compressed_attention
 from c128_inductor._functional.binding import bind
@@ -23,6 +24,24 @@ from c128_inductor._functional.positions import apply_rope
 from c128_inductor.kernels.common.formulas import widen
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
+
+Rope = tuple[Tensor, Tensor]
+
+
+class Projections(NamedTuple):
+    """What the layer computes from each token alone. None is for a part that it does not have."""
+
+    q: Any
+    kv: Any
+    pooled_kv: Any = None  # this and the next are the compressor's inputs
+    pooled_score: Any = None
+    index_kv: Any = None  # and these the inputs of the indexer's
+    index_score: Any = None
+    index_q: Any = None
+    index_weights: Any = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Projections":
+        return Projections(*[None if x is None else function(x) for x in self])
 
 
 class CompressedAttention(nn.Module):
@@ -57,13 +76,17 @@ class CompressedAttention(nn.Module):
     @classmethod
     def from_hf(cls, attention: Any) -> Self:
         """A layer that shares and calls the submodules of a `DeepseekV4Attention`."""
+        return cls._sharing(attention)
+
+    @classmethod
+    def _sharing(cls, attention: Any, **overrides: Any) -> Self:
         if not all(hasattr(attention, name) for name in ("config", "layer_type", "o_a_proj")):
             raise TypeError(
                 f"attention must be a DeepseekV4Attention, got {type(attention).__name__}"
             )
         if attention.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {attention.attention_dropout}")
-        config = AttentionConfig._from_hf(attention.config, attention.layer_type)
+        config = AttentionConfig._from_hf(attention.config, attention.layer_type, **overrides)
 
         with torch.device("meta"):
             layer = cls(config)
@@ -101,35 +124,21 @@ class CompressedAttention(nn.Module):
         choice. The result is `y`. If either is asked for, it is a tuple of `y` and then the indices
         or the indexer's loss `[N]`, or both.
         """
-        config, ratio, eps = self.config, self.config._ratio, self.config.rms_norm_eps
         form = self._form(x, offsets, cache, return_indexer_loss)
         indices = self._given_indices(form, indices, return_indices or return_indexer_loss)
         batch = form.batch
         positions, is_token = batch._locate()
-        rope = self.rotary_emb(positions)
         # Padding is zeroed on the way in and out, or a NaN there would reach the gradients.
-        x = form.pack("x", x, config.hidden_size).where(is_token[:, None], 0)
+        x = form.pack("x", x, self.config.hidden_size).where(is_token[:, None], 0)
 
-        latent = self.q_a_norm(self.q_a_proj(x))
-        q = self.q_b_proj(latent).unflatten(1, (-1, config.head_dim))
-        kv = apply_rope(self.kv_norm(self.kv_proj(x)), *rope).to(q.dtype)
-        entries: Any = None
-        if self.compressor is not None:
-            entries = self._entries(self.compressor, x, batch).to(q.dtype)
-        if config._is_sparse:
-            indices, indexer = self._select(x, latent, rope, batch, indices, return_indexer_loss)
-
-        shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
-        window, sink = config.sliding_window, self._local(self.sinks)
-        out, lse = compressed_attention(
-            q, kv, entries, window=window, sink=sink, indices=indices, return_lse=True, **shared
-        )
+        needs_indexer = indices is None or return_indexer_loss or batch._stores_keys
+        projections = self._project(x, needs_indexer)
+        out, indices, loss = self._mix(projections, batch, positions, indices, return_indexer_loss)
         results: list[Any] = [self._project_out(out).where(is_token[:, None], 0)]
         if return_indices:
             results.append(indices)
         if return_indexer_loss:
-            inputs: Any = *indexer, indices, q, entries, lse
-            results.append(indexer_loss(*inputs, head_mesh=self._head_mesh, **shared))
+            results.append(loss)
         return tuple(map(form.unpack, results)) if len(results) > 1 else form.unpack(results[0])
 
     def _form(
@@ -155,33 +164,86 @@ class CompressedAttention(nn.Module):
         check_tensor("indices", indices, INDICES, form.batch.offsets.device)
         return form.pack("indices", indices, "K")
 
-    def _entries(self, compressor: Any, x: Tensor, batch: Batch) -> Tensor:
+    def _project(self, x: Tensor, needs_indexer: bool = True) -> Projections:
+        """`x` may have any leading dimensions, and the submodules are called with those."""
+        latent, compressor = self.q_a_norm(self.q_a_proj(x)), self.compressor
+        results = [self.q_b_proj(latent), self.kv_norm(self.kv_proj(x))]
+        if compressor is not None:
+            results += [compressor.kv_proj(x), compressor.gate_proj(x)]
+        if self.config._is_sparse and needs_indexer:
+            indexer = compressor.indexer
+            x, latent = x.detach(), latent.detach()  # the indexer's loss trains the indexer alone
+            results += [indexer.kv_proj(x), indexer.gate_proj(x), indexer.q_b_proj(latent)]
+            results.append(indexer.scorer.weights_proj(x))
+            if results[-1].shape[-1] != self.config.index_n_heads:
+                fail(
+                    ValueError,
+                    f"the indexer must have all its {self.config.index_n_heads} heads, got "
+                    f"{as_text(results[-1].shape[-1])}: a plan that shards them is not served, so "
+                    "take the indexer out of the model's expert-parallel plan",
+                )
+        return Projections(*results)
+
+    def _mix(
+        self,
+        projections: Projections,
+        batch: Batch,
+        positions: Tensor,
+        indices: Tensor | None = None,
+        with_loss: bool = False,
+    ) -> tuple[Tensor, Any, Any]:
+        """Attention's output for packed projections, the indices and the indexer's loss."""
+        config, ratio, eps = self.config, self.config._ratio, self.config.rms_norm_eps
+        rope = self.rotary_emb(positions)
+        q = projections.q.unflatten(1, (-1, config.head_dim))
+        kv = apply_rope(projections.kv, *rope).to(q.dtype)
+        entries: Any = None
+        if ratio is not None:
+            entry_rope = self._entry_rope(batch, ratio)
+            pooled = projections.pooled_kv, projections.pooled_score
+            entries = self._entries(self.compressor, *pooled, batch, entry_rope).to(q.dtype)
+        if projections.index_q is not None:
+            indices, indexer = self._select(projections, batch, rope, entry_rope, indices)
+
+        shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
+        window, sink = config.sliding_window, self._local(self.sinks)
+        out, lse = compressed_attention(
+            q, kv, entries, window=window, sink=sink, indices=indices, return_lse=True, **shared
+        )
+        if not with_loss:
+            return out, indices, None
+        inputs: Any = *indexer, indices, q, entries, lse
+        return out, indices, indexer_loss(*inputs, head_mesh=self._head_mesh, **shared)
+
+    def _entry_rope(self, batch: Batch, ratio: int) -> Rope:
+        return self.rotary_emb(batch._entry_positions(ratio))
+
+    def _entries(
+        self, compressor: Any, kv: Tensor, score: Tensor, batch: Batch, rope: Rope
+    ) -> Tensor:
         """The pooled, normalised and rotated entries of the layer's compressor or the indexer's."""
-        kv, score = compressor.kv_proj(x), compressor.gate_proj(x)
         ape = self._local(compressor.position_bias)
         entries = compress(kv, score, ape, offsets=batch, overlap=self.config._is_sparse)
-        cos, sin = self.rotary_emb(batch._entry_positions(ape.shape[0]))
-        return apply_rope(compressor.kv_norm(entries), cos, sin)
+        return apply_rope(compressor.kv_norm(entries), *rope)
 
     def _select(
         self,
-        x: Tensor,
-        latent: Tensor,
-        rope: tuple[Tensor, Tensor],
+        projections: Projections,
         batch: Batch,
+        rope: Rope,
+        entry_rope: Rope,
         indices: Tensor | None,
-        with_loss: bool,
     ) -> tuple[Tensor, Any]:
-        """The indices to attend to, and the indexer's queries, keys and weights if it ran."""
-        if indices is not None and not with_loss and not batch._stores_keys:
-            return indices, None
-        config, indexer, batch = self.config, self.compressor.indexer, batch._for_indexer()
+        """The indices to attend to, and the indexer's queries, keys and weights."""
+        config, batch = self.config, batch._for_indexer()
         heads, channels = config.index_n_heads, config.index_head_dim
-        ratio = config.compress_rates[SPARSE]
-        x, latent = x.detach(), latent.detach()  # the indexer's loss trains the indexer alone
-        q = indexer.q_b_proj(latent).unflatten(1, (heads, channels))
-        keys = self._entries(indexer, x, batch).to(q.dtype)
-        weights = widen(indexer.scorer.weights_proj(x)) * (heads * channels) ** -0.5
+        ratio, pooled = (
+            config.compress_rates[SPARSE],
+            (projections.index_kv, projections.index_score),
+        )
+        q = projections.index_q.unflatten(1, (heads, channels))
+        keys = self._entries(self.compressor.indexer, *pooled, batch, entry_rope).to(q.dtype)
+        weights = widen(projections.index_weights) * (heads * channels) ** -0.5
         q = apply_rope(q, rope[0].unsqueeze(1), rope[1].unsqueeze(1))
         if indices is None:
             indices = index_topk(q, keys, weights, config.index_topk, ratio=ratio, offsets=batch)
@@ -190,12 +252,13 @@ class CompressedAttention(nn.Module):
         return indices, (q, keys, weights)
 
     def _project_out(self, out: Tensor) -> Tensor:
-        groups = out.flatten(1).unflatten(1, (-1, self.config._width // self.config.o_groups))
+        """`out` is `[..., H, D]`."""
+        groups = out.flatten(-2).unflatten(-1, (-1, self.config._width // self.config.o_groups))
         # transformers' grouped linear fails on zero rows, so it is then given one of padding.
         # If tracing does not know the row count, it takes it to be positive.
         if isinstance(self.o_a_proj, GroupedLinear) or expect_true(groups.shape[0] > 0):
-            return self.o_b_proj(self.o_a_proj(groups).flatten(1))
-        return self.o_b_proj(self.o_a_proj(F.pad(groups, (0, 0, 0, 0, 0, 1)))[:0].flatten(1))
+            return self.o_b_proj(self.o_a_proj(groups).flatten(-2))
+        return self.o_b_proj(self.o_a_proj(F.pad(groups, (0, 0, 0, 0, 0, 1)))[:0].flatten(-2))
 
     def _local(self, parameter: Any) -> Tensor:
         """This rank's part of a parameter, which is a DTensor under tensor parallelism."""

@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import c128_inductor as c128
 from tests.support.harness import assert_same_bits
 from tests.support.hf_models import (
+    CACHE,
+    VOCABULARY,
     assert_close,
     documents,
     packed,
@@ -15,20 +18,10 @@ from tests.support.hf_models import (
     patched,
     tiny_model,
     transformers,
+    uncached,
+    with_gaps,
 )
-from tests.support.serving import HEAVY, SPARSE
-
-CACHE = (
-    "cache"
-    if "cache" in transformers.DeepseekV4Model.forward.__annotations__
-    else "past_key_values"
-)
-
-
-def uncached(model, texts, **options):
-    """Without a cache, since transformers 5.17 does not reorder all of its own for beams."""
-    outputs = [model.generate(text[None], use_cache=False, **options) for text in texts]
-    return torch.cat([output[:, len(text) :] for output, text in zip(outputs, texts, strict=True)])
+from tests.support.serving import HEAVY, SPARSE, failing
 
 
 @pytest.mark.parametrize(
@@ -57,12 +50,14 @@ def test_sampling_draws_the_same_tokens_from_the_same_seed():
     assert_same_bits(ours[:, 124:], uncached(model, texts, **options))
 
 
-def test_drafts_that_are_rejected_leave_no_trace():
+@pytest.mark.parametrize("draft", [10, 40])
+def test_drafts_that_are_rejected_leave_no_trace(draft):
     model, text = tiny_model(), documents([12])[0].repeat(10)
     if getattr(model, "_is_stateful", False):
         pytest.skip("this release of transformers allows the model no drafts")
-    ours = patched(model).generate(text[None], max_new_tokens=20, prompt_lookup_num_tokens=10)
-    assert_same_bits(ours[:, 120:], uncached(model, [text], max_new_tokens=20))
+    text = torch.cat([torch.arange(1, VOCABULARY), text])  # so that any token has a long draft
+    ours = patched(model).generate(text[None], max_new_tokens=45, prompt_lookup_num_tokens=draft)
+    assert_same_bits(ours[:, len(text) :], uncached(model, [text], max_new_tokens=45))
 
 
 def test_a_compiled_forward_generates_with_no_graph_break():
@@ -112,19 +107,148 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
 def test_a_cache_that_cannot_be_used_is_refused_by_name():
     model, texts = tiny_model(layer_types=[HEAVY]), documents([9, 4])
     ours, ids = patched(model), texts[0][None]
-    with_gradients = ours(ids)[CACHE]
-    with pytest.raises(ValueError, match=r"only under torch\.no_grad"):
-        ours(ids, past_key_values=transformers.DynamicCache())
-    with pytest.raises(ValueError, match="no other cache_implementation, got StaticCache"):
-        ours(ids, past_key_values=object.__new__(transformers.StaticCache))
-    with pytest.raises(ValueError, match="no gap inside a sequence"):
-        ours.generate(**padded(texts, "right"), max_new_tokens=2)
+    with pytest.raises(ValueError, match="no other cache_implementation, got QuantizedCache"):
+        ours(ids, past_key_values=object.__new__(transformers.QuantizedCache))
+    with pytest.raises(ValueError, match="this cache holds nothing"):
+        ours(ids, past_key_values=patched(model).train()(ids)[CACHE])
+    with pytest.raises(ValueError, match="not a layer of the cache's model"):
+        ours(ids, past_key_values=patched(model)(ids)[CACHE])
     with torch.no_grad():
-        with pytest.raises(ValueError, match=r"only under torch\.no_grad"):
-            ours(ids, past_key_values=with_gradients)
         with pytest.raises(ValueError, match="must be empty or filled by the patched model"):
             ours(ids, past_key_values=model(ids)[CACHE])
         with pytest.raises(ValueError, match="packed documents cannot go into a cache"):
             ours(**packed(texts), past_key_values=transformers.DynamicCache())
         with pytest.raises(ValueError, match=r"must mark the \[9, 4\] tokens"):
             ours(ids.expand(2, -1), past_key_values=ours(**padded(texts, "left"))[CACHE])
+
+
+@torch.no_grad()
+def test_turns_with_padding_anywhere_are_cached_and_cropped_as_their_tokens_alone():
+    model, turns = tiny_model(), [documents([130, 9]), documents([3, 20])]
+    ours, first, second = patched(model), padded(turns[0], "right"), with_gaps(turns[1], 24)
+    ids, mask = (torch.cat([first[name], second[name]], dim=1) for name in first)
+    whole = [model(torch.cat(texts)[None]).logits[0] for texts in zip(*turns, strict=True)]
+    cache = ours(**first)[CACHE]
+    for start in 130, 125:
+        logits = ours(ids[:, start:], mask, past_key_values=cache).logits
+        for row, is_token in enumerate(mask[:, start:] == 1):
+            assert_close(logits[row, is_token], whole[row][-is_token.sum() :])
+        cache.crop(-29)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_generation_carries_on_from_a_prompt_with_padding_inside_or_after_it(use_cache):
+    model, texts = tiny_model(layer_types=[SPARSE]), documents([20, 12])
+    ours, options = patched(model), {"max_new_tokens": 4, "use_cache": use_cache}
+    inside = with_gaps([text[:-1] for text in texts], 25)["input_ids"]
+    inside = torch.cat([inside, torch.stack([text[-1:] for text in texts])], dim=1)
+    tokens = ours.generate(inside, attention_mask=(inside != 0).long(), **options)
+    assert_same_bits(tokens[:, 26:], uncached(model, texts, max_new_tokens=4))
+    # The first new token after right padding is predicted from the padding.
+    new = ours.generate(**padded(texts, "right"), **options)[1, 20:]
+    assert_same_bits(
+        new[1:], uncached(model, [torch.cat([texts[1], new[:1]])], max_new_tokens=3)[0]
+    )
+
+
+@pytest.mark.parametrize("where", ["embedding", "model.layers.1.mlp", "lm_head"])
+@pytest.mark.parametrize("cached", [0, 140])
+@torch.no_grad()
+def test_a_call_that_fails_is_as_if_it_had_not_been_made(where, cached):
+    model, ids = tiny_model(), documents([143])[0][None]
+    ours, cache = patched(model), transformers.DynamicCache()
+    if cached:
+        ours(ids[:, :cached], past_key_values=cache)
+    if where == "embedding":
+        with pytest.raises(IndexError):
+            ours(torch.full((1, 100), VOCABULARY), past_key_values=cache)
+    else:
+        with failing(ours.get_submodule(where)):
+            ours(ids[:, : 32 if cached else 100], past_key_values=cache)
+    assert cache.get_seq_length() == cached
+    logits = ours(ids[:, cached:], past_key_values=cache).logits
+    assert_close(logits, model(ids).logits[:, cached:])
+
+
+@torch.no_grad()
+def test_a_long_call_that_fails_between_layers_leaves_a_cache_that_refuses():
+    ours, ids = patched(tiny_model(layer_types=[HEAVY, HEAVY])), documents([200])[0][None]
+    cache = ours(ids)[CACHE]
+    with failing(ours.model.layers[1]):
+        ours(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="damaged by a call that failed"):
+        ours(ids[:, :1], past_key_values=cache)
+    cache.reset()
+    assert_close(ours(ids, past_key_values=cache).logits, ours(ids, use_cache=False).logits)
+
+
+def test_a_cache_is_filled_and_continued_with_gradients_enabled():
+    model, ids = tiny_model(), documents([142])[0][None]
+    ours = patched(model)
+    first, expected = (
+        ours(ids[:, :140], labels=ids[:, :140]),
+        model(ids[:, :140], labels=ids[:, :140]),
+    )
+    (first.loss + expected.loss).backward()
+    assert_close(ours.model.embed_tokens.weight.grad, model.model.embed_tokens.weight.grad)
+    logits = ours(ids[:, 140:], past_key_values=first[CACHE]).logits
+    assert_close(logits, model(ids).logits[:, 140:])
+    with pytest.raises(ValueError, match="no gradient through a call that continues a cache"):
+        logits.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn], ids=str)
+@torch.no_grad()
+def test_a_recording_cache_grows_to_drop_all_since_its_last_crop(dtype):
+    model, ids = tiny_model(head_dim=128, partial_rotary_factor=0.125), documents([400])[0][None]
+    ours = c128.hf.patch(model, cache_dtype=dtype)
+    cache = ours(ids[:, :300])[CACHE]
+    assert cache.layers[0].cache.layers[0].window.dtype == (torch.uint8 if dtype else torch.float32)
+    expected = ours(ids[:, 300:310], past_key_values=copy.deepcopy(cache)).logits
+    cache.activate_past_recording()
+    ours(ids[:, 300:].flip(1), past_key_values=cache)
+    cache.crop(-100)
+    assert_close(ours(ids[:, 300:310], past_key_values=cache).logits, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
+def test_a_static_cache_generates_the_same_tokens(options):
+    model, texts = tiny_model(), documents([126, 30])
+    options = options | {"max_new_tokens": 5}
+    ours = patched(model).generate(
+        **padded(texts, "left"), cache_implementation="static", **options
+    )
+    assert_same_bits(ours[:, 126:], uncached(model, texts, **options))
+
+
+@pytest.mark.slow
+def test_transformers_compiles_one_graph_to_decode_from_a_static_cache():
+    model, counter = tiny_model(layer_types=[SPARSE]), CompileCounterWithBackend("inductor")
+    # The config is copied, and a function keeps the counter from being copied with it.
+    config = transformers.CompileConfig(True, backend=lambda *x: counter(*x), mode=None)
+    config._compile_all_devices = True
+    ours = patched(model)
+    for lengths in [40, 30], [9, 70]:
+        texts = documents(lengths)
+        tokens = ours.generate(
+            **padded(texts, "left"),
+            max_new_tokens=8,
+            cache_implementation="static",
+            compile_config=config,
+        )
+        assert_same_bits(tokens[:, -8:], uncached(model, texts, max_new_tokens=8))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+def test_a_forward_with_dynamic_shapes_generates_for_any_batch_in_few_graphs():
+    model, counter = tiny_model(layer_types=[SPARSE]), CompileCounterWithBackend("eager")
+    ours = patched(model)
+    ours.forward = torch.compile(ours.forward, backend=counter, fullgraph=True, dynamic=True)
+    for rows, length in zip(
+        [1, 2, 3, 4, 5, 1, 6, 7, 9], [20, 33, 9, 50, 140, 7, 18, 64, 25], strict=True
+    ):
+        texts = documents([length] * (rows - 1) + [length - rows % 2 * (rows > 1)])
+        tokens = ours.generate(**padded(texts, "left"), max_new_tokens=3)
+        assert_same_bits(tokens[:, length:], uncached(model, texts, max_new_tokens=3))
+    assert counter.frame_count <= 6

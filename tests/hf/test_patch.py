@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import c128_inductor as c128
 from tests.support.harness import LargestTensor, assert_same_bits
 from tests.support.hf_models import (
+    CACHE,
     assert_close,
     documents,
     packed,
@@ -18,6 +20,7 @@ from tests.support.hf_models import (
     patched,
     tiny_model,
     transformers,
+    with_gaps,
 )
 from tests.support.serving import HEAVY, SPARSE
 
@@ -193,7 +196,6 @@ def test_a_model_that_accelerate_offloads_can_be_patched(tmp_path):
         ({"output_attentions": True}, "no output_attentions"),
         ({"is_causal": False}, "is causal, got is_causal=False"),
         ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "no custom 4-D attention_mask"),
-        ({"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "no gap inside a sequence"),
         ({"attention_mask": torch.tensor([[-1e9, 0, 0, 0]])}, "not be negative or additive"),
         ({"attention_mask": torch.ones(1, 3)}, r"attention_mask must have shape \[1, 4\]"),
         ({"position_ids": torch.arange(3)[None]}, "position_ids must have 4 columns, got 3"),
@@ -240,3 +242,120 @@ def test_wrong_values_in_cu_seq_lens_q_are_named(bounds, masked):
     mask = {"attention_mask": torch.ones_like(ids)} if masked else {}
     with pytest.raises(ValueError, match=r"^cu_seq_lens_q must"):
         patched(tiny_model())(ids, cu_seq_lens_q=torch.tensor(bounds), **mask)
+
+
+@pytest.mark.parametrize("positions", [None, "of tokens", "of columns"])
+def test_padding_inside_a_sequence_is_passed_over(positions):
+    model, texts = tiny_model().train(), documents([150, 1, 37])
+    ours, batch = patched(model), with_gaps(texts, 170)
+    is_token = batch["attention_mask"] == 1
+    if positions:
+        counted = is_token if positions == "of tokens" else torch.ones_like(is_token)
+        batch["position_ids"] = counted.cumsum(1) - 1
+    results = ours(**batch).logits[is_token], torch.cat([model(x[None]).logits[0] for x in texts])
+    for logits in results:
+        logits.sin().mean().backward()
+    assert_close((results[0], gradients(ours)), (results[1], gradients(model)))
+
+
+@pytest.mark.parametrize("mark", ["position_ids", "attention_mask", "cu_seq_lens_q"])
+def test_padding_between_documents_does_not_join_them(mark):
+    model, ids = tiny_model(layer_types=[HEAVY]), documents([8])[0][None]
+    marks = {
+        "position_ids": torch.tensor([[0, 1, 2, 0, 0, 0, 1, 2]]),
+        "attention_mask": torch.tensor([[1, 1, 1, 0, 0, 2, 2, 2]]),
+        "cu_seq_lens_q": torch.tensor([0, 3, 8]),
+    }
+    batch = {"attention_mask": marks["attention_mask"] > 0, mark: marks[mark]}
+    assert_close(patched(model)(ids, **batch).logits[:, 5:], model(ids[:, 5:]).logits)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_the_projections_get_the_shapes_that_they_get_unpatched(use_cache):
+    def shapes(model):
+        seen = []
+        for name, module in model.named_modules():
+            if "self_attn" in name and isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, x, n=name: seen.append((n, x[0].shape)))
+        model(**batch, use_cache=use_cache)
+        return sorted(seen)
+
+    model, batch = tiny_model(), padded(documents([10, 7]), "left")
+    assert shapes(patched(model)) == shapes(model)
+
+
+def test_each_row_can_have_its_own_adapter():
+    peft = pytest.importorskip("peft")
+    targets = ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"]
+    lora = peft.LoraConfig("CAUSAL_LM", r=2, target_modules=targets, init_lora_weights=False)
+    model, ids = peft.get_peft_model(tiny_model(), lora), torch.stack(documents([10, 10]))
+    model.add_adapter("other", copy.deepcopy(lora))
+    ours, call = patched(model.eval()), {"input_ids": ids, "adapter_names": ["other", "default"]}
+    assert_close(ours(**call).logits, model(**call).logits)
+    assert_same_bits(*(x.generate(**call, max_new_tokens=3) for x in (ours, model)))
+
+
+def test_an_activated_adapter_starts_at_its_tokens():
+    peft = pytest.importorskip("peft")
+    options = {"init_lora_weights": False, "alora_invocation_tokens": [7, 8]}
+    lora = peft.LoraConfig("CAUSAL_LM", r=2, target_modules=["q_a_proj", "kv_proj"], **options)
+    model, ids = peft.get_peft_model(tiny_model(), lora).eval(), torch.stack(documents([10, 10]))
+    ids[0, 3:5] = ids[1, 6:8] = torch.tensor([7, 8])
+    assert_close(patched(model)(input_ids=ids).logits, model(input_ids=ids).logits)
+
+
+def test_prompt_tuning_takes_left_padding_and_prefix_tuning_is_refused_by_name():
+    peft = pytest.importorskip("peft")
+    tuning = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    model, texts = tiny_model(layer_types=[SPARSE]), documents([12, 7])
+    tuned = peft.get_peft_model(copy.deepcopy(model), peft.PromptTuningConfig(**tuning))
+    ours, batch, alone = patched(tuned), padded(texts, "left"), padded(texts[1:], "left")
+    assert_close(ours(**batch).logits[1, -7:], tuned(**alone).logits[0, -7:])
+    tokens = ours.generate(**batch, max_new_tokens=4)
+    assert_same_bits(tokens[1, 5:], tuned.generate(**alone, max_new_tokens=4)[0])
+    with pytest.raises(ValueError, match="prefix tuning"):
+        peft.get_peft_model(patched(model), peft.PrefixTuningConfig(**tuning))(**batch)
+
+
+@pytest.mark.parametrize("rope_type", ["linear", "dynamic"])
+@torch.no_grad()
+def test_other_types_of_rope_equal_the_unpatched_models(rope_type):
+    rope = {"rope_type": rope_type, "factor": 4.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    both = {"main": rope, "compress": rope.copy()}
+    model = tiny_model(rope_parameters=both, max_position_embeddings=64)
+    ours, ids = patched(model), documents([150])[0][None]
+    assert_close(ours(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
+    caches = [x(ids[:, :40])[CACHE] for x in (ours, model)]
+    for piece in ids[:, 40:].split([101, 1, 1, 7], dim=1):
+        pairs = zip((ours, model), caches, strict=True)
+        assert_close(*(x(piece, **{CACHE: cache}).logits for x, cache in pairs))
+
+
+def test_positions_that_jump_are_warned_of_once_and_those_that_restart_are_not():
+    model, ids = patched(tiny_model(layer_types=[HEAVY])), documents([8])[0][None]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        for start, count in (0, 0), (500, 1), (500, 1):
+            positions = torch.cat([torch.arange(4), torch.arange(4) + start])[None]
+            model(ids, torch.ones_like(ids), positions)
+            assert sum("position_ids jump" in str(x.message) for x in caught) == count
+
+
+def test_an_indexer_whose_heads_are_sharded_is_refused_by_name():
+    model = patched(tiny_model(layer_types=[SPARSE]))
+    indexer = model.model.layers[0].self_attn.compressor.indexer
+    for linear in indexer.q_b_proj, indexer.scorer.weights_proj:
+        linear.weight = torch.nn.Parameter(linear.weight.chunk(2)[0])
+    with pytest.raises(ValueError, match="expert-parallel plan"):
+        model(documents([8])[0][None])
+
+
+@pytest.mark.slow
+def test_checkpointed_layers_compile_whole():
+    model, texts = tiny_model(layer_types=[SPARSE]).train(), documents([40, 30])
+    ours = patched(model)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    assert_close(together(ours, packed(texts)), alone(model, texts))

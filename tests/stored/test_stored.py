@@ -107,7 +107,7 @@ def test_a_pickled_patched_model_and_its_dynamic_cache_carry_on():
     assert_close(model(ids, use_cache=False).logits, logits)
     assert_close(model(ids[:, 11:], past_key_values=stored["cache"]).logits, logits[:, 11:])
     assert_close(model.generate(ids, max_new_tokens=4, do_sample=False), stored["tokens"])
-    with pytest.raises(ValueError, match="fills and reads a cache only under"):
+    with pytest.raises(ValueError, match="this cache holds nothing"):
         model(ids, past_key_values=stored["unfilled"])
     assert_close(c128.hf.unpatch(model)(ids, use_cache=False).logits, logits, rtol=1e-4, atol=1e-4)
 

@@ -12,6 +12,11 @@ from tests.support.serving import HEAVY, SLIDING, SPARSE
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 50
+CACHE = (
+    "cache"
+    if "cache" in transformers.DeepseekV4Model.forward.__annotations__
+    else "past_key_values"
+)
 
 
 def tiny_model(device="cpu", layer_types=(HEAVY, SPARSE, SLIDING), **fields):
@@ -57,6 +62,20 @@ def packed(texts, **options):
     collator = transformers.DataCollatorWithFlattening(**options)
     batch = collator([{"input_ids": text.tolist()} for text in texts])
     return {k: x.to(texts[0].device) if torch.is_tensor(x) else x for k, x in batch.items()}
+
+
+def with_gaps(texts, width):
+    """Each text in a row of `width` columns, with padding at random places."""
+    ids = texts[0].new_zeros(len(texts), width)
+    for row, text in zip(ids, texts, strict=True):
+        row[torch.randperm(width)[: len(text)].sort().values] = text
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def uncached(model, texts, **options):
+    """Without a cache, since transformers 5.17 does not reorder all of its own for beams."""
+    outputs = [model.generate(text[None], use_cache=False, **options) for text in texts]
+    return torch.cat([output[:, len(text) :] for output, text in zip(outputs, texts, strict=True)])
 
 
 def assert_close(actual, expected):

@@ -1,0 +1,208 @@
+"""The wrappers around a patched model's methods. They plan each call once for all its layers.
+
+The *body* is the `DeepseekV4Model`, and a *head* is a model that holds it and generates.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import DeepseekV4ForCausalLM, DeepseekV4Model, DynamicCache
+
+from c128_inductor._batch.batch import DEFAULT_RATIO
+from c128_inductor._cache.model import Cache
+from c128_inductor._cache.plan import Step
+from c128_inductor._compat import as_text, expect_true, fail, is_traced, skip_when_outermost
+from c128_inductor.hf._attention import PatchedAttention
+from c128_inductor.hf._cache import paged_layer_of, static_cache, unfilled_cache
+from c128_inductor.hf._indexer import Losses, with_losses
+from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._sequences import TokenLayout
+
+PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
+_HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
+_CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
+CACHE = next((name for name in _CACHE_NAMES if name in PARAMETERS), "cache")
+
+
+def is_patched(body: nn.Module) -> bool:
+    return any(isinstance(module, PatchedAttention) for module in body.modules())
+
+
+def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers is given neither the mask nor the cache, and the layers get the plan."""
+    if not is_patched(body):  # unpatched, but another library's wrapper still calls this
+        return inner(*args, **kwargs)
+    arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    _check_options(body, arguments)
+    cache, step = _cache_of(arguments), arguments.get("c128_plan")
+    if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
+        step = _packed_plan(cache, arguments)
+    elif step is None and cache is None:
+        step, cache = _first_plan(body, arguments)
+    elif step is None:
+        step = _cached_plan(body, cache, arguments)
+    plan = _plan_for_layers(body, step, arguments)
+
+    ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, "c128_plan": plan}
+    passed = {name: x for name, x in arguments.items() if name not in (*_CACHE_NAMES, "offsets")}
+    output = inner(**passed | ours)
+    if plan.fill is not None:
+        plan.fill.has_run = True
+    if step is not None and not isinstance(cache, Cache):
+        step.has_run = True
+    if cache is None:
+        return output
+    if isinstance(output, tuple):
+        return output[0], cache, *output[1:]
+    return type(output)(**{**output, CACHE: cache})
+
+
+def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """Adds the indexers' loss, and takes a step back if the head fails after the body has run."""
+    if not is_patched(body):
+        return inner(*args, **kwargs)
+    arguments = dict(zip(_HEAD_PARAMETERS, args, strict=False)) | kwargs
+    cache, step, losses = _cache_of(arguments), arguments.get("c128_plan"), None
+    if step is None and cache is not None and not isinstance(cache, Cache):
+        step = kwargs["c128_plan"] = _cached_plan(body, cache, arguments)
+    if getattr(body, "c128_trains_indexer", False) and arguments.get("labels") is not None:
+        losses = kwargs["c128_losses"] = Losses()
+    had_run = step is not None and step.has_run
+    try:
+        output = inner(*args, **kwargs)
+        return output if losses is None else with_losses(output, losses, body, arguments)
+    except BaseException:
+        if step is not None:
+            step.has_run = had_run
+        raise
+
+
+@skip_when_outermost
+def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Plan a cached call in a forward pre-hook, which runs before any compiled graph begins."""
+    arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    cache = _cache_of(arguments)
+    is_planned = "c128_plan" in kwargs and torch.compiler.is_compiling()  # eager code checks it
+    if cache is None or isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
+        return None
+    return args, kwargs | {"c128_plan": _cached_plan(body, cache, arguments)}
+
+
+def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """Plan a `generate` step here, just before `forward` and so outside any compiled graph."""
+    if not is_patched(body):
+        return inner(*args, **kwargs)
+    if (cache := _cache_of(kwargs)) is None or isinstance(cache, Cache):
+        return inner(*args, **kwargs)
+    # The cache is left out, or a static one would have a 4-D mask built for it.
+    inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in _CACHE_NAMES})
+    inputs[CACHE] = cache
+    layer = paged_layer_of(cache, body, TokenLayout.main_input(inputs).device)
+    if layer.record_past and kwargs.get("is_first_iteration"):
+        return inputs  # `generate` has yet to say where the prompt ends and the draft begins
+    # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
+    with contextlib.suppress(ValueError):
+        inputs["c128_plan"] = _cached_plan(body, cache, inputs | {"logits_to_keep": None})
+    return inputs
+
+
+def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_patched(body):
+        return inner(*args, **kwargs)
+    max_columns = inspect.signature(inner).bind(*args, **kwargs).arguments["max_cache_len"]
+    return static_cache(body, body.device, max_columns)
+
+
+def _cache_of(arguments: dict[str, Any]) -> Any:
+    given = [arguments.get(name) for name in _CACHE_NAMES]
+    return given[1] if given[0] is None else given[0]
+
+
+def _check_options(body: Any, arguments: dict[str, Any]) -> None:
+    if arguments.get("output_attentions", body.config.output_attentions):
+        fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
+    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
+        fail(ValueError, "a patched model is causal, got is_causal=False")
+
+
+def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | None, Any]:
+    """The step and the cache for a call that was given no cache.
+
+    `use_cache` is on by default, also in calls that cannot fill one or would waste it. Those get no
+    step, and an unfilled cache.
+    """
+    use_cache = arguments.get("use_cache")
+    if not (body.config.use_cache if use_cache is None else use_cache):
+        return None, None
+    trains = body.training and torch.is_grad_enabled()
+    is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
+    if is_wasted or torch.compiler.is_compiling() or _has_documents(TokenLayout(arguments)):
+        return None, unfilled_cache()
+    return _cached_plan(body, cache := DynamicCache(), arguments), cache
+
+
+def _has_documents(layout: TokenLayout) -> bool:
+    return bool(layout.starts().sum(1).max() > 1)
+
+
+@torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
+def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
+    return paged_layer_of(cache, body, TokenLayout.main_input(arguments).device).plan(arguments)
+
+
+def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
+    """The plan of a call that brings a `c128.Cache` and one of its batches."""
+    step, given = arguments.get("offsets"), TokenLayout.main_input(arguments)
+    if not isinstance(cache, Cache):
+        got = type(cache).__name__
+        fail(TypeError, f"{CACHE} must be the c128.Cache that made offsets, got {got}")
+    if not isinstance(step, Step):
+        fail(TypeError, "offsets must be the batch that Cache.extend returned, beside a c128.Cache")
+    if not (expect_true(given.shape[0] == 1) and expect_true(given.shape[1] == step.rows)):
+        fail(
+            ValueError,
+            f"the tokens must be packed as [1, {as_text(step.rows)}] beside offsets, got "
+            f"[{as_text(*given.shape[:2])}]",
+        )
+    for name in "attention_mask", "cu_seq_lens_q", "seq_idx":
+        if arguments.get(name) is not None:
+            fail(ValueError, f"{name} must be None beside offsets, which describe the sequences")
+    return ForwardBatch(step, cache)
+
+
+def _plan_for_layers(
+    body: Any, step: ForwardBatch | None, arguments: dict[str, Any]
+) -> ForwardBatch:
+    """The step, unless the call needs what only a whole batch gives: gradients or a loss."""
+    wants_loss = arguments.get("c128_losses") is not None
+    if step is not None and not ((wants_loss or torch.is_grad_enabled()) and step.is_first):
+        if wants_loss:
+            fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
+        return step.located()
+    layout = TokenLayout(arguments)
+    _warn_of_jumps(body, layout)
+    layers = [module for module in body.modules() if isinstance(module, PatchedAttention)]
+    batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
+    has_padding = layout.mask is not None or layout.bounds is not None
+    plan = ForwardBatch(batch, None, order, has_padding).located()
+    plan.fill = None if step is None else step.located()
+    return plan
+
+
+def _warn_of_jumps(body: Any, layout: TokenLayout) -> None:
+    if (
+        not is_traced(layout.positions)
+        and "c128_has_warned" not in vars(body)
+        and layout.has_jump()
+    ):
+        body.c128_has_warned = True
+        warnings.warn(
+            "position_ids jump to a position other than 0. A patched model takes that for the "
+            "start of another document, which sees nothing before it and counts from 0.",
+            stacklevel=2,
+        )

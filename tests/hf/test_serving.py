@@ -1,0 +1,68 @@
+"""A patched model with a `c128.Cache`, judged by the unpatched one on each sequence alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import c128_inductor as c128
+from tests.support.hf_models import CACHE, assert_close, documents, patched, tiny_model
+from tests.support.serving import HEAVY, SPARSE
+
+
+class Decoder(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = patched(model)
+        self.cache = c128.Cache(self.model, max_sequences=3, max_tokens=600)
+
+    def forward(self, ids, batch):
+        return self.model(ids[None], offsets=batch, **{CACHE: self.cache}).logits[0]
+
+
+@torch.no_grad()
+def check(model, cache, texts, step, counts, **padding):
+    spans = {slot: slice(n := cache.lengths.get(slot, 0), n + counts[slot]) for slot in counts}
+    ids = torch.cat([texts[slot][span] for slot, span in spans.items()])
+    batch = cache.extend([*counts], [*counts.values()], **padding)
+    logits = step(F.pad(ids, (0, batch.rows - len(ids))), batch)[: len(ids)]
+    expected = [model(texts[x][None, : span.stop]).logits[0, span] for x, span in spans.items()]
+    assert_close(logits, torch.cat(expected))
+
+
+def test_one_call_serves_new_prompts_and_decodes():
+    model, texts = tiny_model(), documents([200] * 3)
+    decoder = Decoder(model)
+    for counts in {2: 127, 0: 3}, {2: 1, 1: 140, 0: 30}, {0: 1, 1: 1, 2: 2}:
+        check(model, decoder.cache, texts, decoder, counts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["compile", "export", "strict export"])
+@torch.no_grad()
+def test_a_padded_step_is_one_graph(how):
+    model, texts = tiny_model(layer_types=[SPARSE]), documents([60] * 3)
+    decoder = Decoder(model)
+    example = torch.zeros(4, dtype=torch.long), decoder.cache.extend([], [], pad_to=4)
+    if how == "compile":
+        step = torch.compile(decoder, fullgraph=True, backend="aot_eager")
+    else:
+        step = torch.export.export(decoder, example, strict="strict" in how).module()
+    step(*example)
+    check(model, decoder.cache, texts, decoder, {0: 40, 1: 7})
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for counts in {0: 1, 1: 1}, {2: 3, 0: 1}:
+            check(model, decoder.cache, texts, step, counts, pad_to=4)
+
+
+def test_a_wrong_call_is_refused_before_anything_is_stored():
+    decoder, ids = Decoder(tiny_model(layer_types=[HEAVY])), documents([4])[0][None]
+    model, batch, cache = decoder.model, decoder.cache.extend([0], [4]), {CACHE: decoder.cache}
+    with pytest.raises(TypeError, match=r"offsets must be the batch that Cache\.extend returned"):
+        model(ids, **cache)
+    with pytest.raises(TypeError, match=r"must be the c128\.Cache that made offsets"):
+        model(ids, offsets=batch)
+    with pytest.raises(ValueError, match=r"packed as \[1, 4\] beside offsets, got \[2, 2\]"):
+        model(ids.view(2, 2), offsets=batch, **cache)
+    with pytest.raises(ValueError, match="attention_mask must be None beside offsets"):
+        model(ids, torch.ones_like(ids), offsets=batch, **cache)
+    assert_close(decoder(ids[0], batch), model(ids).logits[0])
