@@ -193,6 +193,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy all of them with one call, and on a GPU with one kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
 def gather_rows(x: Tensor, ranks: int, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_gather_into_tensor(x, ranks, group))

@@ -5,10 +5,13 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
+from c128_inductor._checks import MAX_ROWS
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import PAGE_ROWS
+
+MOST_TOKENS = MAX_ROWS // 2  # a pool of entries has rows for the tokens and for the slots
 
 Mark = tuple[int, int]  # the `length` and the `min_length` that a sequence had
 
@@ -34,6 +37,10 @@ class PagePool:
     def __init__(self, size: int, used: Iterable[int]) -> None:
         self.size, self._users = size, Counter(used)
         self._free = [page for page in range(size - 1, 0, -1) if page not in self._users]
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
 
     def share(self, pages: array) -> array:
         self._users.update(pages)
@@ -67,8 +74,8 @@ class PageAllocator:
     def rebuild(self, sequences: dict[int, SequenceState], max_tokens: int) -> None:
         """Make new pools, in which only the pages of `sequences` are in use.
 
-        A pool has enough pages however `max_tokens` is split among the sequences, so the other
-        methods check the token count and never the free pages.
+        A pool has enough pages however `max_tokens` is split among the sequences, so the free pages
+        matter only once sequences share some and their lengths add up to more.
         """
         self.sequences, self.max_tokens = sequences, max_tokens
         self.pools = {
@@ -81,7 +88,20 @@ class PageAllocator:
 
     @property
     def tokens(self) -> int:
-        return sum(sequence.length for sequence in self.sequences.values())
+        """The sum of the lengths, which counts a shared prefix once for each sequence."""
+        return sum([sequence.length for sequence in self.sequences.values()])
+
+    @property
+    def free_tokens(self) -> int:
+        """How many more tokens fit, however they are divided among the slots."""
+        tokens = self.tokens
+        held = {
+            ratio: tokens - self._repeated_pages(ratio) * PAGE_ROWS * ratio for ratio in self.ratios
+        }
+        least = min(held.values(), default=tokens)
+        # The pools that share less than that may run out of pages sooner.
+        bounds = [self._room_in_pool(ratio) for ratio in self.ratios if held[ratio] > least]
+        return max(min(self.max_tokens - least, MOST_TOKENS - tokens, *bounds), 0)
 
     def slot_lengths(self) -> list[int]:
         """Every slot's length, which is 0 for an empty one."""
@@ -94,12 +114,18 @@ class PageAllocator:
         _check_counts(slots, counts)
         self._check_room(sum(counts))
         marks: list[Mark | None] = []
-        for slot, count in zip(slots, counts, strict=True):
+        for slot, count in zip(
+            slots, counts, strict=True
+        ):  # every step runs this, so it is inlined
             sequence = self.sequences.get(slot)
             marks.append((sequence.length, sequence.min_length) if sequence else None)
             sequence = sequence or self._start(slot)
-            self._resize(sequence, sequence.length + count)
-            sequence.min_length = max(sequence.min_length, sequence.length - self.max_rollback)
+            sequence.length = length = sequence.length + count
+            if length - self.max_rollback > sequence.min_length:
+                sequence.min_length = length - self.max_rollback
+            for ratio, pages in sequence.pages.items():
+                if length // ratio > len(pages) * PAGE_ROWS:
+                    self.pools[ratio].resize(pages, page_count(length, ratio))
         return marks
 
     def restore(self, slots: list[int], marks: list[Mark | None]) -> None:
@@ -146,10 +172,7 @@ class PageAllocator:
             raise ValueError(f"slot {min(empty)} holds no sequence: fork copies to an empty slot")
         if not replace and (taken := self.sequences.keys() & slots):
             raise ValueError(f"slot {min(taken)} holds a sequence: free it first")
-        lengths = {slot: sequence.length for slot, sequence in self.sequences.items()}
-        self._check_room(
-            sum(map(lengths.__getitem__, sources)) - sum(lengths.get(s, 0) for s in slots)
-        )
+        self._check_room_for_copies(dict(zip(slots, sources, strict=True)))
 
         copies, unshared = {}, []
         for source, slot in zip(sources, slots, strict=True):
@@ -193,11 +216,47 @@ class PageAllocator:
             raise ValueError(f"slots must not repeat, got slot {slot} {times} times")
 
     def _check_room(self, more: int) -> None:
-        if self.tokens + more > self.max_tokens:
-            raise ValueError(
-                f"the cache is full: it holds {self.tokens} of max_tokens={self.max_tokens}, and "
-                f"{more} more were asked for; free a sequence, or make a larger cache"
-            )
+        if self.tokens + more > self.max_tokens and more > (free := self.free_tokens):
+            self._refuse(free, f"{more} more were asked for")
+
+    def _check_room_for_copies(self, sources: dict[int, int]) -> None:
+        """`sources` maps each slot that will be replaced or filled to the slot that it copies."""
+        after = [
+            (self.sequences[sources.get(slot, slot)], sources.get(slot, slot) != slot)
+            for slot in self.sequences.keys() | sources.keys()
+        ]
+        held = tokens = sum(sequence.length for sequence, _ in after)
+        fits = tokens <= MOST_TOKENS
+        for ratio in self.ratios if tokens > self.max_tokens else []:
+            kept: set[int] = set()
+            listed = copied = 0
+            for sequence, is_copy in after:
+                pages = sequence.pages[ratio]
+                shared = settled_pages(sequence, ratio) if is_copy else len(pages)
+                kept.update(pages[:shared])
+                listed, copied = listed + len(pages), copied + len(pages) - shared
+            fits = fits and len(kept) + copied < self.pools[ratio].size
+            held = min(held, tokens - (listed - len(kept) - copied) * PAGE_ROWS * ratio)
+        if not fits or held > self.max_tokens:
+            self._refuse(self.free_tokens, "the copies need more than the rest")
+
+    def _refuse(self, free: int, request: str) -> NoReturn:
+        raise ValueError(
+            f"the cache is full: it holds {self.max_tokens - free} of max_tokens="
+            f"{self.max_tokens}, and {request}; free a sequence, or make a larger cache"
+        )
+
+    def _repeated_pages(self, ratio: int) -> int:
+        """How many more pages the sequences list than they use."""
+        pool = self.pools[ratio]
+        listed = sum([len(sequence.pages[ratio]) for sequence in self.sequences.values()])
+        return listed - (pool.size - 1 - pool.free_pages)
+
+    def _room_in_pool(self, ratio: int) -> int:
+        """One less than the fewest tokens that could need more pages than the pool has left."""
+        lengths, pages = self.slot_lengths(), self.pools[ratio].free_pages + 1
+        to_next_page = sorted((page_count(n, ratio) * PAGE_ROWS + 1) * ratio - n for n in lengths)
+        return sum(to_next_page[:pages]) + max(pages - len(lengths), 0) * PAGE_ROWS * ratio - 1
 
 
 def page_count(length: int, ratio: int) -> int:

@@ -3,20 +3,20 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._cache import saving
+from c128_inductor._cache import saving, transfer
 from c128_inductor._cache.allocator import Mark, PageAllocator, integers
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, pinned, to_device
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, to_device
 from c128_inductor._checks import FLOATS, check_int, check_int32
-from c128_inductor._compat import expect_other_rows, fail, flatten, map_tensors
+from c128_inductor._compat import fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8, SCALED_CHANNELS
@@ -31,7 +31,7 @@ class Cache(nn.Module):
         model: a module that holds the layers. A layer is a `CompressedAttention`, or any module
             with an `AttentionConfig` as its `cache_config`. Its memory is on its own device.
         max_sequences: the number of slots. Each sequence lives in one, and they count from 0.
-        max_tokens: the most tokens that all the sequences hold together.
+        max_tokens: the most tokens that all the sequences hold together. Shared ones count once.
         max_rollback: how many tokens `rollback` can drop.
         dtype: the keys' dtype, by default that of each layer's activations. `torch.float8_e4m3fn`
             stores them in FlashMLA's format.
@@ -41,6 +41,9 @@ class Cache(nn.Module):
     Lengths and page tables are kept on the CPU. After a call that raises, the cache is as it was,
     or else its layers refuse the affected slots until those are freed.
     """
+
+    # For each ratio, the length of a padded batch's page list once forks have outgrown the usual.
+    _page_list_sizes: Mapping[int, int] = {}
 
     def __init__(
         self,
@@ -92,6 +95,11 @@ class Cache(nn.Module):
         """The token count of each slot that holds a sequence."""
         return {slot: state.length for slot, state in sorted(self._allocator.sequences.items())}
 
+    @property
+    def free_tokens(self) -> int:
+        """How many more tokens the cache can take, however they are divided among its slots."""
+        return self._allocator.free_tokens
+
     def extend(
         self,
         slots: Sequence[int],
@@ -131,7 +139,10 @@ class Cache(nn.Module):
             self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
-        """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty."""
+        """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty.
+
+        The two share the full pages that no rollback can reach, whose tokens count once.
+        """
         self._copy(sources, slots, replace=False)
 
     def reorder(self, sources: Sequence[int], slots: Sequence[int] | None = None) -> None:
@@ -201,8 +212,9 @@ class Cache(nn.Module):
         shape = self._shape(slots, counts, pad_to, out)
         marks = self._allocator.extend(slots, counts)
         try:
-            step = Planner(self._allocator, self._rings, slots, counts, *shape, all_long).step()
-            batch = self._on_device(step) if out is None else _overwrite(out, step)
+            batch = self._plan(
+                Planner(self._allocator, self._rings, slots, counts, *shape, all_long), out
+            )
         except BaseException:
             self._allocator.restore(slots, marks)
             raise
@@ -227,10 +239,23 @@ class Cache(nn.Module):
         self._allocator.restore(step.slots, marks)
         self._set_counts(held)
 
-    def _on_device(self, step: Step) -> Step:
-        device = next(self.buffers()).device
-        step = map_tensors(lambda x: to_device(x, device), step)
-        return step if step._is_fixed else map_tensors(expect_other_rows, step)
+    def _plan(self, planner: Planner, out: Step | None) -> Step:
+        sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
+        planned = planner.step(sizes)
+        for ratio, size in _page_list_sizes(planned).items() if planned._is_fixed else []:
+            if size > max(planner.least_page_list(ratio), self._page_list_sizes.get(ratio, 0)):
+                self._page_list_sizes = {**self._page_list_sizes, ratio: size}
+        if out is None:
+            first: Any = self.layers[0]
+            return transfer.new_step(planned, first.window.device)
+        if _page_list_sizes(planned) != sizes:
+            raise ValueError(
+                "out is too small, since forks have made these sequences longer in all than "
+                "max_tokens: pad a new batch, which will be large enough, and capture again"
+            )
+        if out._id is not None:
+            out._id.is_outdated = True
+        return transfer.overwrite(out, planned)
 
     def _grow(self, **limits: int) -> None:
         """Raise the constructor's limits to at least these. Earlier batches no longer fit."""
@@ -371,8 +396,9 @@ def _like_activations(layer: nn.Module, model: nn.Module) -> Tensor:
     largest = max(weights, key=Tensor.numel, default=torch.empty(0))
     dtype = largest.dtype
     if dtype not in FLOATS:
-        matrices = [x.weight for x in model.modules() if isinstance(x, nn.Embedding | nn.Linear)]
-        floats = [x for x in matrices if x.dtype in FLOATS]
+        parts = [x for x in model.modules() if isinstance(x, nn.Embedding | nn.Linear)]
+        matrices = [getattr(part, "weight", None) for part in parts]
+        floats = [x for x in matrices if isinstance(x, Tensor) and x.dtype in FLOATS]
         if not floats and dtype.is_floating_point:
             dtype = torch.bfloat16
         else:
@@ -381,22 +407,13 @@ def _like_activations(layer: nn.Module, model: nn.Module) -> Tensor:
     return torch.empty(0, dtype=dtype, device=largest.device)
 
 
+def _page_list_sizes(step: Step) -> dict[int, int]:
+    return {ratio: len(plan.whole.pages) for ratio, plan in step._streams.items()}
+
+
 def _move_counts(cache: Cache, _: Any) -> None:
     """Buffers that are loaded with `assign` may be on another device."""
     cache._set_counts([counts.read() for counts in cache._counts()])
-
-
-def _overwrite(out: Step, step: Step) -> Step:
-    old_id, out._id = out._id, None  # or taking it apart would count as exporting it
-    try:
-        for target, source in zip(flatten(out)[0], flatten(step)[0], strict=True):
-            if isinstance(source, Tensor):
-                target.copy_(pinned(source, target.device), non_blocking=True)
-    finally:
-        out._id = old_id
-        if old_id is not None:
-            old_id.is_outdated = True
-    return out
 
 
 def _row_copier(moves: list[tuple[int, int]]) -> Callable[[Tensor], None]:

@@ -7,6 +7,7 @@ An exported decode step takes a `Step` as its input. So the fields of the datacl
 `Step`, their meanings and their serialized type names are a stored format, and must not change.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,9 +15,8 @@ import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._cache.allocator import PageAllocator
+from c128_inductor._cache.allocator import MOST_TOKENS, PageAllocator
 from c128_inductor._cache.progress import StepId
-from c128_inductor._checks import MAX_ROWS
 from c128_inductor._compat import as_text, before_flattening, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
@@ -47,7 +47,7 @@ class RingSizes:
 
     def check_limits(self, max_sequences: int, max_tokens: int) -> None:
         """Refuse a cache whose row numbers or plans would overflow the kernels' integers."""
-        most = MAX_ROWS // 2  # a pool of entries has rows for the tokens and for the slots
+        most = MOST_TOKENS
         if max_tokens > most:
             raise ValueError(f"max_tokens must be at most {most}, got {max_tokens}")
         for ratio, overlap in self.overlaps.items():
@@ -117,8 +117,29 @@ class Step(Batch):
         return self._key_rows.shape[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the id, which means nothing in another process."""
-        return {name: value for name, value in vars(self).items() if name != "_id"}
+        """Only the fields: the id means nothing in another process."""
+        return {name: x for name, x in vars(self).items() if name in self.__dataclass_fields__}
+
+    def _map(self, function: Callable[[Any], Any]) -> "Step":
+        """A step of `function` of each tensor. This takes a tenth of the time of a pytree's map."""
+
+        def paged(x: PagedSequences | None) -> Any:
+            return x and PagedSequences(function(x.table), function(x.pages))
+
+        def ratio_plan(x: RatioPlan) -> RatioPlan:
+            parts = paged(x.whole), paged(x.short), paged(x.long)
+            plans = [[*map(function, pair)] for pair in x.plans]
+            return RatioPlan(*parts, plans, function(x.entry_rows), function(x.entry_positions))
+
+        rows = function(self.offsets), function(self._key_rows)
+        plans = {ratio: ratio_plan(x) for ratio, x in self._streams.items()}
+        mixed = self._mixed and MixedRows(*map(function, vars(self._mixed).values()))
+        return Step(*rows, plans, mixed, self._sizes, self._is_fixed)
+
+    def _tensors(self) -> list[Any]:
+        tensors: list[Any] = []
+        self._map(tensors.append)
+        return tensors
 
     def _ratio_plan(self, ratio: int | None) -> RatioPlan:
         """The plan for `ratio`. A caller that reads no entries passes None, and gets any plan."""

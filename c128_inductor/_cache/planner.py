@@ -1,17 +1,16 @@
-"""Builds a step's plan with NumPy, on the CPU."""
+"""Builds a step's plan with NumPy, on the CPU. Its arrays stand where the step's tensors will."""
 
+import itertools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, RingSizes, Step
 from c128_inductor.kernels.common.pages import PAGE_ROWS
-from c128_inductor.kernels.compressor.paged import planning
-from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
+from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS, span_of
 
 NO_RATIO = 0  # the key of the one `RatioPlan` in a model whose layers have no entries
 
@@ -28,10 +27,7 @@ class _Sequences(NamedTuple):
     first_row: Ints
     count: Ints  # type: ignore[assignment]
     start: Ints  # the position of the first new token
-
-    @property
-    def end(self) -> Ints:
-        return self.start + self.count
+    end: Ints
 
 
 class Planner:
@@ -55,28 +51,40 @@ class Planner:
         self.allocator, self.rings, self.rows = allocator, rings, rows
         size = (len(slots) if padded_sequences is None else padded_sequences) + _SPARES
         count = _padded(counts, size)
-        self.offsets = np.append(0, count.cumsum())
-        start = _padded([allocator.sequences[slot].length for slot in slots], size) - count
-        self.sequences = _Sequences(_padded(slots, size, -1), self.offsets[:-1], count, start)
-        self.ring_row = np.where(
-            self.sequences.slot < 0, 0, PAGE_ROWS + self.sequences.slot * rings.key_rows
-        )
+        self.offsets: Any = np.zeros(size + 1, np.int64)
+        count.cumsum(out=self.offsets[1:])
+        self.states = [allocator.sequences[slot] for slot in slots]
+        end = _padded([state.length for state in self.states], size)
+        slot = _padded(slots, size, -1)
+        self.sequences = _Sequences(slot, self.offsets[:-1], count, end - count, end)
+        self.ring_row = np.maximum(PAGE_ROWS + slot * rings.key_rows, 0)
         self.is_long = count > (0 if all_long else rings.max_short_tokens)
-        self.is_fixed = padded_sequences is not None and not self.is_long.any()
-        # How many cached keys a long sequence copies out, for its first new token's window.
-        self.earlier = np.minimum(start, rings.window - 1) * self.is_long
+        self.has_long = bool(self.is_long.any())
+        self.is_fixed = padded_sequences is not None and not self.has_long
 
-    def step(self) -> Step:
+    @property
+    def earlier(self) -> Ints:
+        """How many cached keys a long sequence copies out, for its first new token's window."""
+        return np.minimum(self.sequences.start, self.rings.window - 1) * self.is_long
+
+    def step(self, page_list_sizes: Mapping[int, int]) -> Step:
+        """`page_list_sizes` lengthens the list of pages that a padded step has for a ratio."""
         sequences, ring = self.sequences, self.rings.key_rows
         owner, position = _ranges(np.maximum(sequences.start, sequences.end - ring), sequences.end)
-        key_rows = np.zeros(self.rows, np.int64)
+        key_rows: Any = np.zeros(self.rows, np.int32)
         key_rows[(sequences.first_row - sequences.start)[owner] + position] = self._ring_rows(
             owner, position
         )
-        plans = {ratio: self._ratio_plan(ratio) for ratio in self.allocator.ratios or [NO_RATIO]}
-        mixed = self._mixed() if self.is_long.any() else None
-        offsets, sizes = _tensor(self.offsets[:-_SPARES]), self.rings.sizes(self.allocator)
-        return Step(offsets, _tensor(key_rows), plans, mixed, sizes, self.is_fixed)
+        plans = {
+            ratio: self._ratio_plan(ratio, page_list_sizes.get(ratio, 0))
+            for ratio in self.allocator.ratios or [NO_RATIO]
+        }
+        mixed, sizes = self._mixed() if self.has_long else None, self.rings.sizes(self.allocator)
+        return Step(self.offsets[:-_SPARES], key_rows, plans, mixed, sizes, self.is_fixed)
+
+    def least_page_list(self, ratio: int) -> int:
+        """A padded step's list has room for each page of the pool once."""
+        return _SPARES + (0 if ratio == NO_RATIO else self.allocator.pools[ratio].size)
 
     def _ring_rows(self, owner: Ints, position: Ints) -> Ints:
         return self.ring_row[owner] + position % self.rings.key_rows
@@ -91,13 +99,18 @@ class Planner:
         )
         owner, index = _ranges(-self.earlier, sequences.count * self.is_long)
         earlier_end, new_start = self.earlier.cumsum(), len(earlier_rows) + sequences.first_row
-        order = index + np.where(index < 0, earlier_end[owner], new_start[owner])
-        return MixedRows(_tensor(_with_spares(short_rows)), _tensor(earlier_rows), _tensor(order))
+        order: Any = index + np.where(index < 0, earlier_end[owner], new_start[owner])
+        return MixedRows(_with_spares(short_rows), earlier_rows, order)
 
-    def _ratio_plan(self, ratio: int) -> RatioPlan:
+    def _ratio_plan(self, ratio: int, page_list_size: int) -> RatioPlan:
         sequences, short, long = self.sequences, None, None
         whole = self._paged_sequences(ratio, sequences.first_row, sequences.count, self.ring_row)
-        if self.is_long.any():
+        if self.is_fixed:
+            size = max(self.least_page_list(ratio), page_list_size)
+            while size < len(whole.pages):  # shared pages are listed for each of their sequences
+                size *= 2
+            whole.pages = _padded(whole.pages, size, dtype=np.int32)
+        if self.has_long:
             count = sequences.count * ~self.is_long
             short = self._paged_sequences(ratio, count.cumsum() - count, count, self.ring_row)
             count = sequences.count * self.is_long
@@ -105,71 +118,87 @@ class Planner:
                 ratio, sequences.first_row, count, (self.earlier + count).cumsum() - count
             )
         if ratio == NO_RATIO:
-            return RatioPlan(whole, short, long, [], _tensor([]), _tensor([]))
+            return RatioPlan(whole, short, long, [], _padded([], 0), _padded([], 0))
 
         pieces = [self._piece(ratio, whole, row) for row in range(0, self.rows or 1, MAX_TOKENS)]
         plans, entry_rows, positions = zip(*pieces, strict=True)
-        return RatioPlan(whole, short, long, [*plans], torch.cat(entry_rows), torch.cat(positions))
+        joined: Any = np.concatenate(entry_rows), np.concatenate(positions)
+        return RatioPlan(whole, short, long, [*plans], *joined)
 
     def _paged_sequences(
         self, ratio: int, first_row: Ints, count: Ints, key_row: Ints
     ) -> PagedSequences:
         """The table and the pages of the sequences whose `count` is not zero."""
-        states, start = self.allocator.sequences, self.sequences.start * (count > 0)
-        lists = [
-            states[slot].pages[ratio] if new and ratio != NO_RATIO else ()
-            for slot, new in zip(self.sequences.slot.tolist(), count.tolist(), strict=True)
-        ]
-        bounds = np.cumsum([0, *map(len, lists)])
-        pages = np.concatenate([*filter(None, lists), np.zeros(_SPARES, np.int32)])
-        if self.is_fixed and ratio != NO_RATIO:
-            pages = _padded(pages, self.allocator.pools[ratio].size + _SPARES)
-        table = np.stack([first_row, count, start, key_row, bounds[:-1] * PAGE_ROWS], axis=1)
-        return PagedSequences(_tensor(table), _tensor(pages))
+        table: Any = np.zeros((len(count), 5), np.int32)
+        table[:, 0], table[:, 1], table[:, 3] = first_row, count, key_row
+        table[:, 2] = self.sequences.start * (is_listed := count > 0)
+        lists = []
+        if ratio != NO_RATIO:
+            lists = [x.pages[ratio] for x in itertools.compress(self.states, is_listed.tolist())]
+            page_counts = -(self.sequences.end // ratio // -PAGE_ROWS) * is_listed
+            table[1:, 4] = page_counts[:-1].cumsum() * PAGE_ROWS
+        pages: Any = np.frombuffer(b"".join([*lists, bytes(4 * _SPARES)]), np.int32)
+        return PagedSequences(table, pages)
 
-    def _piece(
-        self, ratio: int, whole: PagedSequences, first: int
-    ) -> tuple[list[Tensor], Tensor, Tensor]:
+    def _piece(self, ratio: int, whole: Any, first: int) -> tuple[list[Any], Ints, Ints]:
         """Plan the compressor for up to `MAX_TOKENS` rows, from row `first` on.
 
         Returns its two plans, and the pool row and the position of each entry that it will make.
+        The plans are those of `plan_prefill`, whose ATen code would take most of a step's time.
         """
         sequences, rings, rows = self.sequences, self.rings, min(MAX_TOKENS, self.rows - first)
-        start, end = (
-            sequences.start + np.clip(row - sequences.first_row, 0, sequences.count)
-            for row in (first, first + rows)
-        )
-        plans = planning.prefill(
-            *map(torch.from_numpy, (end, end - start, sequences.slot)),
-            num_tokens=rows,
-            ratio=ratio,
-            ring_size=rings.group_rows(ratio),
-            overlap=rings.overlaps[ratio],
-            pad=rings.history(ratio),
-        )
+        start, end = sequences.start, sequences.end
+        to_row = sequences.first_row - first - start  # from a position to its row in this piece
+        if rows < self.rows:
+            start, end = (np.clip(row - to_row, start, end) for row in (0, rows))
+        ring, history = rings.group_rows(ratio), rings.history(ratio)
+        ring_row = sequences.slot * ring
+
         owner, entry = _ranges(start // ratio, end // ratio)
-        page, row = np.divmod(whole.table.numpy()[owner, -1] + entry, PAGE_ROWS)
-        results = whole.pages.numpy()[page] * PAGE_ROWS + row, entry * ratio
-        entry_rows, positions = (_tensor(_padded(x, len(plans[0]))) for x in results)
-        return [*plans], entry_rows, positions
+        position = entry * ratio
+        last, own_ring = position + (ratio - 1), ring_row[owner]
+        buffered = np.maximum(start[owner] - last + (span_of(ratio, rings.overlaps[ratio]) - 1), 0)
+        groups = _records(
+            rows // ratio + len(start),
+            last + 1,
+            last + to_row[owner] + buffered * MAX_TOKENS,
+            (own_ring + np.maximum(position - ratio, 0) % ring) // ratio,
+            (own_ring + position % ring) // ratio,
+        )
+        page, row = np.divmod(whole.table[owner, -1] + entry, PAGE_ROWS)
+        entry_rows = _padded(whole.pages[page] * PAGE_ROWS + row, len(groups))
+
+        owner, written = _ranges(np.maximum(end - history, start), end)
+        writes = _records(
+            min(rows, len(start) * history),
+            written + to_row[owner],
+            ring_row[owner] + written % ring,
+        )
+        return [groups, writes], entry_rows, _padded(position, len(groups))
+
+
+def _records(rows: int, *words: Ints) -> NDArray[np.uint8]:
+    """A plan of `rows` records, in which those after the given ones are skipped."""
+    records = np.full((rows, len(words)), -1, np.int32)
+    for column, values in enumerate(words):
+        records[: len(values), column] = values
+    return records.view(np.uint8)
 
 
 def _ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Concatenate every `range(start, stop)`. Returns each number's range, and the numbers."""
     counts = stops - starts
-    owner = np.repeat(np.arange(len(counts)), counts)
+    owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) + (stops - counts.cumsum())[owner]
 
 
-def _padded(values: Any, size: int, fill: int = 0) -> Ints:
-    padded = np.full(size, fill, np.int64)
+def _padded(values: Any, size: int, fill: int = 0, dtype: type = np.int64) -> Any:
+    padded: Any = np.zeros(size, dtype)
     padded[: len(values)] = values
+    if fill:
+        padded[len(values) :] = fill
     return padded
 
 
-def _with_spares(values: Ints) -> Ints:
+def _with_spares(values: Ints) -> Any:
     return _padded(values, len(values) + _SPARES)
-
-
-def _tensor(values: Any) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int32))

@@ -154,9 +154,7 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    return pinned(x, device).to(device, non_blocking=True)
-
-
-def pinned(x: Tensor, device: torch.device) -> Tensor:
     """A copy to a GPU makes the host wait, unless it is from pinned memory."""
-    return x.contiguous().pin_memory() if device.type == "cuda" else x
+    return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(
+        device, non_blocking=True
+    )

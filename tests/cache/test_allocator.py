@@ -42,10 +42,8 @@ def same_state(cache, other):
         ("rollback", ([0, 2], [1, 1]), ValueError, "slot 2 holds no sequence"),
         ("free", ([0, 2],), ValueError, "slot 2 holds no sequence"),
         ("free", ([0, 0],), ValueError, "slots must not repeat"),
-        ("fork", ([0], [2]), ValueError, "the cache is full"),
         ("fork", ([1, 1], [2, 0]), ValueError, "slot 0 holds a sequence: free it first"),
         ("fork", ([1, 1], [2]), ValueError, "sources must have 1 items"),
-        ("reorder", ([0, 0],), ValueError, "the cache is full"),
         ("reorder", ([1, 2],), ValueError, "slot 2 holds no sequence"),
     ],
 )
@@ -217,3 +215,13 @@ def test_the_pages_of_a_quantised_layer_have_the_dtype_of_its_activations(embedd
     others = [torch.nn.Embedding(4, 8, dtype=embedding)] if embedding else []
     cache = c128.Cache(torch.nn.Sequential(*others, layer))
     assert cache[layer].window.dtype == (embedding or torch.bfloat16)
+
+
+def test_copies_that_do_not_fit_are_refused(server):
+    server.feed({0: 90})
+    before = copy.deepcopy(server.cache)
+    with pytest.raises(ValueError, match="the cache is full: it holds 293 of max_tokens=300"):
+        server.cache.fork([0], [2])
+    with pytest.raises(ValueError, match="the cache is full"):
+        server.cache.reorder([0, 0])
+    same_state(server.cache, before)

@@ -1,16 +1,18 @@
 """However sequences pass through a cache, the results are those of the stateless layers."""
 
+import contextlib
 import copy
 import itertools
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import settings, stateful
+from hypothesis import given, settings, stateful
 from hypothesis import strategies as st
 
 import c128_inductor as c128
 from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.compressor.paged import planning
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
     SMALL,
@@ -47,7 +49,8 @@ class Serving(stateful.RuleBasedStateMachine):
         spoil(self.cache)
 
     def has_room(self, lengths):
-        return sum(({slot: len(x) for slot, x in self.tokens.items()} | lengths).values()) <= 900
+        more = sum(n - len(self.tokens.get(slot, ())) for slot, n in lengths.items())
+        return more <= self.cache.free_tokens
 
     def held(self):
         return st.sampled_from(sorted(self.tokens))
@@ -128,17 +131,19 @@ class Serving(stateful.RuleBasedStateMachine):
         self.cache.load_state_dict(copy.deepcopy(self.cache.state_dict()))
 
     def copy(self, method, sources):
-        if not self.has_room({slot: len(self.tokens[x]) for slot, x in sources.items()}):
-            with pytest.raises(ValueError, match="the cache is full"):
-                method([*sources.values()], [*sources])
+        try:
+            method([*sources.values()], [*sources])
+        except ValueError as error:
+            after = self.tokens | {slot: self.tokens[x] for slot, x in sources.items()}
+            assert "the cache is full" in str(error) and sum(map(len, after.values())) > 900
             return
-        method([*sources.values()], [*sources])
         for record in self.tokens, self.longest:
             record |= {slot: record[source] for slot, source in sources.items()}
 
     @stateful.invariant()
     def lengths_say_what_is_held(self):
         assert self.cache.lengths == {slot: len(x) for slot, x in self.tokens.items()}
+        assert self.cache.free_tokens >= 900 - sum(self.cache.lengths.values())
 
 
 def test_any_history_of_calls_equals_the_stateless_layers(device):
@@ -187,6 +192,55 @@ def test_forks_share_their_settled_pages_and_then_part(device):
     server.free(0)
     server.feed({0: 500})
     server.feed({1: 1, 2: 1})
+
+
+def test_a_common_prefix_is_held_once():
+    server = Server(Stack(**REAL_RATIOS).double(), max_sequences=4, max_tokens=1000)
+    cache, small = server.cache, server.cache.extend([], [], pad_to=4)
+    server.feed({0: 790})
+    cache.fork([0, 0, 0], [1, 2, 3])
+    server.tokens |= dict.fromkeys([1, 2, 3], server.tokens[0])
+    assert cache.free_tokens == 1000 - 768 - 4 * 22
+    with pytest.raises(ValueError, match="out is too small"):
+        cache.extend(range(4), [1] * 4, out=small)
+    server.feed(dict.fromkeys(range(4), 1), out=cache.extend([], [], pad_to=4))
+    cache.load_state_dict(cache.state_dict())
+    server.feed({1: 100, 2: 40})
+    with pytest.raises(ValueError, match="the cache is full"):
+        cache.extend([3], [1])
+    for slot in range(3):
+        server.free(slot)
+    assert cache.free_tokens == 1000 - 791
+    server.feed({3: 1}, out=small)
+
+
+@given(st.lists(st.integers(0, 1500), min_size=5, max_size=5), st.permutations(range(4)))
+def test_the_free_tokens_fit_however_they_are_divided(sizes, slots):
+    with torch.device("meta"):
+        cache = c128.Cache(Stack(compress_rates={HEAVY: 9, SPARSE: 2}), 4, 1500, 0)
+    cache.extend([0], sizes[:1])
+    for slot in 1, 2, 3:
+        with contextlib.suppress(ValueError):
+            cache.fork([0], [slot])
+    free = cache.free_tokens
+    for slot, size in zip(slots, [*sizes[1:4], free], strict=True):
+        cache.extend([slot], [count := min(size // 3 if slot != slots[3] else size, free)])
+        free -= count
+    assert free == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 300), Serving.counts), min_size=1, max_size=4))
+def test_a_steps_compressor_plans_are_those_of_plan_prefill(sequences):
+    cache, (starts, counts) = c128.Cache(Stack(**REAL_RATIOS)), zip(*sequences, strict=True)
+    cache.extend(slots := range(len(counts)), starts)
+    step, rings = cache.extend(slots, counts), cache._rings
+    columns = [[*cache.lengths.values(), 0, 0], [*counts, 0, 0], [*slots, -1, -1]]
+    for ratio, overlap in rings.overlaps.items():
+        sizes = {"ring_size": rings.group_rows(ratio), "pad": rings.history(ratio)}
+        expected = planning.prefill(
+            *torch.tensor(columns), num_tokens=step.rows, ratio=ratio, overlap=overlap, **sizes
+        )
+        assert_same_bits(step._ratio_plan(ratio).plans[0], [*expected])
 
 
 def test_padding_rows_write_nothing(server):
