@@ -222,6 +222,16 @@ def test_a_static_cache_generates_the_same_tokens(options):
 
 
 @pytest.mark.slow
+def test_a_static_cache_decodes_in_transformers_cuda_graphs(gpu):
+    model, texts = tiny_model(gpu, layer_types=[SPARSE]), documents([40, 30], gpu)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    options = {"max_new_tokens": 8, "cache_implementation": "static"}
+    tokens = patched(model).generate(**padded(texts, "left"), **options)
+    assert_same_bits(tokens[:, 40:], uncached(model, texts, max_new_tokens=8))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.slow
 def test_transformers_compiles_one_graph_to_decode_from_a_static_cache():
     model, counter = tiny_model(layer_types=[SPARSE]), CompileCounterWithBackend("inductor")
     # The config is copied, and a function keeps the counter from being copied with it.

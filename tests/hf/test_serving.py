@@ -1,11 +1,15 @@
 """A patched model with a `c128.Cache`, judged by the unpatched one on each sequence alone."""
 
+import importlib
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import c128_inductor as c128
-from tests.support.hf_models import CACHE, assert_close, documents, patched, tiny_model
+from tests.support.harness import ROOT
+from tests.support.hf_models import CACHE, assert_close, documents, patched, tiny_model, uncached
 from tests.support.serving import HEAVY, SPARSE
 
 
@@ -66,3 +70,40 @@ def test_a_wrong_call_is_refused_before_anything_is_stored():
     with pytest.raises(ValueError, match="attention_mask must be None beside offsets"):
         model(ids, torch.ones_like(ids), offsets=batch, **cache)
     assert_close(decoder(ids[0], batch), model(ids).logits[0])
+
+
+def test_the_example_answers_each_request_as_generate_does(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("serve")
+    model, texts = tiny_model(layer_types=[SPARSE]), documents([30, 1, 50, 20, 9])
+    requests = [example.Request(text.tolist(), count) for count, text in enumerate(texts, 1)]
+    example.serve(patched(model), requests, slots=3, max_tokens=80)
+    for request, text in zip(requests, texts, strict=True):
+        assert [request.reply] == uncached(model, [text], max_new_tokens=request.count).tolist()
+
+    monkeypatch.setattr("sys.argv", ["serve.py", "--requests=1"])
+    example.main()
+    assert re.fullmatch(
+        r"1 requests, \d+ new tokens, \d+ tokens a second\n", capsys.readouterr().out
+    )
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_padded_step_replays_as_a_cuda_graph(gpu):
+    model, texts = tiny_model(gpu), documents([140] * 3, gpu)
+    decoder, graph = Decoder(model), torch.cuda.CUDAGraph()
+    ids, batch = texts[0].new_zeros(4), decoder.cache.extend([], [], pad_to=4)
+    decoder(ids, batch)  # loads the kernels, which a capture may not do
+    with torch.cuda.graph(graph):
+        logits = decoder(ids, batch)
+
+    def replay(new, _):
+        ids.copy_(new)
+        graph.replay()
+        return logits
+
+    check(model, decoder.cache, texts, decoder, {0: 126, 1: 7})
+    for counts in {0: 1, 1: 1}, {2: 3, 0: 1}, {0: 2}:
+        check(model, decoder.cache, texts, replay, counts, out=batch)
+    check(model, decoder.cache, texts, decoder, {0: 1, 2: 30})
