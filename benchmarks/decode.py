@@ -1,5 +1,6 @@
 """Attention with a cache: a decode step, a continued prompt, and a sequence's memory."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -116,7 +117,7 @@ def _flashmla(calls: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:
 
 def _continued() -> Measurement:
     (layer,), cache = _filled_cache(1, lengths_of("128k"), torch.bfloat16)
-    batch = cache.extend([0], [_NEW])
+    batch = copy.copy(cache.extend([0], [_NEW]))  # a copy is not checked, so it can be repeated
     inputs = _prompt(_NEW, len(c128.entry_positions(batch, RATIO)))
     inputs |= {"offsets": batch, "cache": cache[layer]}
     window, attend = cache[layer].window.clone(), compiled(c128.compressed_attention)
@@ -161,7 +162,8 @@ def _layer_step() -> Measurement:
     cache.extend([0], [context - 1])
     for buffer in cache.buffers():
         buffer.normal_()
-    inputs = random(1, layer.config.hidden_size), cache.extend([0], [1], pad_to=1)
+    batch = copy.copy(cache.extend([0], [1], pad_to=1))
+    inputs = random(1, layer.config.hidden_size), batch
     with c128.use_backend("torch"):
         reference = layer(*inputs, cache=cache)
     step = compiled(layer)
