@@ -45,7 +45,8 @@ def test_every_form_of_batch_trains_accurately(name, device):
 
 
 def test_t5s_encoder_trains_accurately_with_its_table_of_distances(device):
-    eager, ours = eager_and_ours("t5", device, d_kv=64)
+    """The activation is smooth, since a ReLU that rounding flips would dominate either error."""
+    eager, ours = eager_and_ours("t5", device, d_kv=64, feed_forward_proj="gated-gelu")
     assert_trains_accurately(eager.encoder, ours.encoder, ["right"], device)
 
 
