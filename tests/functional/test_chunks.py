@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import c128_inductor as c128
 from c128_inductor._ops.planning import chunks
 from c128_inductor.kernels.planning.chunks import tilelang as tilelang_backend
+from c128_inductor.kernels.runtime import library
 from tests.support.builds import source_of, why_no_tilelang
 from tests.support.harness import offsets_of, python
 
@@ -146,7 +147,7 @@ def test_the_kernel_compiles_for_hopper_with_its_assertions_and_no_fixed_size(dt
 
 def test_each_planner_is_one_kernel_compiled_once(gpu):
     plan(offsets_of([5], gpu), 64)
-    compiles = tilelang_backend.build.cache_info().misses
+    compiles = library._loaded.cache_info().misses
     batches = [offsets_of([70] * count, gpu) for count in (1, 50, 3000)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for chunk_size, offsets in enumerate(batches, 16):
@@ -154,7 +155,7 @@ def test_each_planner_is_one_kernel_compiled_once(gpu):
         torch.cuda.synchronize()
     on_gpu = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     assert on_gpu == ["plan_chunks_kernel"] * 9
-    assert tilelang_backend.build.cache_info().misses == compiles
+    assert library._loaded.cache_info().misses == compiles
 
 
 def test_a_cuda_graph_replays_the_planners_on_new_lengths(gpu):

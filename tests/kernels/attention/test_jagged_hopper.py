@@ -9,6 +9,7 @@ import torch
 import c128_inductor as c128
 from c128_inductor.kernels.attention.jagged import tilelang as backend
 from c128_inductor.kernels.attention.jagged.tiling import CONFIGS
+from c128_inductor.kernels.runtime.library import _loaded
 from tests.support.builds import source_of, why_no_tilelang
 from tests.support.harness import assert_same_bits, offsets_of, run
 from tests.support.jagged import check, inputs_for, packed, self_attention
@@ -101,10 +102,10 @@ def test_a_sequence_has_the_same_bits_alone_and_between_others_full_of_nan(hoppe
 
 def test_other_lengths_heads_and_masks_compile_nothing(hopper):
     run(partial(packed, [5], [5]), inputs_on(hopper, [5], [5]))
-    compiles = backend.build.cache_info().misses
+    compiles = _loaded.cache_info().misses
     inputs = inputs_for(sum(EDGES), sum(EDGES), hopper, BF16, heads=3, kv_heads=1, channels=128)
     run(partial(packed, EDGES, EDGES, causal=True, window=9), inputs)
-    assert backend.build.cache_info().misses == compiles
+    assert _loaded.cache_info().misses == compiles
 
 
 @pytest.mark.slow
