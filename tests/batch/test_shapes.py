@@ -10,7 +10,7 @@ from torch._inductor import metrics
 from torch.nested import nested_tensor_from_jagged
 
 import c128_inductor as c128
-from c128_inductor.kernels.runtime import nvcc
+from c128_inductor.kernels.runtime.library import _loaded
 from tests.support.harness import (
     PER_TOKEN,
     assert_layer_matches,
@@ -22,7 +22,6 @@ from tests.support.harness import (
     run,
     run_layer,
     small_layer,
-    spy,
 )
 
 
@@ -82,11 +81,11 @@ def test_inductor_compiles_no_kernel_after_the_first_marked_batch(target):
         )
 
     check([130, 300])
-    kernels = metrics.generated_kernel_count
-    with torch.compiler.set_stance("fail_on_recompile"), spy(nvcc, "build") as build:
+    before = metrics.generated_kernel_count, _loaded.cache_info().misses
+    with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in many_lengths(140):
             check(lengths)
-    assert (metrics.generated_kernel_count, build.call_count) == (kernels, 0)
+    assert (metrics.generated_kernel_count, _loaded.cache_info().misses) == before
 
 
 @pytest.mark.slow
