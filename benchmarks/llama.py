@@ -1,6 +1,7 @@
 """A compiled training step of a Llama with SmolLM2-135M's sizes, on one row of packed documents.
 
-Each side is the same model with another `attn_implementation`, and makes its mask within the step.
+Each side is the same model with another `attn_implementation`. flex_attention's block mask is made
+beforehand, and the other sides make their masks within the step.
 """
 
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from benchmarks.measure import (
     relative_error,
     step,
 )
+from benchmarks.peers import block_mask_of
 from benchmarks.workloads import DEVICE, ON_GPU, lengths_of, offsets_of, random
 
 _WORKLOAD = "ragged 16k"
@@ -85,11 +87,12 @@ def _measure(implementation: str) -> Measurement:
 
     ids = torch.randint(_SIZES["vocab_size"], (1, sum(lengths)), device=DEVICE)
     positions = c128.positions(offsets_of(lengths), sum(lengths))[None].long()
+    mask = block_mask_of(lengths) if implementation == "flex_attention" else None
     document = slice(sum(lengths[:_CHECKED]), sum(lengths[: _CHECKED + 1]))
 
     def train() -> Tensor:
         model.zero_grad()
-        outputs = model(ids, position_ids=positions, labels=ids)
+        outputs = model(ids, mask, position_ids=positions, labels=ids)
         outputs.loss.backward()
         return outputs.logits.detach()[:, document]
 

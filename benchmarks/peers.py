@@ -262,9 +262,9 @@ def varlen(lengths: list[int], causal: bool) -> Callable[..., Tensor]:
     return lambda q, k, v: varlen_attn(q, k, v, *batch, window_size=window)
 
 
-def flex(lengths: list[int], score_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Causal, on the batch as one row. `score_mod` may depend only on the indices' difference."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+def block_mask_of(lengths: list[int]) -> Any:
+    """Causal, on the batch as one row."""
+    from torch.nn.attention.flex_attention import create_block_mask
 
     offsets, rows = offsets_of(lengths), sum(lengths)
     starts = offsets[:-1].repeat_interleave(offsets.diff())
@@ -272,7 +272,14 @@ def flex(lengths: list[int], score_mod: Callable[..., Tensor]) -> Callable[..., 
     def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return (starts[q_idx] <= kv_idx) & (kv_idx <= q_idx)
 
-    block_mask = create_block_mask(mask_mod, None, None, rows, rows, device=DEVICE)
+    return create_block_mask(mask_mod, None, None, rows, rows, device=DEVICE)
+
+
+def flex(lengths: list[int], score_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`score_mod` may depend only on the indices' difference."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    block_mask = block_mask_of(lengths)
 
     @torch.compile(fullgraph=True, dynamic=False)
     def attend(*inputs: Tensor) -> Tensor:
