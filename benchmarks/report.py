@@ -107,7 +107,9 @@ def outcome(side: Json) -> str:
 def describe_run(run: Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     ceilings = "copy {copy_tb_s:.2f} TB/s, bf16 product {matmul_tflop_s:.0f} TFLOP/s"
-    card = f"{run['card']} ({ceilings.format(**run['ceilings'])})"
+    card = run["card"]
+    if card != "CPU":  # No CPU row has a floor.
+        card += f" ({ceilings.format(**run['ceilings'])})"
     return f"{card}, commit `{run['commit']}`, {run['date'][:10]}; {versions}"
 
 
