@@ -194,7 +194,8 @@ def _peer_names(rows: list[tuple[float, Json]]) -> str:
 
 
 def _cards(runs: list[Json]) -> str:
-    return " and ".join(sorted({run["card"] for run in runs}))
+    """Those on which kernel was timed against kernel."""
+    return " and ".join(sorted({run["card"] for run in runs if _compared([run], "kernels")}))
 
 
 def _headline(runs: list[Json]) -> str:
