@@ -20,7 +20,7 @@ from c128_inductor._checks import (
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
-from c128_inductor._functional.jagged import attend
+from c128_inductor._functional.jagged import attend, causal_and_window
 from c128_inductor._functional.sdpa import narrow_as_sdpa
 
 __all__ = ["AuxRequest", "flash_attn_varlen_func", "varlen_attn"]
@@ -201,9 +201,8 @@ def _mask(window_size: Sequence[int], causal: bool = False) -> dict[str, Any]:
     for size in window_size:
         check_int("window_size", size, -(2**63))
     left, right = (max(size, -1) for size in window_size)
-    if causal or right == 0:
-        return {"causal": True, "window": None if left < 0 else left + 1}
-    return {"causal": False, "window": None if left < 0 and right < 0 else (left, right)}
+    causal, window = causal_and_window(left, 0 if causal else right)
+    return {"causal": causal, "window": window}
 
 
 def _alibi(slopes: Tensor, q: Tensor, shifts: Tensor) -> Callable[..., Tensor]:

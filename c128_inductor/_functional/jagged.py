@@ -161,6 +161,13 @@ def attend(
     return form.unpack(out), form.unpack(lse)
 
 
+def causal_and_window(left: int, right: int) -> tuple[bool, Any]:
+    """The options for seeing so many keys before and after a query's own, where -1 means all."""
+    if right == 0:
+        return True, None if left < 0 else left + 1
+    return False, None if left < 0 and right < 0 else (left, right)
+
+
 def _in_one_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Under autocast a model's RoPE may leave q and k in fp32 beside a narrow v."""
     q = tensors[0]

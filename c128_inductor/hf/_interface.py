@@ -9,7 +9,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from c128_inductor._checks import FLOATS, check_sizes, check_tensor, show
 from c128_inductor._compat import expect_true, fail
-from c128_inductor._functional.jagged import jagged_attention
+from c128_inductor._functional.jagged import causal_and_window, jagged_attention
 from c128_inductor._functional.sdpa import narrow_as_sdpa
 from c128_inductor.hf._mask import Marks, Mask, make_mask
 from c128_inductor.hf._mods import Term, mods_of, term_of
@@ -62,7 +62,7 @@ def attention(
         terms.append(term_of("attention_mask", attention_mask, shape))
     score_mod, mask_mod = mods_of(mask, layout, biases, conditions)
 
-    causal, window = _causal_and_window(mask.left, mask.right)
+    causal, window = causal_and_window(mask.left, mask.right)
     q, k, v = (narrow_as_sdpa(x).transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     out = jagged_attention(
         q,
@@ -152,9 +152,3 @@ def _biases(module: nn.Module, bias: Tensor | None, shape: tuple[int, ...]) -> l
         return []
     last_query = torch.full((1,), shape[2] - 1, device=bias.device)
     return [lambda row, head, query, key: bias[head, key - query + last_query[0]]]
-
-
-def _causal_and_window(left: int, right: int) -> tuple[bool, Any]:
-    if right == 0:
-        return True, None if left < 0 else left + 1
-    return False, None if left < 0 and right < 0 else (left, right)
