@@ -114,9 +114,8 @@ class PageAllocator:
         _check_counts(slots, counts)
         self._check_room(sum(counts))
         marks: list[Mark | None] = []
-        for slot, count in zip(
-            slots, counts, strict=True
-        ):  # every step runs this, so it is inlined
+        # Every step runs this loop, so `_resize` is inlined.
+        for slot, count in zip(slots, counts, strict=True):
             sequence = self.sequences.get(slot)
             marks.append((sequence.length, sequence.min_length) if sequence else None)
             sequence = sequence or self._start(slot)

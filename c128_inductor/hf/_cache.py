@@ -80,9 +80,8 @@ class PagedCacheLayer(DynamicLayer):
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._make_room(rows, self.columns + columns, self.droppable + droppable)
         pad_to = rows * columns if is_token is None else None
-        is_prompt = (
-            self.columns == 0 and columns > 1
-        )  # short prompts then need no graph of their own
+        # A prompt goes to the training kernel, so that a short one needs no graph of its own.
+        is_prompt = self.columns == 0 and columns > 1
         batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt)
 
         plan = ForwardBatch(batch, has_padding=is_token is not None)
@@ -167,7 +166,7 @@ class PagedCacheLayer(DynamicLayer):
         lengths = [self.columns - len(pads) for pads in self.padding] or [0] * layout.rows
         if len(lengths) != layout.rows:
             raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
-        if layout.columns > 1 and layout.starts().sum(1).max() > 1:
+        if layout.columns > 1 and layout.has_documents():
             raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
 
         earlier, is_token = [self.columns] * layout.rows, None

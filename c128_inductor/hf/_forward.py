@@ -141,13 +141,9 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
         return None, None
     trains = body.training and torch.is_grad_enabled()
     is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
-    if is_wasted or torch.compiler.is_compiling() or _has_documents(TokenLayout(arguments)):
+    if is_wasted or torch.compiler.is_compiling() or TokenLayout(arguments).has_documents():
         return None, unfilled_cache()
     return _cached_plan(body, cache := DynamicCache(), arguments), cache
-
-
-def _has_documents(layout: TokenLayout) -> bool:
-    return bool(layout.starts().sum(1).max() > 1)
 
 
 @torch.compiler.disable  # the page allocator runs on the CPU, outside any graph

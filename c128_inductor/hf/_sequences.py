@@ -92,6 +92,10 @@ class TokenLayout:
                 starts = starts | (_increments(self._new(numbers), previous) != 0)
         return starts & self.is_token()
 
+    def has_documents(self) -> bool:
+        """Whether some row holds more than one sequence."""
+        return bool(self.starts().sum(1).max() > 1)
+
     def has_jump(self) -> bool:
         """Whether `position_ids` alone begin a sequence at another position than 0."""
         if self.positions is None or self.bounds is not None or self.numbers is not None:
