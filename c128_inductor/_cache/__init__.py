@@ -8,5 +8,6 @@ progress    notices a step that never ran, ran twice or is out of date
 layer       one layer's memory
 batch       a step bound to a layer's memory, which answers the batch protocol
 saving      checks a saved cache before it is loaded
+settings    reads a model's layers, ratios and dtypes
 model       `Cache`, the cache of a whole model, which joins the others
 """

@@ -13,7 +13,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4DecoderLayer,
 )
 
-from c128_inductor._cache.model import check_dtype
+from c128_inductor._cache.settings import check_dtype
 from c128_inductor._checks import FLOATS, check_flag
 from c128_inductor._config import SPARSE
 from c128_inductor._old_names import find_moved
