@@ -186,10 +186,12 @@ struct Attend {
     shared.weight_ring.empty(weight_step++).arrive();
     const int h = lane() % 4, row = tile_row(h);
     if (out.half() == 0 && h < 2 && row < tile.rows) {
-      // A sink that is still the largest logit is taken as it is, since base 2 would round it.
-      const float sink = p.sink_of(tile.row + row),
-                  largest = h ? last.max_logit.y : last.max_logit.x;
-      const float base = largest == sink * kLog2e ? sink : largest * (1 / kLog2e);
+      const float largest = h ? last.max_logit.y : last.max_logit.x;
+      float base = largest * (1 / kLog2e);
+      if (fabsf(largest) > 64) {  // base 2 would visibly round a sink this large
+        const float sink = p.sink_of(tile.row + row);
+        if (largest == sink * kLog2e) base = sink;
+      }
       results.lse[results.row + row] = base + __logf(h ? last.total.y : last.total.x);
     }
     wait_for_stores();
