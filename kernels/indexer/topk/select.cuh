@@ -8,7 +8,7 @@
 
 namespace c128::indexer::select {
 
-constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;  // two digits settle most tokens
+constexpr int kDigitBits = 10, kBins = 1 << kDigitBits;  // 11 is 20% slower on short rows
 
 struct Interval {
   uint32_t low, span;  // from low to low + span
