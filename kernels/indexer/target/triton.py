@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.flash.logits import LOG2_E, Logits, logits_of
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.common.triton_entries import check_entry_rows, entries_of, listed
 from c128_inductor.kernels.indexer.target.inputs import Inputs
@@ -34,7 +35,7 @@ def forward(inputs: Inputs, *, target: Tensor) -> None:
     sizes = inputs.ratio, heads, channels, 0 if cos is None else cos.shape[1]
     block = {**_BLOCKS[q.itemsize], "H": min(padded(heads), _MAX_HEADS)}
     config = {**block, "num_warps": 8, "num_stages": 2}
-    arguments = *tensors, *counts, inputs.scale, inputs.q_norm_eps, target, *sizes
+    arguments = *tensors, *counts, Logits.of(inputs), inputs.q_norm_eps, target, *sizes
     launch(_target, [rows], [config], q.device, *arguments, **ASSERTING)
 
 
@@ -97,7 +98,7 @@ def _target(
     table: tl.tensor,
     sequences: tl.tensor,
     entry_rows: tl.tensor,
-    scale: tl.tensor,
+    logits: Logits,
     q_norm_eps: tl.tensor,
     target: tl.tensor,
     RATIO: tl.constexpr,
@@ -122,9 +123,8 @@ def _target(
             dots, squares = _products(keys, heads, cos, sin, row, CHANNELS, PAIRS, SLICE)
             if q_norm_eps is not None:
                 dots *= tl.rsqrt(squares / CHANNELS + q_norm_eps)
-            log_weights = dots * scale - tl.load(lse + row * HEADS + head, head < HEADS, 0).to(
-                tl.float32
-            )
+            log_sum = tl.load(lse + row * HEADS + head, head < HEADS, 0).to(tl.float32)
+            log_weights = logits_of(dots, logits) * (1 / LOG2_E) - log_sum
             log_weights = tl.where(head < HEADS, log_weights, float("-inf"))
             new_max = tl.maximum(row_max, tl.max(log_weights, 1))
             row_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(
