@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.attention.compressed.inputs import Inputs
+from c128_inductor.kernels.attention.compressed.inputs import Backward, Inputs
 from c128_inductor.kernels.attention.shared.cuda import defines, record_of
 from c128_inductor.kernels.common.layout import aligned_rows, dense, dense_floats
 from c128_inductor.kernels.common.sm90.launch import (
@@ -43,43 +43,33 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
         library(inputs).load(out.device).forward(dense(inputs.q), record)
 
 
-def backward(
-    inputs: Inputs,
-    *,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    grad_q: Tensor,
-    grad_kv: Tensor,
-    grad_entries: Tensor | None,
-    grad_sink: Tensor | None,
-) -> None:
-    key_rows, entry_rows = len(grad_kv), 0 if grad_entries is None else len(grad_entries)
-    grad_keys = lse.new_zeros(key_rows + entry_rows, out.shape[2])
-    sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
-    if out.numel():
+@Backward.launcher
+def backward(inputs: Inputs, tensors: Backward) -> None:
+    grad_entries = tensors.grad_entries
+    key_rows, entry_rows = len(inputs.kv), 0 if grad_entries is None else len(grad_entries)
+    grad_keys = tensors.lse.new_zeros(key_rows + entry_rows, tensors.out.shape[2])
+    sink_terms = tensors.new_sink_terms()
+    if tensors.out.numel():
         ordered = inputs.indices is not None and torch.are_deterministic_algorithms_enabled()
         record = {
             **_record(inputs),
             **_scratch(inputs),
             **scatter_sums(grad_keys[key_rows:], ordered=ordered),
-            "grad_out": dense(grad_out),
-            "grad_lse": dense_floats(grad_lse),
-            "out": dense(out),
-            "lse": dense_floats(lse),
-            "grad_q": grad_q,
+            "grad_out": dense(tensors.grad_out),
+            "grad_lse": dense_floats(tensors.grad_lse),
+            "out": dense(tensors.out),
+            "lse": dense_floats(tensors.lse),
+            "grad_q": tensors.grad_q,
             "grad_keys": grad_keys,
             "sink_terms": sink_terms,
         }
-        library(inputs).load(out.device).backward(dense(inputs.q), record)
-    grad_kv.copy_(grad_keys[:key_rows])
+        library(inputs).load(tensors.out.device).backward(dense(inputs.q), record)
+    tensors.grad_kv.copy_(grad_keys[:key_rows])
     if grad_entries is not None and inputs.indices is not None:
         copy_scattered(grad_keys[key_rows:], grad_entries)
     elif grad_entries is not None:
         grad_entries.copy_(grad_keys[key_rows:])
-    if grad_sink is not None and sink_terms is not None:
-        grad_sink.copy_(sink_terms.sum(0))
+    tensors.sum_sink_terms(sink_terms)
 
 
 def library(inputs: Inputs) -> Library:

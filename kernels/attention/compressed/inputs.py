@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.backward import Tensors
 from c128_inductor.kernels.attention.shared.options import Options
 
 
@@ -15,3 +16,9 @@ class Inputs(Options):
     kv: Tensor  # [M, D] in q's dtype, addressed by the table's `key_row`
     entries: Tensor | None  # [E, D] in q's dtype, addressed by the table's `entry_row`
     table: Tensor  # [B, 5], see `common.table`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Tensors):
+    grad_kv: Tensor
+    grad_entries: Tensor | None

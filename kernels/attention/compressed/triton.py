@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from c128_inductor.kernels.attention.compressed.inputs import Inputs
+from c128_inductor.kernels.attention.compressed.inputs import Backward, Inputs
 from c128_inductor.kernels.attention.shared.flash import configs
 from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Rows
 from c128_inductor.kernels.attention.shared.flash.launch import Attention
@@ -19,22 +19,12 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     _describe(inputs).forward(out, lse)
 
 
-def backward(
-    inputs: Inputs,
-    *,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    grad_q: Tensor,
-    grad_kv: Tensor,
-    grad_entries: Tensor | None,
-    grad_sink: Tensor | None,
-) -> None:
-    grads_of_keys = [[grad_kv]]
-    if grad_entries is not None:
-        grads_of_keys.append([grad_entries])
-    _describe(inputs).backward(grad_out, grad_lse, out, lse, grad_q, grad_sink, grads_of_keys)
+@Backward.launcher
+def backward(inputs: Inputs, tensors: Backward) -> None:
+    grads_of_keys = [[tensors.grad_kv]]
+    if tensors.grad_entries is not None:
+        grads_of_keys.append([tensors.grad_entries])
+    _describe(inputs).backward(tensors, grads_of_keys)
 
 
 def _describe(inputs: Inputs) -> Attention:

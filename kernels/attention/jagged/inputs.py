@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.backward import Tensors
 from c128_inductor.kernels.attention.shared.options import LogitOptions
 
 
@@ -28,3 +29,10 @@ class Inputs(LogitOptions):
     mods: str | None = None  # a program of `mods/`, whose `q_idx` and `kv_idx` are positions
     captured: Sequence[Tensor] = ()  # what it reads
     needs_grad_captured: Sequence[bool] = ()  # for the backward, which has a gradient for each
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Tensors):
+    grad_k: Tensor
+    grad_v: Tensor
+    grad_captured: Sequence[Tensor] = ()

@@ -6,13 +6,12 @@ compiled once for each dtype, head size and program of mods.
 
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.attention.jagged.inputs import Inputs
+from c128_inductor.kernels.attention.jagged.inputs import Backward, Inputs
 from c128_inductor.kernels.attention.jagged.tiling import CONFIGS, STATISTICS, plan_shape
 from c128_inductor.kernels.attention.mods.captured import Captured, differentiate
 from c128_inductor.kernels.attention.mods.cuda import Code, arguments_of, code_of
@@ -53,41 +52,32 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
         _launch("forward", inputs, tensors, inputs.sink is not None, Captured.of(inputs.captured))
 
 
-def backward(
-    inputs: Inputs,
-    *,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    grad_sink: Tensor | None,
-    grad_captured: Sequence[Tensor] = (),
-) -> None:
-    lse = dense(lse)
+@Backward.launcher
+def backward(inputs: Inputs, tensors: Backward) -> None:
+    lse, grad_lse = dense(tensors.lse), tensors.grad_lse
     sink_terms = torch.empty_like(lse)
-    if out.numel():
-        results = dense(grad_out), lse if grad_lse is None else dense(grad_lse), dense(out), lse
-        given = _tensors(inputs, lse)
-        statistics = lse.new_empty(*lse.shape, STATISTICS)
-        tensors = (
-            *results,
-            *given,
-            statistics,
-            grad_q,
-            _nonempty(grad_k),
-            _nonempty(grad_v),
+    if tensors.out.numel():
+        rows, heads, channels = inputs.q.shape
+        is_fused = inputs.mods is None and CONFIGS[channels, inputs.v.shape[2]].fused
+        arguments = (
+            dense(tensors.grad_out),
+            lse if grad_lse is None else dense(grad_lse),
+            dense(tensors.out),
+            lse,
+            *_tensors(inputs, lse),
+            lse.new_empty(rows, heads, STATISTICS),
+            lse.new_empty(heads, rows if is_fused else 1, channels),
+            tensors.grad_q,
+            _nonempty(tensors.grad_k),
+            _nonempty(tensors.grad_v),
             sink_terms,
         )
-        run = functools.partial(_launch, "backward", inputs, tensors, grad_lse is not None)
-        differentiate(run, inputs.captured, inputs.needs_grad_captured, grad_captured)
+        run = functools.partial(_launch, "backward", inputs, arguments, grad_lse is not None)
+        differentiate(run, inputs.captured, inputs.needs_grad_captured, tensors.grad_captured)
     else:
-        for grad in grad_k, grad_v, *grad_captured:
+        for grad in tensors.grad_k, tensors.grad_v, *tensors.grad_captured:
             grad.zero_()
-    if grad_sink is not None:
-        grad_sink.copy_(sink_terms.sum(0))
+    tensors.sum_sink_terms(sink_terms)
 
 
 def library(inputs: Inputs) -> TileLangLibrary:

@@ -24,7 +24,11 @@ class WorkTile(NamedTuple):
     sequence: Any = 0
     position: Any = 0  # for r = 0
     other_position: Any = 0  # for c = 0
-    unused: Any = 0  # pads a row of the plan to whole vectors
+    overlap: Any = 0  # for a tile of keys: how many of its steps the previous tile has too
+    first_step: Any = 0  # for the same: it runs from this step down, and then from its last down
+    unused: Any = 0  # these pad a row of the plan to whole vectors
+    unused_2: Any = 0
+    unused_3: Any = 0
 
 
 FIELDS = len(WorkTile._fields)
@@ -41,7 +45,7 @@ class Config(NamedTuple):
     step: int  # rows streamed at a time
     stages: int = 2
     blocks: int = 1  # on a multiprocessor
-    staged: bool = True  # results pass through shared memory, which saves 10% on short sequences
+    parts: int = 0  # stages for its parts of grad_q, if it holds keys and computes those
 
     @property
     def consumers(self) -> int:
@@ -66,26 +70,30 @@ class Configs(NamedTuple):
     long: Config
     grad_queries: Config
     grad_keys: Config
+    fused: Config | None = None  # does the work of both in five products, not seven, without mods
 
 
 # By the head sizes of the keys and of the values.
 CONFIGS = {
     (64, 64): Configs(
-        Config(64, 64, blocks=2), Config(128, 128), Config(128, 128), Config(128, 64)
+        Config(64, 64, blocks=2),
+        Config(192, 128),
+        Config(128, 64, 3),
+        Config(128, 64, 3),
+        Config(128, 128, parts=2),
     ),
     (128, 128): Configs(
-        Config(64, 64, blocks=2), Config(128, 128), Config(128, 64, 3), Config(128, 64, 3)
+        Config(64, 64, blocks=2),
+        Config(128, 128, 3),
+        Config(128, 64, 3),
+        Config(128, 64, 3),
+        Config(128, 64, parts=2),
     ),
-    (192, 128): Configs(
-        None,
-        Config(128, 128, staged=False),
-        Config(128, 64, 3, staged=False),
-        Config(128, 32, 3, staged=False),
-    ),
+    (192, 128): Configs(None, Config(128, 128), Config(128, 64, 3), Config(128, 32, 3)),
     (256, 256): Configs(
         None,  # two blocks would each start with too few registers for a product this wide
-        Config(128, 64, staged=False),
-        Config(128, 32, staged=False),
-        Config(128, 32, staged=False),
+        Config(128, 80),
+        Config(128, 32),
+        Config(128, 32),
     ),
 }

@@ -1,13 +1,13 @@
 """Ordinary attention in plain PyTorch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor.kernels.attention.jagged.inputs import Inputs
+from c128_inductor.kernels.attention.jagged.inputs import Backward, Inputs
 from c128_inductor.kernels.attention.mods.torch import ModLogits
 from c128_inductor.kernels.attention.shared.torch_logits import Logits
 from c128_inductor.kernels.attention.shared.torch_softmax import Softmax, finite, sink_logits
@@ -33,39 +33,29 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
             out[block.rows], lse[block.rows] = block.results()
 
 
-def backward(
-    inputs: Inputs,
-    *,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    grad_sink: Tensor | None,
-    grad_captured: Sequence[Tensor] = (),
-) -> None:
+@Backward.launcher
+def backward(inputs: Inputs, tensors: Backward) -> None:
     """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
-    k_sum, v_sum = lse.new_zeros(grad_k.shape), lse.new_zeros(grad_v.shape)
+    lse = tensors.lse
+    k_sum, v_sum = lse.new_zeros(inputs.k.shape), lse.new_zeros(inputs.v.shape)
     sink_terms = lse.new_zeros(lse.shape)
     learned = [number for number, needs in enumerate(inputs.needs_grad_captured) if needs]
     wide = torch.float64 if lse.is_cpu else lse.dtype  # an element may have a term for every pair
     sums = {number: lse.new_zeros(inputs.captured[number].shape, dtype=wide) for number in learned}
-    grad_q.zero_()
+    tensors.grad_q.zero_()
     with torch.autocast(inputs.q.device.type, enabled=False):
         for block in _blocks(inputs, sums):
             rows = block.rows
-            grad_q[rows], of_k, of_v, sink_terms[rows] = block.gradients(
-                grad_out[rows], None if grad_lse is None else grad_lse[rows]
+            tensors.grad_q[rows], of_k, of_v, sink_terms[rows] = block.gradients(
+                tensors.grad_out[rows], None if tensors.grad_lse is None else tensors.grad_lse[rows]
             )
             k_sum[block.key_span] += of_k
             v_sum[block.key_span] += of_v
-    for grad, total in (grad_k, k_sum), (grad_v, v_sum), (grad_sink, sum_rows(sink_terms)):
+    grads = tensors.grad_k, tensors.grad_v, tensors.grad_sink, *tensors.grad_captured
+    totals = k_sum, v_sum, sum_rows(sink_terms), *sums.values()
+    for grad, total in zip(grads, totals, strict=True):
         if grad is not None:
             grad.copy_(total)
-    for grad, total in zip(grad_captured, sums.values(), strict=True):
-        grad.copy_(total)
 
 
 class Rows(NamedTuple):

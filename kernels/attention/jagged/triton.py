@@ -1,10 +1,8 @@
 """Ordinary attention on the kernels of `flash`: one set of keys, with values of their own."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from c128_inductor.kernels.attention.jagged.inputs import Inputs
+from c128_inductor.kernels.attention.jagged.inputs import Backward, Inputs
 from c128_inductor.kernels.attention.mods.captured import Captured, differentiate
 from c128_inductor.kernels.attention.shared.flash import configs
 from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
@@ -20,24 +18,12 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     _describe(inputs, Captured.of(inputs.captured)).forward(out, lse)
 
 
-def backward(
-    inputs: Inputs,
-    *,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    grad_sink: Tensor | None,
-    grad_captured: Sequence[Tensor] = (),
-) -> None:
+@Backward.launcher
+def backward(inputs: Inputs, tensors: Backward) -> None:
     def run(captured: Captured) -> None:
-        attention = _describe(inputs, captured)
-        attention.backward(grad_out, grad_lse, out, lse, grad_q, grad_sink, [[grad_k, grad_v]])
+        _describe(inputs, captured).backward(tensors, [[tensors.grad_k, tensors.grad_v]])
 
-    differentiate(run, inputs.captured, inputs.needs_grad_captured, grad_captured)
+    differentiate(run, inputs.captured, inputs.needs_grad_captured, tensors.grad_captured)
 
 
 def _describe(inputs: Inputs, captured: Captured) -> Attention:

@@ -84,6 +84,24 @@ def test_lengths_around_the_tile_sizes_match_the_formula(hopper, channels, mask,
     check(EDGES, kv_lengths, inputs_on(hopper, EDGES, kv_lengths, channels), **mask)
 
 
+@pytest.mark.parametrize("channels", [64, 128])
+@pytest.mark.parametrize("window", [None, 300, 1024])
+def test_many_tiles_add_to_the_gradient_of_q_in_a_fixed_order(hopper, channels, window):
+    lengths, kv_lengths = [2100, 1, 1500], [2100, 900, 700]
+    inputs, mask = inputs_on(hopper, lengths, kv_lengths, channels), {"window": window}
+    check(lengths, kv_lengths, inputs, causal=True, **mask)
+    attend = partial(packed, lengths, kv_lengths, causal=True, **mask)
+    assert_same_bits(run(attend, inputs, torch.ones_like), run(attend, inputs, torch.ones_like))
+
+
+@pytest.mark.parametrize("channels", [64, 128])
+def test_the_forward_follows_logits_that_rise_from_far_below_zero(hopper, channels):
+    inputs = inputs_for(700, 700, hopper, BF16, channels=channels, sink=False)
+    inputs["q"][..., 0] = 4
+    inputs["k"][..., 0] = torch.linspace(-100, 100, 700, device=hopper)[:, None]
+    check([700], [700], inputs, causal=True)
+
+
 def test_more_sequences_than_the_planner_has_threads_match_the_formula(hopper):
     lengths = [1 + 37 * i % 90 for i in range(1100)]
     check(lengths, lengths, inputs_on(hopper, lengths, lengths), causal=True)

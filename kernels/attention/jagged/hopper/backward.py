@@ -1,46 +1,53 @@
-"""The backward, with no atomic adds: one kernel holds queries, and another holds keys.
+"""The backward. One kernel holds keys, and where its registers allow it also sums the gradient of
+`q`, as `grad_q_sums.py` describes. Otherwise another kernel holds queries for that.
 
 Each recomputes the weights `exp(logit - lse)` and the logits' gradients
 `weight * (grad_out · value - delta)`, where a query's `delta` is `grad_out · out - grad_lse`. Under
 mods the fragment `weights` holds each weight times its logit's derivative, which saves registers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 
+from c128_inductor.kernels.attention.jagged.hopper.grad_q_sums import Parts, write_sums
 from c128_inductor.kernels.attention.jagged.hopper.logits import (
     Mods,
     Pairs,
     prelude_of,
     with_arguments,
 )
+from c128_inductor.kernels.attention.jagged.hopper.macros import (
+    method,
+)
 from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     BY_ROWS,
     LOG2_E,
     Pipeline,
     Work,
-    method,
     start_dots,
     strides_of,
 )
 from c128_inductor.kernels.attention.jagged.hopper.plan import (
     PADDING,
     Side,
-    in_register,
     plan_tiles,
+)
+from c128_inductor.kernels.attention.jagged.hopper.statistics import (
+    DELTA,
+    LOG2_SUM,
+    SINK_TERM,
+    gather_statistics,
 )
 from c128_inductor.kernels.attention.jagged.tiling import FIELDS, STATISTICS, Configs
 from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
 
-_LOG2_SUM, _DELTA, _SINK_TERM = range(3)  # a query's statistics
-_THREADS, _VECTOR = 256, 8
-
 # The gradients of a key and a value with more channels do not fit in the registers together.
 _WIDEST_PAIR = 320
 
-_STEP_WITH_MODS = 64  # a longer one leaves a mod no registers
+_LONGEST_EARLY_READ = 64
 
 
 def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | None) -> Any:
@@ -49,6 +56,8 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
     plan_shape = [T.dynamic("slots"), FIELDS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
+    fused = configs.fused if mods is None else None
+    of_keys = fused or configs.grad_keys
 
     @T.prim_func
     def jagged_backward(
@@ -64,6 +73,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
         sink: T.Tensor[[heads], T.float32],
         plan: T.Tensor[plan_shape, T.int32],
         statistics: T.Tensor[[rows, heads, STATISTICS], T.float32],
+        sums: T.Tensor[[heads, T.dynamic("summed_rows"), channels], T.float32],
         grad_q: T.Tensor[[rows, heads, channels], dtype],
         grad_k: T.Tensor[[kv_rows, kv_heads, channels], dtype],
         grad_v: T.Tensor[[kv_rows, kv_heads, value_channels], dtype],
@@ -73,60 +83,34 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
         scale: T.float32,
         multiprocessors: T.int32,
     ) -> None:
-        _gather_statistics(grad_out, grad_lse, has_grad_lse, out, lse, sink, statistics)
+        gather_statistics(grad_out, grad_lse, has_grad_lse, out, lse, sink, statistics)
 
-        config = configs.grad_queries
-        if mods is not None:
-            config = config._replace(step=min(config.step, _STEP_WITH_MODS))
-        plan_tiles(plan, Side(table, kv_table, rows), window, config.rows, config.step)
-        with T.Kernel(
-            multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
-        ):
-            pipeline = Pipeline(plan, [q, grad_out, statistics], [k, v], config)
-            pipeline.run(_Queries(pipeline, mods, scale, grad_q, sink_terms).differentiate)
+        if fused is None:
+            config = configs.grad_queries
+            plan_tiles(plan, Side(table, kv_table, rows), window, config.rows, config.step)
+            with T.Kernel(
+                multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
+            ):
+                pipeline = Pipeline(plan, [q, grad_out, statistics], [k, v], config)
+                pipeline.run(_Queries(pipeline, mods, scale, grad_q, sink_terms).differentiate)
 
-        config, side = configs.grad_keys, Side(kv_table, table, kv_rows, is_keys=True)
+        config, side = of_keys, Side(kv_table, table, kv_rows, is_keys=True)
         apart = [(grad_k, None), (None, grad_v)]
         for grads in [(grad_k, grad_v)] if sum(widths) <= _WIDEST_PAIR else apart:
             plan_tiles(plan, side, window, config.rows, config.step)
             with T.Kernel(
                 multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
             ):
-                pipeline = Pipeline(plan, [k, v], [q, statistics, grad_out], config)
-                pipeline.run(_Keys(pipeline, mods, scale, *grads).differentiate)
+                pipeline = Pipeline(
+                    plan, [k, v], [q, statistics, grad_out], config, holds_keys=True
+                )
+                parts = Parts(pipeline, statistics, sums) if config.parts else None
+                keys = _Keys(pipeline, mods, scale, *grads, parts)
+                pipeline.run(keys.differentiate, parts.add if config.parts else None)
+        if config.parts:
+            write_sums(sums, statistics, table, scale, grad_q, sink_terms)
 
     return with_arguments(jagged_backward, mods)
-
-
-@T.macro
-def _gather_statistics(
-    grad_out: Any, grad_lse: Any, has_grad_lse: Any, out: Any, lse: Any, sink: Any, statistics: Any
-) -> None:
-    """Fill `statistics` for every row, padding too. Each thread takes one vector of channels."""
-    rows, heads, channels = out.shape
-    lanes = int(channels) // _VECTOR
-    with T.Kernel(T.ceildiv(rows, _THREADS // lanes) * heads, threads=_THREADS) as block:
-        thread, head = T.get_thread_binding(), in_register(block % heads)
-        row = in_register(T.cast(block // heads, "int64") * (_THREADS // lanes) + thread // lanes)
-        grads, outs = (T.alloc_local([_VECTOR], out.dtype) for _ in range(2))
-        dot = T.alloc_var("float32")
-        for i in T.vectorized(_VECTOR):
-            grads[i] = grad_out[T.min(row, rows - 1), head, thread % lanes * _VECTOR + i]
-        for i in T.vectorized(_VECTOR):
-            outs[i] = out[T.min(row, rows - 1), head, thread % lanes * _VECTOR + i]
-        dot = 0
-        for i in T.unroll(_VECTOR):
-            dot += T.cast(grads[i], "float32") * T.cast(outs[i], "float32")
-        for level in T.unroll(lanes.bit_length() - 1):
-            dot += T.shfl_xor(dot, 1 << level)
-        if thread % lanes == 0 and row < rows:
-            delta = dot - T.if_then_else(has_grad_lse != 0, grad_lse[row, head], 0)
-            log_sum = lse[row, head]
-            # If an infinite sink has all the weight, `lse` equals it and their difference is NaN.
-            of_sink = T.if_then_else(sink[head] == log_sum, 1, T.exp(sink[head] - log_sum))
-            statistics[row, head, _LOG2_SUM] = log_sum * LOG2_E
-            statistics[row, head, _DELTA] = delta
-            statistics[row, head, _SINK_TERM] = -of_sink * delta
 
 
 def _weight(dot: Any, scale: Any, log2_sum: Any) -> Any:
@@ -167,13 +151,11 @@ class _Queries:
 
         thread = T.get_thread_binding()
         if thread < rows and thread >= tile.missing:
-            term = T.if_then_else(
-                tile.steps == PADDING, 0, statistics.shared[0, thread, _SINK_TERM]
-            )
+            term = T.if_then_else(tile.steps == PADDING, 0, statistics.shared[0, thread, SINK_TERM])
             self.sink_terms[T.cast(tile.row + thread, "int64"), tile.head] = term
         for r in T.Parallel(rows):
-            log2_sum[r] = statistics.shared[0, r, _LOG2_SUM]
-            delta[r] = statistics.shared[0, r, _DELTA]
+            log2_sum[r] = statistics.shared[0, r, LOG2_SUM]
+            delta[r] = statistics.shared[0, r, DELTA]
         if learning is not None:
             shape = [learning.terms]
             runs = T.alloc_local(shape, "int64"), T.alloc_local(shape, "float32")
@@ -218,13 +200,20 @@ class _Queries:
 
 
 class _Keys:
-    """The gradients of the held keys and values, or of one of them. Its matrices are transposed."""
+    """The gradients of the held keys and values, or of one of them, and with `parts` their share
+    of the queries'. Its matrices are transposed."""
 
     def __init__(
-        self, pipeline: Pipeline, mods: Mods | None, scale: Any, grad_k: Any, grad_v: Any
+        self,
+        pipeline: Pipeline,
+        mods: Mods | None,
+        scale: Any,
+        grad_k: Any,
+        grad_v: Any,
+        parts: Parts | None,
     ) -> None:
         self.pipeline, self.mods, self.scale = pipeline, mods, scale
-        self.grad_k, self.grad_v = grad_k, grad_v
+        self.grad_k, self.grad_v, self.parts = grad_k, grad_v, parts
 
     @method
     def differentiate(self, work: Work) -> None:
@@ -241,57 +230,87 @@ class _Keys:
             T.clear(k_acc)
         if of_values:
             T.clear(v_acc)
-        step, head = T.alloc_var("int32"), T.alloc_var("int32")  # the step is within that head
-        step = 0
-        head = pipeline.first_other_head(tile.head)
+        parts, repeats = self.parts, pipeline.repeats()
+        step, head = T.alloc_var("int32"), T.alloc_var("int32")
+        step = tile.first_step
+        head = tile.head * repeats
         for turn in T.serial(work.steps):
             use = work.start + turn
-            stage = statistics.stage(use)
             pairs = Pairs(
                 tile.sequence, head, tile.position, tile.other_position + step * size, True
             )
             start_dots(k, q, use, weights)
+            statistics.wait(use)
+            log2_sum = self._column(use, LOG2_SUM)
             if of_keys:
                 start_dots(v, grad_out, use, grad_weights)
             else:
                 grad_out.wait(use)
-            statistics.wait(use)
             pipeline.finish(weights, pending=int(of_keys))
             if mods is None:
                 for r, c in T.Parallel(rows, size):
-                    log2_sum = statistics.shared[stage, c, _LOG2_SUM]
-                    weights[r, c] = _weight(weights[r, c], scale, log2_sum)
+                    weights[r, c] = _weight(weights[r, c], scale, log2_sum(c))
                 pipeline.mask(weights, tile, step, 0)
             else:
                 pipeline.mask(weights, tile, step, -T.infinity("float32"))
                 for r, c in T.Parallel(rows, size):
                     pair = pairs.at(r, c)
-                    numbers = weights[r, c], statistics.shared[stage, c, _LOG2_SUM], scale
+                    numbers = weights[r, c], log2_sum(c), scale
                     if of_values:
                         rounded[r, c] = _dropped(mods("weight", pair, *numbers), mods, pair)
                     weights[r, c] = mods("sloped", pair, *numbers)
                 grad_out.wait(use)  # for its branch, as in the forward
             if of_keys:
+                delta = self._column(use, DELTA)
                 pipeline.finish(grad_weights)
                 for r, c in T.Parallel(rows, size):
-                    delta = statistics.shared[stage, c, _DELTA]
-                    factor = _dropped(grad_weights[r, c], mods, pairs.at(r, c)) - delta
+                    factor = _dropped(grad_weights[r, c], mods, pairs.at(r, c)) - delta(c)
                     grad_scores[r, c] = weights[r, c] * factor
-            if of_values:
-                if mods is None:
-                    T.copy(weights, rounded)
-                T.wgmma_gemm(rounded, grad_out[use], v_acc, policy=BY_ROWS)
+            statistics.release(use)
+            if of_values and mods is None:
+                T.copy(weights, rounded)
+            if parts is not None:
+                parts.start(work, use)
             if of_keys:
                 T.wgmma_gemm(grad_scores, q[use], k_acc, policy=BY_ROWS)
-                pipeline.finish(k_acc)
+            if of_values:
+                T.wgmma_gemm(rounded, grad_out[use], v_acc, policy=BY_ROWS)
+            if parts is not None:
+                parts.share(grad_scores, use)
+                parts.finish(work, use, pending=2)
+            if of_keys:
+                pipeline.finish(k_acc, pending=int(of_values))
+            q.release(use)
             if of_values:
                 pipeline.finish(v_acc)
-            for ring in pipeline.streamed:
-                ring.release(use)
-            step = T.if_then_else(step + 1 < tile.steps, step + 1, 0)
-            head = T.if_then_else(step == 0, head + 1, head)
+            grad_out.release(use)
+            head += 1
+            if head == (tile.head + 1) * repeats:
+                step = T.if_then_else(step == 0, tile.steps, step) - 1
+                head -= repeats
+        if parts is not None:
+            parts.start(work, work.start + work.steps)
+            parts.finish(work, work.start + work.steps, pending=0, shares=False)
         pipeline.release_held(work)
         if of_keys:
             _store_scaled(pipeline, k_acc, self.scale, work, self.grad_k)
         if of_values:
             pipeline.store(v_acc, tile, self.grad_v)
+
+    def _column(self, use: Any, number: int) -> Callable[[Any], Any]:
+        """One statistic of each of a step's queries. It is read now, which hides the wait for
+        shared memory, unless a mod or a long step needs the registers."""
+        statistics, size = self.pipeline.streamed[1], self.pipeline.config.step
+        stage = statistics.stage(use)
+        if self.mods is not None or size > _LONGEST_EARLY_READ:
+            return lambda c: statistics.shared[stage, c, number]
+        column = _read_column(statistics.shared, stage, size, number)
+        return lambda c: column[c]
+
+
+@T.macro
+def _read_column(stages: Any, stage: Any, size: int, number: int) -> Any:
+    column = T.alloc_fragment([size], "float32")
+    for c in T.Parallel(size):
+        column[c] = stages[stage, c, number]
+    return column

@@ -1,5 +1,6 @@
 """The forward: a tile holds queries, and streams keys and values through an online softmax."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -11,13 +12,15 @@ from c128_inductor.kernels.attention.jagged.hopper.logits import (
     prelude_of,
     with_arguments,
 )
+from c128_inductor.kernels.attention.jagged.hopper.macros import (
+    method,
+    named,
+)
 from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     BY_ROWS,
     LOG2_E,
     Pipeline,
     Work,
-    method,
-    named,
     start_dots,
     strides_of,
 )
@@ -25,6 +28,10 @@ from c128_inductor.kernels.attention.jagged.hopper.plan import ANY_LENGTH, PADDI
 from c128_inductor.kernels.attention.jagged.tiling import FIELDS, Config, Configs
 from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
+
+# `row_max` rises only for a logit that is more than this above it, so few steps rescale.
+_SLACK = 4
+_ROWS_WITH_MODS = 128  # more leave a mod no registers
 
 _LN_2 = 1 / LOG2_E
 _LARGEST = torch.finfo(torch.float32).max
@@ -36,9 +43,10 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
     plan_shape = [T.dynamic("slots"), FIELDS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
-    passes = [(configs.long, ANY_LENGTH)]
+    long = configs.long._replace(rows=_ROWS_WITH_MODS) if mods else configs.long
+    passes = [(long, ANY_LENGTH)]
     if short := configs.short:
-        passes = [(configs.long, ANY_LENGTH[short.rows :]), (short, ANY_LENGTH[: short.rows])]
+        passes = [(long, ANY_LENGTH[short.rows :]), (short, ANY_LENGTH[: short.rows])]
 
     @T.prim_func
     def jagged_forward(
@@ -69,7 +77,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
 
 
 class _Attention:
-    """A consumer's registers. `row_max` is a row's largest logit so far, times log2(e)."""
+    """A consumer's registers. `row_max` is about a row's largest logit so far, times log2(e)."""
 
     def __init__(
         self,
@@ -113,9 +121,9 @@ class _Attention:
                 pipeline.finish(self.scores, pending=1)
                 self.v.wait(work.start + step - 1)
                 self._finish_pv(work, step - 1)
-                self._rescale()
+                if self._any_row(lambda r: self.rescale[r] != 1):
+                    self._rescale()
                 T.copy(self.scores, self.weights)
-            pipeline.release_held(work)
             self._start_pv(work, work.steps - 1)
             self._finish_pv(work, work.steps - 1)
         else:
@@ -137,17 +145,23 @@ class _Attention:
         )
         self.pipeline.finish(scores, pending)
         self.k.release(work.start + step)
+        if step == work.steps - 1:
+            self.pipeline.release_held(work)
         if mods is not None:
             for r, c in T.Parallel(rows, self.config.step):
                 scores[r, c] = mods("logit", pairs.at(r, c), scores[r, c], scale=self.scale)
         self.pipeline.mask(scores, work.tile, step, -T.infinity("float32"))
-        T.reduce_max(scores, self.part, dim=1)
+        if pending and mods is None:
+            self._find_rises()
+        else:
+            T.reduce_max(scores, self.part, dim=1)
         for r in T.Parallel(rows):
-            new_max = T.max(row_max[r], self.part[r] * scale)
-            safe_max[r] = T.if_then_else(new_max == -T.infinity("float32"), 0, new_max)
+            largest = self.part[r] * scale
+            self.part[r] = T.if_then_else(largest > row_max[r] + _SLACK, largest, row_max[r])
+        for r in T.Parallel(rows):
+            safe_max[r] = T.if_then_else(self.part[r] == -T.infinity("float32"), 0, self.part[r])
             rescale[r] = T.exp2(row_max[r] - safe_max[r])
-        for r in T.Parallel(rows):
-            row_max[r] = T.max(row_max[r], self.part[r] * scale)
+        T.copy(self.part, row_max)
         for r, c in T.Parallel(rows, self.config.step):
             scores[r, c] = T.exp2(scores[r, c] * scale - safe_max[r])
         T.reduce_sum(scores, self.part, dim=1)
@@ -156,6 +170,28 @@ class _Attention:
         if mods is not None and mods.has_dropout:
             for r, c in T.Parallel(rows, self.config.step):
                 scores[r, c] *= mods("keep", pairs.at(r, c))
+
+    @method
+    def _find_rises(self) -> None:
+        """Put each row's largest score in `part`, or a smaller one if neither raises `row_max`.
+
+        Hopper compares three integers at a time, and positive floats are ordered as their bits are.
+        """
+        bits = T.alloc_fragment([self.config.rows], "int32")
+        T.reduce_max(T.view(self.scores, dtype="int32"), bits, dim=1)
+        for r in T.Parallel(self.config.rows):
+            self.part[r] = T.reinterpret(bits[r], "float32")
+        if self._any_row(lambda r: T.max(self.part[r], self.row_max[r] + _SLACK) < 0):
+            T.reduce_max(self.scores, self.part, dim=1)
+
+    @method
+    def _any_row(self, holds: Callable[[Any], Any]) -> Any:
+        """Whether `holds(r)` for any of the warp's rows."""
+        found = T.alloc_local([1], "int32")
+        found[0] = 0
+        for r in T.Parallel(self.config.rows):
+            found[0] = found[0] | T.cast(holds(r), "int32")
+        return T.any_sync(found[0] != 0) != 0
 
     @method
     def _start_pv(self, work: Work, step: Any) -> None:

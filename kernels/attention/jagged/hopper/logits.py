@@ -4,6 +4,7 @@ Without mods a logit is `scale * dot`. The kernels then mask the dot products an
 before they scale them, which lets the scale and the subtraction in front of `exp2` be one FMA.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -56,7 +57,8 @@ def _address(local: Any) -> Any:
 
 def prelude_of(mods: Mods | None) -> str | None:
     """Each kernel of a program repeats it, in one file."""
-    return f"#ifndef C128_MODS\n#define C128_MODS\n{mods.source}#endif\n" if mods else None
+    source = Path(__file__).with_name("helpers.cuh").read_text() + (mods.source if mods else "")
+    return f"#ifndef C128_PRELUDE\n#define C128_PRELUDE\n{source}#endif\n"
 
 
 def with_arguments(program: Any, mods: Mods | None) -> Any:

@@ -4,15 +4,20 @@ The producer takes the plan's next tile and loads its operands with the TMA. Eac
 warpgroup multiplies 64 of the held rows. Every barrier is written out here, and TileLang adds none.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilelang.language as T
-from tilelang import tvm
-from tilelang.layout import make_swizzled_layout
 
-from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN, in_register
+from c128_inductor.kernels.attention.jagged.hopper.macros import (
+    address_of,
+    call,
+    in_register,
+    method,
+    named,
+)
+from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN
+from c128_inductor.kernels.attention.jagged.hopper.rings import InputRing, Ring
 from c128_inductor.kernels.attention.jagged.tiling import (
     FIELDS,
     PRODUCER_REGISTERS,
@@ -24,82 +29,25 @@ from c128_inductor.kernels.attention.jagged.tiling import (
 LOG2_E = 1.4426950408889634
 BY_ROWS = T.GemmWarpPolicy.FullRow  # warp w has rows 16w to 16w + 15 of every product
 
-_WARP_ROWS = 16
-_VECTOR = 8  # elements in 16 bytes
-
 # This many tiles of one head run side by side, so that they find its streamed rows in L2. With
 # more, a long tile of the last head would start late.
 _TILES_PER_HEAD = 8
 
+# A tile that adds parts of grad_q follows the previous one of its head, and should start about two
+# steps after it. So short tiles take turns among heads, until this many steps of work lie between.
+_STEPS_APART = 256
 
-def method(function: Callable[..., Any]) -> Any:
-    """A macro that takes `self`."""
-    return functools.partialmethod(T.macro(function))
+_STEPS = WorkTile._fields.index("steps")
+
+
+def step_of(tile: WorkTile, count: Any) -> Any:
+    """The step that a tile of keys takes after `count` others."""
+    return tile.first_step - count + T.if_then_else(count > tile.first_step, tile.steps, 0)
 
 
 def strides_of(name: str) -> list[Any]:
     """The symbolic strides of an input whose rows and heads may lie apart."""
     return [*(T.dynamic(f"{name}_{axis}_stride", "int64") for axis in ("row", "head")), 1]
-
-
-def named(name: str, buffer: Any) -> Any:
-    """Name a buffer. TileLang finds some layouts by name, and names only a macro's variables."""
-    return tvm.script.ir_builder.IRBuilder.name(name, buffer)
-
-
-class Ring:
-    """Stages of shared memory for `[size, width]` pieces of a `[rows, heads, width]` tensor.
-
-    `use` counts the pieces that the block has loaded, over all its tiles. It gives a piece's stage
-    and the phase of its barriers.
-    """
-
-    def __init__(self, tensor: Any, size: int, stages: int, config: Config) -> None:
-        rows, heads, width = tensor.shape
-        # DLPack may give an axis of one element a stride of 1, which the TMA refuses.
-        row_stride, head_stride = (T.max(stride, width) for stride in tensor.strides[:2])
-        # Element [i, j] is row i + j. The TMA fills j < 0 with zeros and reads nothing there, so
-        # a piece that starts before its sequence holds no other sequence's NaN.
-        self.source = T.StridedTensor(
-            [rows, heads, size, width],
-            [row_stride, head_stride, row_stride, 1],
-            tensor.dtype,
-            data=tensor.data,
-        )
-        self.size, self.stages = size, stages
-        name, warps = tensor.name, config.consumers // WARP
-        self.shared = named(f"{name}_ring", T.alloc_shared([stages, size, width], tensor.dtype))
-        self.full = named(f"{name}_full", T.alloc_barrier([WARP] * stages))
-        self.empty = named(f"{name}_empty", T.alloc_barrier([warps] * stages))
-
-    def __getitem__(self, use: Any) -> Any:
-        return self.shared[self.stage(use), :, :]
-
-    def stage(self, use: Any) -> Any:
-        return T.cast(T.cast(use, "uint32") % self.stages, "int32")
-
-    def phase(self, use: Any) -> Any:
-        return T.cast(T.cast(use, "uint32") // self.stages & 1, "int32")
-
-    @method
-    def wait_until_free(self, use: Any) -> None:
-        T.barrier_wait(self.empty[self.stage(use)], self.phase(use) ^ 1)
-
-    @method
-    def load(self, use: Any, row: Any, missing: Any, head: Any) -> None:
-        piece = self.source[row + missing, head, -missing : self.size - missing, :]
-        T.tma_copy(piece, self[use], barrier=self.full[self.stage(use)], leader_scope_threads=WARP)
-        T.barrier_arrive(self.full[self.stage(use)])
-
-    @method
-    def wait(self, use: Any) -> None:
-        T.barrier_wait(self.full[self.stage(use)], self.phase(use))
-
-    @method
-    def release(self, use: Any) -> None:
-        T.sync_warp()
-        if T.get_thread_binding() % WARP == 0:
-            T.barrier_arrive(self.empty[self.stage(use)])
 
 
 @T.macro
@@ -122,30 +70,35 @@ class Pipeline:
     """A block's rings. Head h of the held tensors meets the streamed heads of its group."""
 
     def __init__(
-        self, plan: Any, held: Sequence[Any], streamed: Sequence[Any], config: Config
+        self,
+        plan: Any,
+        held: Sequence[Any],
+        streamed: Sequence[Any],
+        config: Config,
+        holds_keys: bool = False,
     ) -> None:
-        self.plan, self.config = plan, config
+        self.plan, self.config, self.holds_keys = plan, config, holds_keys
         self.heads, self.other_heads = held[0].shape[1], streamed[0].shape[1]
-        self.held = [Ring(x, config.rows, 1, config) for x in held]
-        self.streamed = [Ring(x, config.step, config.stages, config) for x in streamed]
+        warps = config.consumers // WARP
+        self.held = [InputRing(x, config.rows, 1, warps + config.parts) for x in held]
+        self.streamed = [InputRing(x, config.step, config.stages, warps) for x in streamed]
         # The next tile, which is guarded by the first held ring's barriers.
-        self.next_tile = named("next_tile", T.alloc_shared([FIELDS], "int32"))
-        self.staging = None
-        if config.staged:
-            shape = [config.rows, held[0].shape[2]]
-            self.staging = named("staging", T.alloc_shared(shape, held[0].dtype))
+        self.next_tile = named("next_tile", T.alloc_shared([FIELDS], "int32", scope="shared"))
 
     @method
-    def run(self, consume: Callable[[Work], None]) -> None:
-        """`consume` must release the held rings, and wait for and release each step."""
+    def run(
+        self, consume: Callable[[Work], None], add_parts: Callable[[Work], None] | None = None
+    ) -> None:
+        """`consume` must release the held rings, and wait for and release each step. `add_parts`
+        runs on a warp for each of the config's `parts`, and must release the held rings too."""
         config, thread = self.config, T.get_thread_binding()
         T.annotate_min_blocks_per_sm(config.blocks)
-        if config.staged:
-            T.annotate_layout({self.staging: make_swizzled_layout(self.staging)})
         if thread >= config.consumers:
             T.dec_max_nreg(PRODUCER_REGISTERS)
             if thread < config.consumers + WARP:
                 self._produce()
+            elif config.parts and thread < config.consumers + WARP * (1 + config.parts):
+                self._consume(add_parts)
         else:
             T.inc_max_nreg(config.consumer_registers)
             self._consume(consume)
@@ -172,38 +125,24 @@ class Pipeline:
         low, high, missing = (
             in_register(x - first) for x in (tile.low, tile.high, tile.other_missing)
         )
-        if low > 1 - rows or high < size - 1 or missing > 0:
+        if low > 1 - rows or missing > 0:
             for r, c in T.Parallel(rows, size):
-                is_visible = T.And(c >= T.max(r + low, missing), c <= r + high)
-                scores[r, c] = T.if_then_else(is_visible, scores[r, c], hidden)
+                scores[r, c] = T.if_then_else(c >= T.max(r + low, missing), scores[r, c], hidden)
+        if high < size - 1:
+            for r, c in T.Parallel(rows, size):
+                scores[r, c] = T.if_then_else(c <= r + high, scores[r, c], hidden)
 
     @method
     def store(self, result: Any, tile: WorkTile, tensor: Any) -> None:
-        """Store the tile's rows. A warp stages only its own rows, so it waits for no other warp."""
-        rows, channels = self.config.rows, int(tensor.shape[2])
-        if self.staging is None:
-            for r, c in T.Parallel(rows, channels):
-                if r >= tile.missing:
-                    tensor[T.cast(tile.row + r, "int64"), tile.head, c] = result[r, c]
-        else:
-            T.sync_warp()
-            T.copy(result, self.staging)
-            T.sync_warp()
-            thread, lanes = T.get_thread_binding(), channels // _VECTOR
-            at_once = WARP // lanes
-            first = thread // WARP * _WARP_ROWS + thread % WARP // lanes
-            row, column = in_register(T.cast(tile.row + first, "int64")), thread % lanes * _VECTOR
-            for turn in T.unroll(_WARP_ROWS // at_once):
-                if first + turn * at_once >= tile.missing:
-                    for i in T.vectorized(_VECTOR):
-                        value = self.staging[first + turn * at_once, column + i]
-                        tensor[row + turn * at_once, tile.head, column + i] = value
+        _, heads, channels = tensor.shape
+        rows = tile.row, T.cast(heads, "int64") * channels, tile.missing
+        call(f"store_fragment<{channels}>", result.data, address_of(tensor[0, tile.head, 0]), *rows)
 
     @method
     def _produce(self) -> None:
         lane = T.get_thread_binding() % WARP
         taken, use = T.alloc_var("int32"), T.alloc_var("int32")
-        tiles, repeats = self.plan[0, COUNT], self._repeats()
+        tiles, repeats = self.plan[0, COUNT], self.repeats()
         use = 0
         for turn in T.serial(tiles * self.heads + 1):
             taken = 0
@@ -220,9 +159,9 @@ class Pipeline:
                 in_register(taken - band * self.heads),
                 in_register(T.min(tiles - band, _TILES_PER_HEAD)),
             )
-            head = in_register(T.truncdiv(within, width))
+            number, head = self._tile_and_head(band, within, width, repeats)
             field = T.alloc_var("int32")
-            field = self.plan[1 + band + within - head * width, lane % FIELDS]
+            field = self.plan[1 + band + number, lane % FIELDS]
             field = T.if_then_else(lane == WorkTile._fields.index("head"), head, field)
             tile = WorkTile(*[in_register(T.shfl_sync(field, i)) for i in range(FIELDS)])
 
@@ -231,14 +170,28 @@ class Pipeline:
                 ring.wait_until_free(turn)
                 ring.load(turn, tile.row, tile.missing, head)
             first_head = in_register(self.first_other_head(head))
-            for other_head in T.serial(first_head, first_head + repeats):
-                for step in T.serial(tile.steps):
-                    row = tile.other_row + step * self.config.step
-                    missing = T.if_then_else(step == 0, tile.other_missing, 0)
+            for count in T.serial(tile.steps):
+                step = in_register(step_of(tile, count)) if self.holds_keys else count
+                row = tile.other_row + step * self.config.step
+                missing = T.if_then_else(step == 0, tile.other_missing, 0)
+                for other_head in T.serial(first_head, first_head + repeats):
                     for ring in self.streamed:
                         ring.wait_until_free(use)
                         ring.load(use, row, missing, other_head)
                     use += 1
+
+    @method
+    def _tile_and_head(self, band: Any, within: Any, width: Any, repeats: Any) -> tuple[Any, Any]:
+        """Which of a band's tiles and heads is taken as number `within`."""
+        together = 1
+        if self.config.parts:
+            steps = T.max(self.plan[1 + band, _STEPS] * repeats, 1)
+            together = in_register(T.truncdiv(_STEPS_APART + steps - 1, steps))
+        first_head = in_register(T.truncdiv(within, together * width) * together)
+        heads = in_register(T.min(self.heads - first_head, together)) if self.config.parts else 1
+        rest = in_register(within - first_head * width)
+        number = in_register(T.truncdiv(rest, heads))
+        return number, in_register(first_head + rest - number * heads)
 
     @method
     def _publish(self, turn: Any, field: Any) -> None:
@@ -251,7 +204,7 @@ class Pipeline:
 
     @method
     def _consume(self, consume: Callable[[Work], None]) -> None:
-        start, repeats = T.alloc_var("int32"), self._repeats()
+        start, repeats = T.alloc_var("int32"), self.repeats()
         start = 0
         for turn in T.serial(2**31 - 1):
             self.held[0].wait(turn)
@@ -264,5 +217,5 @@ class Pipeline:
             consume(Work(tile, turn, start, steps))
             start += steps
 
-    def _repeats(self) -> Any:
+    def repeats(self) -> Any:
         return in_register(T.max(T.truncdiv(self.other_heads, self.heads), 1))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import tilelang.language as T
 
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, WorkTile
+from c128_inductor.kernels.attention.jagged.hopper.macros import in_register
+from c128_inductor.kernels.attention.jagged.tiling import FIELDS, WARP, WorkTile
 from c128_inductor.kernels.common.table import Sequences
 
 _THREADS = 1024
@@ -31,12 +32,15 @@ class Side(NamedTuple):
     lengths: range = ANY_LENGTH
 
 
-@T.macro
-def in_register(value: Any) -> Any:
-    """Compute `value` once. TileLang would copy a plain expression into each of its uses."""
-    variable = T.alloc_var(value.dtype)
-    variable = value
-    return variable
+class _Team(NamedTuple):
+    """The threads that plan one sequence: one, or a warp."""
+
+    count: Any  # of the tiles that all teams have reserved
+    member: Any
+    size: Any
+
+    def turns(self, tiles: Any) -> Any:
+        return T.truncdiv(tiles - self.member + self.size - 1, self.size)
 
 
 @T.macro
@@ -49,12 +53,15 @@ def plan_tiles(plan: Any, side: Side, window: Any, size: int, step: int) -> None
         if thread == 0:
             count[0] = 0
         T.sync_threads()
+        # A few sequences may be long, so they get a warp each.
+        shift = in_register(T.if_then_else(sequences < _THREADS // WARP, WARP.bit_length() - 1, 0))
+        team = _Team(count, in_register(thread & (1 << shift) - 1), in_register(1 << shift))
         for turn in T.serial(T.ceildiv(sequences + 1, _THREADS)):
-            sequence = in_register(turn * _THREADS + thread)
+            sequence = in_register(turn * _THREADS + (thread >> shift))
             if sequence < sequences:
-                _plan_sequence(plan, count, side, sequence, window, size, step)
+                _plan_sequence(plan, team, side, sequence, window, size, step)
             if sequence <= sequences:
-                _plan_padding_before(plan, count, side, sequence, size)
+                _plan_padding_before(plan, team, side, sequence, size)
         T.sync_threads()
         if thread == 0:
             plan[0, COUNT] = count[0]
@@ -62,8 +69,24 @@ def plan_tiles(plan: Any, side: Side, window: Any, size: int, step: int) -> None
 
 
 @T.macro
+def is_padding(table: Any, row: Any) -> Any:
+    """Whether no sequence has that row. It looks for the last sequence that starts by then."""
+    low, high = T.alloc_var("int32"), T.alloc_var("int32")
+    low = 0
+    high = table.shape[0]
+    while high - low > 1:
+        middle = in_register((low + high) >> 1)
+        if table[middle, _ROW] <= row:
+            low = middle
+        else:
+            high = middle
+    start = table[low, _ROW]
+    return T.Or(row < start, row >= start + table[low, _LENGTH])
+
+
+@T.macro
 def _plan_sequence(
-    plan: Any, count: Any, side: Side, sequence: Any, window: Any, size: int, step: int
+    plan: Any, team: _Team, side: Side, sequence: Any, window: Any, size: int, step: int
 ) -> None:
     # In int64, since a window may be as long as int32 allows.
     row, length, position = _extent(side.table, sequence)
@@ -75,38 +98,59 @@ def _plan_sequence(
         T.if_then_else(window > 0, T.min(band[1], other_length + size), other_length + size)
     )
 
-    slot, tiles = _reserve(count, side, length, size)
-    for number in T.serial(tiles):
+    slot, tiles = _reserve(team, side, length, size)
+    for turn in T.serial(team.turns(tiles)):
+        number = in_register(turn * team.size + team.member)
         first = in_register(length - size * (tiles - number if side.is_keys else number + 1))
-        end = in_register(T.min(first + size + high, other_length))
+        # All of a sequence's tiles of keys cut its queries into the same steps.
+        reached = first + size + high
+        unclipped = in_register(
+            reached + (other_length - reached) % step if side.is_keys else reached
+        )
+        end = in_register(T.min(unclipped, other_length))
         steps = in_register(T.ceildiv(T.max(end - T.max(T.max(first, 0) + low, 0), 0), step))
         begin = in_register(end - steps * step)
         held = row + first, T.max(-first, 0)
         streamed = other_row + begin, T.max(-begin, 0), steps
         diagonals = first + low - begin, first + high - begin
-        places = sequence, position + first, other_position + begin
-        _write(plan, slot + number, WorkTile(*held, *streamed, *diagonals, 0, *places))
+        tile = WorkTile(*held, *streamed, *diagonals, 0, sequence, position + first)
+        order = {}
+        if side.is_keys:
+            overlap = (T.min(unclipped - size, other_length) - begin) // step
+            # Under a window, this brings neighbouring tiles to the same queries at the same time.
+            period = T.cast(T.max(T.ceildiv(unclipped - first - low, step), 1), "int32")
+            skipped = in_register(T.cast((end - other_length) // step, "int32") % period)
+            order = {
+                "overlap": T.if_then_else(number > 0, overlap, 0),
+                "first_step": steps - 1 - T.if_then_else(skipped < steps, skipped, 0),
+            }
+        _write(plan, slot + number, tile._replace(other_position=other_position + begin, **order))
 
 
 @T.macro
-def _plan_padding_before(plan: Any, count: Any, side: Side, sequence: Any, size: int) -> None:
+def _plan_padding_before(plan: Any, team: _Team, side: Side, sequence: Any, size: int) -> None:
     table = side.table
     start = in_register(
         T.if_then_else(sequence > 0, table[sequence - 1, _ROW] + table[sequence - 1, _LENGTH], 0)
     )
     end = in_register(T.if_then_else(sequence < table.shape[0], table[sequence, _ROW], side.rows))
-    slot, tiles = _reserve(count, side, end - start, size)
-    for number in T.serial(tiles):
+    slot, tiles = _reserve(team, side, end - start, size)
+    for turn in T.serial(team.turns(tiles)):
+        number = in_register(turn * team.size + team.member)
         row = end - size * (number + 1)
         _write(plan, slot + number, WorkTile(row, T.max(start - row, 0), 0, 0, PADDING, 0, 0, 0))
 
 
 @T.macro
-def _reserve(count: Any, side: Side, length: Any, size: int) -> tuple[Any, Any]:
+def _reserve(team: _Team, side: Side, length: Any, size: int) -> tuple[Any, Any]:
     """Reserve rows of the plan for a run of `length` rows. Returns the first, and their count."""
     served = T.And(length >= side.lengths[0], length <= side.lengths[-1])
     tiles = in_register(T.cast(T.if_then_else(served, (length - 1) // size + 1, 0), "int32"))
-    earlier = T.atomic_add(count[0], tiles, return_prev=True)
+    earlier = T.alloc_var("int32")
+    if team.member == 0:
+        earlier = T.atomic_add(team.count[0], tiles, return_prev=True)
+    if team.size == WARP:
+        earlier = T.shfl_sync(earlier, 0)
     return earlier + 1, tiles
 
 

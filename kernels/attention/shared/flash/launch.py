@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from c128_inductor.kernels.attention.shared.backward import Tensors
 from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, Queries, Rows
 from c128_inductor.kernels.attention.shared.flash.configs import configs_for
 from c128_inductor.kernels.attention.shared.flash.forward import attend, merge
@@ -72,18 +73,9 @@ class Attention:
         arguments = parts, part_lse, out, lse, splits, channels
         launch(merge, [lse.numel()], [config], self.device, *arguments)
 
-    def backward(
-        self,
-        grad_out: Tensor,
-        grad_lse: Tensor | None,
-        out: Tensor,
-        lse: Tensor,
-        grad_q: Tensor,
-        grad_sink: Tensor | None,
-        grads_of_keys: Sequence[Sequence[Tensor]],
-    ) -> None:
+    def backward(self, tensors: Tensors, grads_of_keys: Sequence[Sequence[Tensor]]) -> None:
         """`grads_of_keys` holds, for each set of keys, their gradient and that of any values."""
-        stored = self._prepare(Heads.of(grad_out), grad_lse, out, lse, grad_q, grad_sink)
+        stored = self._prepare(tensors)
         for keys, grads in zip(self.key_sets, grads_of_keys, strict=True):
             if keys.indices is not None and not torch.are_deterministic_algorithms_enabled():
                 self._scatter(keys, stored, *grads)
@@ -99,7 +91,7 @@ class Attention:
         arguments = (
             *self.arguments,
             stored,
-            Heads.of(grad_q),
+            Heads.of(tensors.grad_q),
             self.sequences,
             self.tokens,
             self.listed,
@@ -117,31 +109,24 @@ class Attention:
             attend, grid, configs, self.device, *arguments, read, splits is not None, self.listed
         )
 
-    def _prepare(
-        self,
-        grad_out: Heads,
-        grad_lse: Tensor | None,
-        out: Tensor,
-        lse: Tensor,
-        grad_q: Tensor,
-        grad_sink: Tensor | None,
-    ) -> PreparedTensors:
+    def _prepare(self, tensors: Tensors) -> PreparedTensors:
         """The normed and rotated queries are kept in `grad_q`, which is overwritten last."""
+        out, lse, grad_lse = tensors.out, tensors.lse, tensors.grad_lse
+        grad_out = Heads.of(tensors.grad_out)
         rotates, norms = self.queries.cos is not None, self.queries.norm_eps is not None
         stored = PreparedTensors(
-            Heads.of(grad_q) if rotates or norms else self.q,
+            Heads.of(tensors.grad_q) if rotates or norms else self.q,
             Heads.of(out.new_empty(out.shape)) if rotates else grad_out,
             dense(lse),
             lse.new_empty(lse.shape),
         )
-        sink_terms = None if grad_sink is None else lse.new_empty(lse.shape)
+        sink_terms = tensors.new_sink_terms()
         given = Heads.of(out), grad_out, None if grad_lse is None else dense(grad_lse)
         arguments = self.queries, self.q, *given, stored, sink_terms, self.sequences, self.tokens
         most_rows = 16 if out.dtype == torch.float32 else 64  # see `_row_dots`
         config = {"ROWS": min(4096 // self.width, most_rows) or 1, "num_warps": 4}
         launch(prepare, [self._programs(config)], [config], self.device, *arguments)
-        if grad_sink is not None and sink_terms is not None:
-            grad_sink.copy_(sink_terms.sum(0))
+        tensors.sum_sink_terms(sink_terms)
         return stored
 
     def _gather(
