@@ -1,20 +1,21 @@
 // What every CUDA kernel shares: tensors and launches on the host, numbers and the batch's table on
-// the device. A source exports a host function with TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, function).
+// the device. A source exports a host function with C128_EXPORT(name, function).
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
-#include <tvm/ffi/container/map.h>
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/extra/c_env_api.h>
-#include <tvm/ffi/extra/cuda/device_guard.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/optional.h>
 
 #include <cassert>
 #include <cstdint>
+#include <string>
 #include <type_traits>
+
+#if C128_PACKAGED
+#include "common/binding/package.cuh"
+#else
+#include "common/binding/python.cuh"
+#endif
 
 // Stops the kernel and prints the message, as an index out of range does in PyTorch.
 #define C128_DEVICE_ASSERT(condition, message)                                       \
@@ -80,9 +81,6 @@ struct Table {
 
 // ---- Tensors ----
 
-using Tensor = tvm::ffi::TensorView;
-using OptionalTensor = tvm::ffi::Optional<Tensor>;
-
 template <class T>
 constexpr DLDataType dtype_of() {
   using Element = std::remove_const_t<T>;
@@ -96,9 +94,8 @@ constexpr DLDataType dtype_of() {
 template <class T>
 T* data(const Tensor& tensor) {
   constexpr DLDataType expected = dtype_of<T>();
-  TVM_FFI_CHECK(tensor.dtype().code == expected.code && tensor.dtype().bits == expected.bits,
-                TypeError)
-      << "a tensor's dtype is not the one that the kernel was built for";
+  C128_CHECK(tensor.dtype().code == expected.code && tensor.dtype().bits == expected.bits,
+             TypeError, "a tensor's dtype is not the one that the kernel was built for");
   return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
 }
 
@@ -108,22 +105,8 @@ T* data(const OptionalTensor& tensor) {
   return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
 }
 
-// A launcher's arguments by name, which Python passes as a dict. Its tensors outlive the launch.
-struct Record {
-  using Fields = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
-
-  bool has(const char* name) const { return fields.at(name) != nullptr; }
-
-  template <class T = int>
-  T number(const char* name) const {
-    return fields.at(name).cast<T>();
-  }
-
-  Tensor tensor(const char* name) const {
-    const auto owner = fields.at(name).cast<tvm::ffi::Tensor>();
-    return Tensor(owner);
-  }
-
+// A launcher's arguments by name, with `has`, `number` and `tensor`.
+struct Record : NamedArguments {
   // Null for None.
   template <class T>
   T* data(const char* name) const {
@@ -133,15 +116,12 @@ struct Record {
   int size(const char* name, int dim, int if_none) const {
     return has(name) ? tensor(name).size(dim) : if_none;
   }
-
-  Fields fields;
 };
 
 inline Table as_table(const Tensor& table) {
-  TVM_FFI_CHECK(table.ndim() == 2 && table.size(1) * sizeof(int32_t) == sizeof(Sequence) &&
-                    (table.numel() == 0 || table.is_contiguous()),
-                ValueError)
-      << "the table must be a contiguous [B, 5] tensor";
+  C128_CHECK(table.ndim() == 2 && table.size(1) * sizeof(int32_t) == sizeof(Sequence) &&
+                 (table.numel() == 0 || table.is_contiguous()),
+             ValueError, "the table must be a contiguous [B, 5] tensor");
   return {reinterpret_cast<const Sequence*>(data<const int32_t>(table)),
           static_cast<int32_t>(table.size(0))};
 }
@@ -194,9 +174,16 @@ __device__ __forceinline__ void admit_next_kernel() {
 class Stream {
  public:
   explicit Stream(const Tensor& tensor)
-      : device_(tensor.device().device_id),
-        guard_(device_),
-        stream_(static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_))) {}
+      : device_(tensor.device().device_id), stream_(callers_stream(device_)) {
+    check(cudaGetDevice(&previous_device_));
+    if (previous_device_ != device_) check(cudaSetDevice(device_));
+  }
+
+  Stream(const Stream&) = delete;
+
+  ~Stream() {
+    if (previous_device_ != device_) cudaSetDevice(previous_device_);
+  }
 
   cudaStream_t handle() const { return stream_; }
 
@@ -208,8 +195,8 @@ class Stream {
               const Arguments&... arguments) const {
     if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
     if (grid.shared_bytes > 0) {
-      TVM_FFI_CHECK_CUDA_ERROR(cudaFuncSetAttribute(
-          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 grid.shared_bytes));
     }
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -217,18 +204,23 @@ class Stream {
     const bool is_early = grid.starts_early && attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
     const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
                                     stream_,     &early,       is_early ? 1u : 0u};
-    TVM_FFI_CHECK_CUDA_ERROR(cudaLaunchKernelEx(&config, kernel, arguments...));
+    check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
  private:
+  static void check(cudaError_t status) {
+    C128_CHECK(status == cudaSuccess, RuntimeError,
+               std::string("CUDA error: ") + cudaGetErrorString(status));
+  }
+
   int attribute(cudaDeviceAttr which) const {
     int value;
-    TVM_FFI_CHECK_CUDA_ERROR(cudaDeviceGetAttribute(&value, which, device_));
+    check(cudaDeviceGetAttribute(&value, which, device_));
     return value;
   }
 
   int device_;
-  tvm::ffi::CUDADeviceGuard guard_;
+  int previous_device_;
   cudaStream_t stream_;
 };
 

@@ -27,7 +27,8 @@ struct Call {
         params(Params::from(r, q.size(1), {tiles, 0, tile_count})),
         tokens(q.size(0)),
         table(as_table(r.tensor("table"))) {
-    TVM_FFI_ICHECK_EQ(r.tensor("tiles").size(1) * sizeof(int32_t), sizeof(Tile));
+    C128_CHECK(r.tensor("tiles").size(1) * sizeof(int32_t) == sizeof(Tile), ValueError,
+               "a row of `tiles` must hold one Tile");
   }
 
   Matrix entry_matrix() const {
@@ -174,5 +175,5 @@ void run_backward(Tensor q, Record::Fields fields) {
 }  // namespace
 }  // namespace c128::attention
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::attention::run_forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, c128::attention::run_backward);
+C128_EXPORT(forward, c128::attention::run_forward);
+C128_EXPORT(backward, c128::attention::run_backward);

@@ -9,8 +9,8 @@ namespace {
 
 Pool pool_of(const Tensor& pool) {
   using Stored = std::conditional_t<kFp8, uint8_t, Element>;
-  TVM_FFI_CHECK(pool.numel() * sizeof(Stored) == pool.size(0) * Pool::kPageBytes, ValueError)
-      << "a pool's pages do not fit the channels of q";
+  C128_CHECK(pool.numel() * sizeof(Stored) == pool.size(0) * Pool::kPageBytes, ValueError,
+             "a pool's pages do not fit the channels of q");
   return {reinterpret_cast<const uint8_t*>(data<const Stored>(pool))};
 }
 
@@ -58,4 +58,4 @@ void run(Tensor q, Record::Fields fields) {
 }  // namespace
 }  // namespace c128::attention::decode
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::attention::decode::run);
+C128_EXPORT(forward, c128::attention::decode::run);

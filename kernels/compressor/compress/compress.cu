@@ -417,6 +417,6 @@ void backward(Tensor grad_entries, Tensor kv, Tensor score, Tensor ape, Tensor t
 }  // namespace
 }  // namespace c128
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::forward);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward_shares, c128::backward_shares);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, c128::backward);
+C128_EXPORT(forward, c128::forward);
+C128_EXPORT(backward_shares, c128::backward_shares);
+C128_EXPORT(backward, c128::backward);

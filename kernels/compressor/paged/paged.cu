@@ -262,5 +262,5 @@ void decode(Tensor kv_buffer, Tensor kv_input, Tensor ape, Tensor plan_d, Tensor
 }  // namespace
 }  // namespace c128
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(prefill, c128::prefill);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode, c128::decode);
+C128_EXPORT(prefill, c128::prefill);
+C128_EXPORT(decode, c128::decode);

@@ -196,5 +196,5 @@ void run(Tensor q, Record::Fields fields) {
 }  // namespace
 }  // namespace c128::indexer
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::indexer::forward::run);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(backward, c128::indexer::backward::run);
+C128_EXPORT(forward, c128::indexer::forward::run);
+C128_EXPORT(backward, c128::indexer::backward::run);

@@ -81,4 +81,4 @@ void run(Tensor q, Record::Fields fields) {
 }  // namespace
 }  // namespace c128::indexer
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(forward, c128::indexer::run);
+C128_EXPORT(forward, c128::indexer::run);

@@ -107,4 +107,4 @@ void plan(Tensor offsets, OptionalTensor lengths, int64_t rows, int ratio, Tenso
 }  // namespace
 }  // namespace c128
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan, c128::plan);
+C128_EXPORT(plan, c128::plan);
