@@ -14,8 +14,11 @@ import logging
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +27,7 @@ from filelock import FileLock
 
 from c128_inductor.kernels.runtime import toolkit
 from c128_inductor.kernels.runtime.device import properties_of, why_not_hopper
+from c128_inductor.kernels.runtime.recording import RECORDER
 
 if TYPE_CHECKING:
     import tvm_ffi
@@ -35,6 +39,10 @@ HOPPER = "90a"  # wgmma needs the "a" target
 _DIGEST_BYTES = 32
 
 _log = logging.getLogger(__name__)
+_first_use = threading.Lock()  # of a folder, so that threads agree on it and announce it once
+
+# Each names libraries that a device will soon need. They are asked when one must be compiled.
+forecasts: list[Callable[[torch.device], Iterable[Library]]] = []
 
 
 class CompileError(RuntimeError):
@@ -59,6 +67,8 @@ class Library(ABC):
 
     def load(self, device: torch.device) -> tvm_ffi.Module:
         """The functions that it exports."""
+        if recorder := RECORDER.get():
+            return recorder.functions_of(self)
         return _loaded(self, device)
 
     def build(self, arch: str = HOPPER) -> Path:
@@ -67,11 +77,22 @@ class Library(ABC):
             return found
         if reason := toolkit.why_missing():
             raise CompileError(f"cannot build {self.name}: {reason}")
-        file = _writable(cache_folder()) / self._file_name(arch)
+        with _first_use:
+            file = _writable(cache_folder()) / self._file_name(arch)
         with FileLock(file.with_suffix(".lock")):
             if not _is_whole(file):
                 self._publish(arch, file)
         return file
+
+    def build_for(self, device: torch.device) -> Path:
+        """`build`, while other threads compile what the `forecasts` name."""
+        arch = arch_of(device)
+        if found := self.find(arch):
+            return found
+        if toolkit.why_missing() is None:
+            for library in (x for forecast in forecasts for x in forecast(device) if x != self):
+                _start_building(library, arch)
+        return self.build(arch)
 
     def find(self, arch: str) -> Path | None:
         """Its file, if the cache holds all of it."""
@@ -84,7 +105,8 @@ class Library(ABC):
 
     def _publish(self, arch: str, file: Path) -> None:
         """The library appears by a rename, so a killed compile leaves no half of one."""
-        _announce(file.parent)
+        with _first_use:
+            _announce(file.parent)
         scratch = file.with_suffix(".partial")
         shutil.rmtree(scratch, ignore_errors=True)  # what a killed compile left
         scratch.mkdir()
@@ -119,7 +141,19 @@ def _version_of(folder: Path) -> list[int]:
 def _loaded(library: Library, device: torch.device) -> tvm_ffi.Module:
     import tvm_ffi
 
-    return tvm_ffi.load_module(library.build(arch_of(device)))
+    return tvm_ffi.load_module(library.build_for(device))
+
+
+@functools.cache
+def _start_building(library: Library, arch: str) -> None:
+    """A caller that needs it meanwhile waits for its lock. If it fails, that caller tries again and
+    gets the error."""
+    _builders().submit(library.build, arch)
+
+
+@functools.cache
+def _builders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="c128-build")
 
 
 def _is_whole(file: Path) -> bool:

@@ -104,7 +104,7 @@ def why_unusable(device: torch.device) -> str | None:
         return reason
     arch = arch_of(device)
     try:
-        why_refused = ctypes.CDLL(str(probe(arch).build(arch))).why_refused
+        why_refused = ctypes.CDLL(str(probe(arch).build_for(device))).why_refused
     except (CompileError, OSError) as error:
         lines = str(error).strip().splitlines()
         cause = next((x for x in lines[2:] if re.search("error|fatal|cannot", x)), lines[-1])
