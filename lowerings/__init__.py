@@ -41,6 +41,7 @@ def _guard_the_forced_backend() -> None:
 def _register() -> None:
     for op in registry.KERNEL_OPS:
         launch.register(op)
+    launch.register_read_size()
     grouped_gradient.register()
     loops.register()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
-from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
+from torch._inductor.lowering import empty_strided, fallback_handler, lowerings, register_lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
@@ -92,6 +92,17 @@ def register(op: KernelOp) -> None:
         Launch(op, module, device_of(examples), inputs, given | outputs, written)
         results = tuple(outputs.values())
         return results[0] if len(results) == 1 else results or None
+
+
+def register_read_size() -> None:
+    """A C++ wrapper cannot call an op that returns a size, so there it is `item()`."""
+    read_size = torch.ops.c128.read_size.default
+
+    @register_lowering(read_size, type_promotion_kind=None)
+    def lower(size: Any) -> Any:
+        if V.graph.cpp_wrapper:
+            return lowerings[torch.ops.aten._local_scalar_dense.default](size)
+        return fallback_handler(read_size, add_to_fallback_set=False)(size)
 
 
 def _realize(x: Any, contiguous: bool) -> Any:
