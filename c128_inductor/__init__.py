@@ -38,6 +38,7 @@ from c128_inductor._functional.sdpa import route_sdpa
 from c128_inductor._functional.tensor_cache import tensor_cache
 from c128_inductor._ops.decompositions import decompositions
 from c128_inductor._ops.registry import trace_hooks as _trace_hooks
+from c128_inductor._package import package
 from c128_inductor.kernels.runtime.backends import use_backend
 
 __version__ = "0.1.0"
@@ -60,6 +61,7 @@ __all__ = [
     "jagged_attention",
     "mark_ragged",
     "nn",
+    "package",
     "plan_decode",
     "plan_prefill",
     "positions",

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.runtime.device import properties_of
+from c128_inductor.kernels.runtime.recording import RECORDER
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -66,6 +67,8 @@ def launch(
     versions. A config that does not fit costs one compile, which is cached. No timing is involved,
     so every process makes the same choice. Only the grid's first size may exceed 65,535.
     """
+    if recorder := RECORDER.get():
+        return recorder.launch(kernel, grid, configs, args, kwargs)
     from triton.runtime import OutOfResources
 
     with torch.cuda.device(device if device.type == "cuda" else -1):

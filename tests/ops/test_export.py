@@ -1,6 +1,5 @@
 """`torch.export`, the decompositions and AOTInductor."""
 
-import copy
 import re
 
 import pytest
@@ -13,7 +12,6 @@ from torch.export import Dim
 import c128_inductor as c128
 from c128_inductor._ops.planning import plan
 from c128_inductor._ops.registry import KERNEL_OPS
-from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
     ROOT,
     assert_same_bits,
@@ -23,8 +21,8 @@ from tests.support.harness import (
     small_layer,
     spy,
 )
+from tests.support.packages import UNSEEN, Function, assert_as_good_as_eager, batch_of, export
 
-UNSEEN = [[1], [5], [60, 0, 67], [128], [700, 3, 90, 0, 129]]
 RUN_SAVED = """if True:
     import sys, torch
     batches, results, *programs = sys.argv[1:]
@@ -43,25 +41,6 @@ class Stack(torch.nn.ModuleList):
         return x
 
 
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def batch_of(lengths, target):
-    return random_tokens(sum(lengths), target), offsets_of(lengths, target.device)
-
-
-def export(model, target, strict=False):
-    shapes = {0: Dim("tokens")}, {0: Dim("bounds")}
-    example = batch_of([130, 5, 265], target)
-    return torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
-
-
 def our_ops(graph):
     return " ".join(re.findall(r"target=torch\.ops\.c128\.(\w+)", str(graph)))
 
@@ -76,15 +55,6 @@ def run_elsewhere(programs, batches, folder, preamble=""):
     process = python("-c", preamble + RUN_SAVED, *files)
     assert process.returncode == 0, process.stderr
     return torch.load(files[1]), process.stdout.split()[-1] == "True"
-
-
-@torch.no_grad()
-def assert_as_good_as_eager(results, layer, batches):
-    double = copy.deepcopy(layer).double()
-    with c128.use_backend("torch"):
-        plain = torch.cat([layer(*batch) for batch in batches])
-        exact = torch.cat([double(x.double(), offsets) for x, offsets in batches])
-    assert_accurate({"y": torch.cat(results)}, {"y": plain}, {"y": exact})
 
 
 def test_a_strict_and_a_non_strict_program_run_on_other_lengths_in_a_new_process(target, tmp_path):

@@ -15,7 +15,7 @@ ORDER = [
     {"__main__"},
     {"_build", "_self_check"},
     {"__init__"},
-    {"hf", "distributed", "interop", "_explain", "_entry_point"},
+    {"hf", "distributed", "interop", "_explain", "_entry_point", "_package"},
     {"nn", "lowerings"},
     {"_functional"},
     {"_cache"},

@@ -93,14 +93,14 @@ def _record(inputs: Inputs) -> Record:
         "kv": aligned_rows(inputs.kv),
         "entries": None if inputs.entries is None else aligned_rows(inputs.entries),
         "table": inputs.table,
-        "window": min(inputs.window, len(inputs.kv) + 1),
+        "window": torch.sym_min(inputs.window, inputs.kv.shape[0] + 1),
         "tiles": inputs.table.new_empty(_tile_count(inputs), _TILE_INTS),
     }
 
 
 def _tile_count(inputs: Inputs) -> int:
     tokens, heads, _ = inputs.q.shape
-    return tokens * heads // TILE_ROWS + (len(inputs.table) + 1 if heads % TILE_ROWS else 0)
+    return tokens * heads // TILE_ROWS + (inputs.table.shape[0] + 1 if heads % TILE_ROWS else 0)
 
 
 def _window_keys(inputs: Inputs, tiles: int) -> int:

@@ -15,7 +15,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if inputs.entries is not None:
-        require_entry_rows(inputs.table, inputs.ratio, len(inputs.entries))
+        require_entry_rows(inputs.table, inputs.ratio, inputs.entries.shape[0])
     _describe(inputs).forward(out, lse)
 
 

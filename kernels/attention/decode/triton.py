@@ -44,8 +44,9 @@ def _splits(q: Tensor) -> int:
     """Enough splits for two programs on each multiprocessor, if a program takes 32 heads."""
     if torch.are_deterministic_algorithms_enabled():
         return _DETERMINISTIC_SPLITS
-    programs = max(len(q) * triton.cdiv(q.shape[1], 32), 1)
-    return min(triton.cdiv(2 * properties_of(q.device).multiprocessors, programs), MAX_SPLITS)
+    programs = torch.sym_max(q.shape[0] * triton.cdiv(q.shape[1], 32), 1)
+    wanted = triton.cdiv(2 * properties_of(q.device).multiprocessors, programs)
+    return torch.sym_min(wanted, MAX_SPLITS)
 
 
 class Fp8(NamedTuple):

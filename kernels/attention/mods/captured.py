@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from c128_inductor._compat import is_dynamic
+from c128_inductor.kernels.runtime.recording import RECORDER
+
 # What a kernel does with a term of a gradient. Floats that are added atomically sum in any order,
 # so a deterministic backward runs twice. It first finds each element's largest term, and then adds
 # the terms as integers, in units of that term over `FIXED_POINT`.
@@ -39,7 +42,7 @@ class Captured(NamedTuple):
 
     def layouts(self) -> tuple[Layout, ...]:
         return tuple(
-            Layout(x.dtype, x.dim(), max(x.numel(), _span(x)) >= 2**31, is_learned)
+            Layout(x.dtype, x.dim(), _may_be_huge(x), is_learned)
             for x, is_learned in zip(self.tensors, self.learned, strict=True)
         )
 
@@ -71,5 +74,8 @@ def differentiate(
         grad.copy_(total[: grad.numel()].view(grad.shape))
 
 
-def _span(x: Tensor) -> int:
-    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+def _may_be_huge(x: Tensor) -> bool:
+    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if RECORDER.get() and is_dynamic(x.numel() + span):  # one kernel must serve every size
+        return True
+    return max(x.numel(), span) >= 2**31

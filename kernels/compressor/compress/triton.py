@@ -40,14 +40,14 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, entries: Tensor) -> None:
     config = config_of(inputs.ape, inputs.overlap)
-    grid = [len(entries) * slices_of(config)]
+    grid = [entries.shape[0] * slices_of(config)]
     launch(
         _forward,
         grid,
         [config],
         entries.device,
         *_arguments(inputs),
-        len(entries),
+        entries.shape[0],
         entries,
         **ASSERTING,
     )
@@ -79,7 +79,7 @@ def _arguments(inputs: Inputs) -> tuple[object, ...]:
     """Those that both kernels take."""
     kv, score = regular_rows(inputs.kv), regular_rows(inputs.score)
     projections = kv, kv.stride(0), score, score.stride(0)
-    return projections, dense(inputs.ape), inputs.table, len(inputs.table)
+    return projections, dense(inputs.ape), inputs.table, inputs.table.shape[0]
 
 
 @triton.jit

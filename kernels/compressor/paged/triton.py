@@ -46,7 +46,7 @@ def _state(kv_buffer: Tensor, kv_input: Tensor) -> tuple[object, ...]:
     """The first arguments of both kernels."""
     kv_input = regular_rows(kv_input)
     tensors = kv_buffer, *kv_buffer.stride()[:2], kv_input, kv_input.stride(0)
-    return tensors, len(kv_buffer), len(kv_input)
+    return tensors, kv_buffer.shape[0], kv_input.shape[0]
 
 
 def _words(plan: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _words(plan: Tensor) -> Tensor:
 def _launch_pool(state: tuple[object, ...], inputs: Inputs, plan: Tensor, decodes: bool) -> None:
     ape = inputs.ape
     config = config_of(ape, inputs.overlap)
-    grid = [len(plan) * slices_of(config)]
+    grid = [plan.shape[0] * slices_of(config)]
     with updated(inputs.out) as entries:
         given = dense(ape), _words(plan), int(decodes)
         results = entries, entries.stride(0), int(inputs.zero_rest)
@@ -66,10 +66,10 @@ def _launch_pool(state: tuple[object, ...], inputs: Inputs, plan: Tensor, decode
 def _launch_store(state: tuple[object, ...], ape: Tensor, plan: Tensor, decodes: bool) -> None:
     ratio, columns = len(ape), 2 * ape.shape[1]
     grid = (
-        triton.cdiv(len(plan), _STORE_CONFIG["RECORDS"]),
+        triton.cdiv(plan.shape[0], _STORE_CONFIG["RECORDS"]),
         triton.cdiv(columns, _STORE_CONFIG["SLICE"]),
     )
-    arguments = _words(plan), len(plan), decodes, ratio, columns
+    arguments = _words(plan), plan.shape[0], decodes, ratio, columns
     launch(_store, grid, [_STORE_CONFIG], ape.device, *state, *arguments, **ASSERTING)
 
 

@@ -28,7 +28,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, scores: Tensor) -> None:
     q, arguments = inputs.q, (*_arguments(inputs), scores, inputs.ratio)
-    launch(_forward, [len(q)], configs_of(q, 64, 4), q.device, *arguments, **ASSERTING)
+    launch(_forward, [q.shape[0]], configs_of(q, 64, 4), q.device, *arguments, **ASSERTING)
 
 
 def backward(
@@ -59,7 +59,8 @@ def backward(
 def _arguments(inputs: Inputs) -> tuple[object, ...]:
     """Those that both kernels take."""
     tensors = map(dense, (inputs.q, inputs.keys, inputs.weights, inputs.indices))
-    return *tensors, inputs.indices.shape[1], inputs.table, len(inputs.table), len(inputs.keys)
+    table = inputs.table
+    return *tensors, inputs.indices.shape[1], table, table.shape[0], inputs.keys.shape[0]
 
 
 @triton.jit(do_not_specialize=_COUNTS)

@@ -30,7 +30,7 @@ def forward(inputs: Inputs, *, target: Tensor) -> None:
     rows, heads, channels = q.shape
     given = q, inputs.entries, inputs.lse, cos, inputs.sin, indices
     tensors = [None if x is None else dense(x) for x in given]
-    counts = indices.shape[1], table, len(table), len(inputs.entries)
+    counts = indices.shape[1], table, table.shape[0], inputs.entries.shape[0]
     sizes = inputs.ratio, heads, channels, 0 if cos is None else cos.shape[1]
     block = {**_BLOCKS[q.itemsize], "H": min(padded(heads), _MAX_HEADS)}
     config = {**block, "num_warps": 8, "num_stages": 2}

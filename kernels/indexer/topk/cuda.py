@@ -39,7 +39,7 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
         inputs = inputs.rounded()
     q, entry_rows = inputs.q, inputs.entry_rows
     pitch = (entry_rows // _VECTOR + 1) * _VECTOR
-    tokens = max(1, min(len(q), SCRATCH_RANKS // pitch))
+    tokens = torch.sym_max(1, torch.sym_min(q.shape[0], SCRATCH_RANKS // pitch))
     rounded = None
     if inputs.fp8 and not inputs.has_fp8_pages:
         shape = -(-entry_rows // PAGE_ROWS), key_pages.page_bytes(_FP8_CHANNELS)

@@ -31,6 +31,7 @@ from c128_inductor.kernels.indexer.shared.triton_dots import (
 )
 from c128_inductor.kernels.indexer.topk.inputs import Inputs
 from c128_inductor.kernels.runtime.device import properties_of
+from c128_inductor.kernels.runtime.recording import passes
 from c128_inductor.kernels.runtime.triton_host import ASSERTING, Config, launch
 
 # 256 MiB. The host does not know the sequences' lengths, so a token's row of the scratch has room
@@ -54,23 +55,23 @@ def declines(inputs: Inputs) -> str | None:
 def forward(inputs: Inputs, *, indices: Tensor) -> None:
     inputs = inputs.rounded()
     q, table, entry_rows = inputs.q, inputs.table, inputs.entry_rows
-    step = max(1, min(len(q), SCRATCH_RANKS // max(1, entry_rows)))
+    tokens, sequences = q.shape[0], table.shape[0]
+    step = torch.sym_max(1, torch.sym_min(tokens, SCRATCH_RANKS // torch.sym_max(1, entry_rows)))
     ranks = indices.new_empty(step, entry_rows)
     tensors = [x if x is None else dense(x) for x in (q, inputs.keys, inputs.weights, inputs.pages)]
     # The rows of a pass may start and end inside a tile.
-    tiles = tile_count(step, len(table), _TOKENS) + 1
+    tiles = tile_count(step, sequences, _TOKENS) + 1
     splits = triton.cdiv(_PROGRAMS * properties_of(q.device).multiprocessors, tiles)
 
     def scoring_grid(config: Config) -> tuple[int, int]:
-        return tiles, min(splits, triton.cdiv(entry_rows, config["KEYS"]))
+        return tiles, torch.sym_min(splits, triton.cdiv(entry_rows, config["KEYS"]))
 
-    for start in range(0, len(q), step):
-        stop = min(start + step, len(q))
-        shared = ranks, table, len(table), entry_rows, inputs.k, start, inputs.ratio
+    for start, stop, size in passes(tokens, step):
+        shared = ranks, table, sequences, entry_rows, inputs.k, start, inputs.ratio
         launch(
             _rank, scoring_grid, configs_of(q, 128, 4), q.device, *tensors, stop, *shared, _TOKENS
         )
-        launch(_select, [stop - start], _SELECT_CONFIGS, q.device, indices, *shared, **ASSERTING)
+        launch(_select, [size], _SELECT_CONFIGS, q.device, indices, *shared, **ASSERTING)
 
 
 @triton.jit

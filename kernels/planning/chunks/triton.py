@@ -20,7 +20,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, lengths: Tensor, chunk_offsets: Tensor, indices: Tensor) -> None:
     tensors = inputs.offsets.contiguous(), lengths, chunk_offsets, indices
-    arguments = *tensors, len(lengths), len(indices), inputs.chunk_size, inputs.tokens
+    arguments = *tensors, lengths.shape[0], indices.shape[0], inputs.chunk_size, inputs.tokens
     triton_host.launch(_chunks, [1], _CONFIGS, lengths.device, *arguments, **triton_host.ASSERTING)
 
 

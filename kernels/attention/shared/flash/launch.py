@@ -36,7 +36,7 @@ class Attention:
         self, q: Tensor, queries: Queries, keys: Keys, more_keys: Keys | None = None
     ) -> None:
         self.q, self.queries, self.device = Heads.of(q), queries, q.device
-        self.sequences, self.tokens = len(queries.table), len(q)
+        self.sequences, self.tokens = queries.table.shape[0], q.shape[0]
         self.key_sets = [keys] if more_keys is None else [keys, more_keys]
         values = getattr(keys.storage, "v", None)
         self.width = max(x.WIDTH.value for x in (self.q, values) if x is not None)

@@ -1,0 +1,1 @@
+"""Compiles a program into a package that holds our kernels and needs only PyTorch."""
