@@ -92,6 +92,7 @@ def compiled_for(architecture):
             raise triton.OutOfResources(shared, gpu.shared_memory, "shared memory")
         usage = shared, *_registers_and_stack(kernel.asm["cubin"])
         launches.append(Compiled(kernel.name, kernel.hash, options, *usage, kernel.asm["ptx"]))
+        return kernel
 
     with (
         _standing_in_for(gpu, compile_only),

@@ -5,14 +5,18 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from c128_inductor.kernels.runtime import library as libraries
 from c128_inductor.kernels.runtime import nvcc
 from c128_inductor.kernels.runtime.library import HOPPER, CompileError
+from tests.support.targets import GPUS, pretending_to_be
 from tests.support.toolchains import forget_toolchain, hide_nvcc
 
 pytest.importorskip("tvm_ffi")
@@ -140,6 +144,21 @@ def test_eight_processes_on_an_empty_cache_share_one_compile(source, monkeypatch
         process.join()
     assert [process.exitcode for process in processes] == [0] * 8
     assert len(compiles()) == 1
+
+
+def test_a_missing_library_starts_those_that_are_forecast(source, monkeypatch):
+    first, *others = [nvcc.library(source, ROWS=rows) for rows in range(3)]
+    together, compile_one = threading.Barrier(3, timeout=30), nvcc.CudaLibrary.compile
+    monkeypatch.setattr(
+        nvcc.CudaLibrary, "compile", lambda *x: [together.wait(), compile_one(*x)][1]
+    )
+    monkeypatch.setattr(libraries, "forecasts", [lambda device: [first, *others]])
+    with pretending_to_be(GPUS["sm_90"]), ThreadPoolExecutor(2) as builders:
+        monkeypatch.setattr(libraries, "_builders", lambda: builders)
+        assert all(is_whole(x.build_for(torch.device("cuda"))) for x in [first, *others])
+        assert len(compiles()) == 3
+        monkeypatch.setattr(libraries, "forecasts", [lambda device: pytest.fail("it was asked")])
+        assert is_whole(first.build_for(torch.device("cuda")))
 
 
 def test_a_killed_compile_leaves_no_broken_library_lock_or_scratch(source, toolkit):

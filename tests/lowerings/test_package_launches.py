@@ -1,0 +1,160 @@
+"""How a package comes to hold our kernels. CPU tensors stand in for a GPU's."""
+
+import contextlib
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch._inductor import aoti_load_package, config
+from torch.export import Dim
+
+import c128_inductor as c128
+from c128_inductor.kernels.common.layout import dense
+from c128_inductor.kernels.planning.plan import cuda as cuda_plan
+from c128_inductor.kernels.runtime import backends, nvcc
+from tests.support.builds import needs_nvcc
+from tests.support.harness import assert_same_bits, offsets_of, small_layer
+from tests.support.packages import Function, batch_of, kernels_in, run_alone
+from tests.support.serving import SPARSE
+from tests.support.targets import GPUS, pretending_to_be
+from tests.support.triton_harness import compiled_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+
+BF16 = SimpleNamespace(device="cpu", dtype=torch.bfloat16)
+ROWS = {0: Dim.DYNAMIC}
+
+# It runs on the host, and writes each kind of argument that it was given into the table.
+ECHO = """
+#include "common/cuda.cuh"
+void echo(c128::Tensor offsets, c128::OptionalTensor none, c128::Record::Fields fields) {
+  const c128::Record r{fields};
+  C128_CHECK(r.number("rows") != 13, ValueError, "13 rows are refused");
+  const int64_t* starts = c128::data<const int64_t>(offsets);
+  for (int i = 0; i < r.size("table", 0, 0); ++i) {
+    const int row[] = {int(starts[i]), r.number("rows"), int(4 * r.number<float>("scale")),
+                       none.has_value() + r.has("none"), int(uintptr_t(starts) % 16)};
+    std::memcpy(r.data<int32_t>("table") + 5 * i, row, sizeof(row));
+  }
+}
+C128_EXPORT(echo, echo);
+"""
+
+
+@contextlib.contextmanager
+def hopper():
+    """The `cuda` backend takes CPU tensors."""
+    with (
+        mock.patch.dict(backends.BACKENDS, cuda="cpu"),
+        mock.patch.object(nvcc, "why_unusable", lambda device: None),
+        pretending_to_be(GPUS["sm_90"]),
+    ):
+        yield
+
+
+class TracedError(Exception):
+    """Stops a package before anything is compiled. It holds the graph."""
+
+
+def calls_of(program):
+    """The C++ of the calls that the program's package would hold."""
+
+    def stop(graph):
+        raise TracedError(graph)
+
+    with config.patch(joint_custom_pre_pass=stop), pytest.raises(TracedError) as traced:
+        c128.package(program, "unwritten.pt2")
+    (graph,) = traced.value.args
+    assert "torch.ops.c128." not in str(graph)
+    return "\n".join(node.kwargs["code"] for node in graph.nodes if "code" in node.kwargs)
+
+
+def sparse_layer_with_its_loss():
+    layer = small_layer(BF16, layer_type=SPARSE)
+    model = Function(lambda x, offsets: layer(x, offsets, return_indexer_loss=True))
+    model.layer = layer
+    return torch.export.export(model, batch_of([130, 5, 265], BF16), dynamic_shapes=((ROWS, ROWS),))
+
+
+@needs_nvcc
+def test_every_cuda_launcher_of_a_layer_is_traced_for_any_sizes():
+    program = sparse_layer_with_its_loss()
+    with hopper():
+        calls = calls_of(program)
+    assert sorted(re.findall(r'"(\w+)-\w+\.kernels"', calls)) == [
+        "compress", "compress", "compressed_hopper", "plan",
+        "scores_hopper", "target_hopper", "topk_hopper",
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
+    program = sparse_layer_with_its_loss()
+    with compiled_for("sm_90") as kernels:
+        calls = calls_of(program)
+    launches = re.findall(r"kernel\(stream, (.*)\); }", calls)
+    assert len(launches) == 8
+    bits = {"address": "64", "narrowed": "32", "float": "32"}
+    for launch, kernel in zip(launches, kernels[-8:], strict=True):
+        entry = re.search(r"\.entry \w+\((.*?)\)", kernel.ptx, re.S)[1]
+        given = [bits[cast] for cast in re.findall(r"(\w+)\(", launch)]
+        assert [*given, "64", "64"] == re.findall(r"\.param \.[a-z](\d+)", entry)
+
+
+@needs_nvcc
+def test_a_launcher_that_assumes_a_size_is_refused(monkeypatch):
+    monkeypatch.setattr(cuda_plan, "forward", lambda inputs, table: min(inputs.rows, 1000))
+    program = sparse_layer_with_its_loss()
+    with hopper(), pytest.raises(ValueError, match=r"plan with these dynamic sizes.* 1000"):
+        calls_of(program)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [(None, "no kernel can be packaged.*not torch.float64"), ("torch", "torch backend forced")],
+)
+def test_a_gpu_never_gets_the_formulas(backend, message):
+    q = torch.zeros(9, 8, 128, dtype=torch.float64)
+
+    def attend(q, offsets):
+        return c128.compressed_attention(q, q[:, 0], offsets=offsets)
+
+    with c128.use_backend(backend) if backend else contextlib.nullcontext():
+        program = torch.export.export(Function(attend), (q, offsets_of([9], "cpu")))
+    with hopper(), pytest.raises(ValueError, match=message):
+        calls_of(program)
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_a_library_travels_in_the_package_and_gets_its_arguments(tmp_path, monkeypatch):
+    (folder := tmp_path / "echo").mkdir()
+    (folder / "echo.cu").write_text(ECHO)
+
+    def forward(inputs, *, table):
+        record = {"table": table, "rows": inputs.rows, "scale": 0.75, "none": None}
+        library = nvcc.library(folder / "echo.cu")
+        library.load(table.device).echo(dense(inputs.offsets), None, record)
+
+    def plan(x, offsets):  # the slice is not aligned
+        return torch.ops.c128.plan((offsets + 1)[1:], None, x.shape[0], 1)
+
+    def inputs(rows, bounds):
+        return torch.zeros(rows), 10 * torch.arange(bounds)
+
+    program = torch.export.export(Function(plan), inputs(9, 6), dynamic_shapes=((ROWS, ROWS),))
+    monkeypatch.setattr(cuda_plan, "forward", forward)
+    monkeypatch.setenv("C128_CACHE_DIR", str(tmp_path / "cache"))
+    with hopper():
+        c128.package(program, tmp_path / "written.pt2")
+    (tmp_path / "cache").rename(tmp_path / "gone")
+    path = (tmp_path / "written.pt2").rename(tmp_path / "moved.pt2")
+
+    assert kernels_in(path) == {"echo"}
+    expected = torch.tensor([[start, 700, 3, 0, 0] for start in (11, 21)], dtype=torch.int32)
+    assert_same_bits(run_alone(path, [inputs(700, 4)]), [expected])
+    with pytest.raises(RuntimeError):
+        aoti_load_package(str(path))(*inputs(13, 4))
