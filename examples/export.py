@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch._inductor import aoti_compile_and_package, aoti_load_package
+from torch._inductor import aoti_load_package
 from torch.export import Dim
 
 import c128_inductor as c128
@@ -50,12 +50,12 @@ def main(folder: Path, device: str) -> None:
 
     torch.export.save(program, folder / "program.pt2")
     torch.export.save(program.run_decompositions(c128.decompositions()), folder / "aten.pt2")
-    aoti_compile_and_package(program, package_path=str(folder / "package.pt2"))
+    c128.package(program, folder / "package.pt2")
 
     loaded = {
         "program.pt2": torch.export.load(folder / "program.pt2").module(),
         "aten.pt2": torch.export.load(folder / "aten.pt2").module(),  # needs no c128_inductor
-        "package.pt2": aoti_load_package(str(folder / "package.pt2")),
+        "package.pt2": aoti_load_package(str(folder / "package.pt2")),  # nor does this
     }
     batches = [random_batch(lengths, device, dtype) for lengths in ([1], [60, 7], [700, 3, 0, 90])]
     expected = torch.cat([model(*batch) for batch in batches])
