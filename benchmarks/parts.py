@@ -42,7 +42,7 @@ PARTS = {
     "cache": Part(decode.cache_cases, "ours"),
     "layer": Part(layer.cases, "layer"),
     "sparse-layer": Part(layer.sparse_cases, "layer"),
-    "package": Part(package.cases, "fused"),
+    "package": Part(package.cases, "ours"),
     "portable": Part(portable.cases, "ours"),
     "context": Part(context.cases, "context"),
     "cpu": Part(cpu.cases, "cpu"),

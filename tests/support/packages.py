@@ -50,11 +50,12 @@ def assert_as_good_as_eager(results, layer, batches):
     assert_accurate({"y": torch.cat(results)}, {"y": plain}, {"y": exact})
 
 
-def run_alone(package, batches, **environment):
+def run_alone(package, batches):
     """The package's results, where this library and its compilers cannot be imported."""
     files = [f"{package}.{name}" for name in ("batches", "results")]
     torch.save(batches, files[0])
-    process = python("-c", _RUN, package, *files, **environment)
+    # PyTorch's loader would spend many seconds compiling probes of the CPU's instructions.
+    process = python("-c", _RUN, package, *files, TORCHINDUCTOR_VEC_ISA_OK="1")
     assert process.returncode == 0, process.stderr
     return torch.load(files[1])
 
