@@ -105,7 +105,7 @@ def is_traced(value: object) -> bool:
     return torch.compiler.is_dynamo_compiling() or isinstance(value, stand_ins)
 
 
-def is_dynamic(size: int) -> bool:
+def is_dynamic(size: int | torch.SymInt) -> bool:
     if not is_traced(size):
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value

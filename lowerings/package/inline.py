@@ -1,5 +1,7 @@
 """Replaces each of our ops in a graph with what a package can hold, while the graph is traced."""
 
+import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -36,12 +38,14 @@ class Inliner(TorchFunctionMode):
     def rewrite(self, module: torch.fx.GraphModule) -> None:
         """A table of decompositions would not do: PyTorch applies it after it has removed
         mutations, and a launcher fills its results in place."""
-        for part in module.modules():
-            if isinstance(part, torch.fx.GraphModule):
-                for node in part.graph.nodes:
-                    if node.op == "call_function" and self._is_ours(node):
-                        node.target = self._replacement(node.target)
-                part.recompile()
+        for name, child in module.named_children():
+            if isinstance(child, torch.fx.GraphModule):  # the caller's program shares this subgraph
+                setattr(module, name, subgraph := copy.deepcopy(child))
+                self.rewrite(subgraph)
+        for node in module.graph.nodes:
+            if node.op == "call_function" and self._is_ours(node):
+                node.target = self._replacement(node.target)
+        module.recompile()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -79,7 +83,8 @@ class Inliner(TorchFunctionMode):
         launcher = getattr(_choose(op.kernel, inputs, forced), op.launcher)
         results = op.allocate(inputs, **others)
 
-        guards = detect_fake_mode(tree_leaves(args)).shape_env.guards
+        fake_mode: Any = detect_fake_mode(tree_leaves(args))
+        guards = fake_mode.shape_env.guards
         known = len(guards)
         recorder = Recorder(self.files, tree_leaves(results) if op.outputs else [], mutated)
         recorder.run(launcher, inputs, **op.name_results(results))
@@ -129,6 +134,8 @@ def _choose(kernel: backends.Kernel, inputs: Any, forced: str | None) -> Any:
         if backend != "cuda" or (reason := _why_unbuilt(module, inputs)) is None:
             return module
         reasons.append(f"the cuda backend cannot serve {kernel.name}: {reason}")
+        if forced != "cuda":
+            warnings.warn(f"c128: the package gets Triton kernels, since {reason}", stacklevel=1)
     raise BackendDeclinedError(f"no kernel can be packaged: {'; '.join(reasons)}")
 
 

@@ -13,7 +13,7 @@ from torch.export import Dim
 import c128_inductor as c128
 from c128_inductor.kernels.common.layout import dense
 from c128_inductor.kernels.planning.plan import cuda as cuda_plan
-from c128_inductor.kernels.runtime import backends, nvcc
+from c128_inductor.kernels.runtime import backends, nvcc, toolkit
 from tests.support.builds import needs_nvcc
 from tests.support.harness import assert_same_bits, offsets_of, small_layer
 from tests.support.packages import Function, batch_of, kernels_in, run_alone
@@ -101,6 +101,30 @@ def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
         entry = re.search(r"\.entry \w+\((.*?)\)", kernel.ptx, re.S)[1]
         given = [bits[cast] for cast in re.findall(r"(\w+)\(", launch)]
         assert [*given, "64", "64"] == re.findall(r"\.param \.[a-z](\d+)", entry)
+
+
+@needs_nvcc
+def test_an_op_in_a_subgraph_is_packaged_and_the_program_is_left_alone():
+    def table(x, offsets):
+        with torch.no_grad():
+            return c128.positions(c128.Batch(offsets, x.shape[0]))
+
+    program = torch.export.export(Function(table), batch_of([4, 5], BF16))
+    before = str(program)
+    assert "wrap_with_set_grad_enabled" in before
+    with hopper():
+        assert "c128_plan" in calls_of(program)
+    assert str(program) == before
+
+
+def test_without_nvcc_a_package_gets_triton_and_a_warning(monkeypatch, tmp_path):
+    plan = Function(lambda offsets: torch.ops.c128.plan(offsets, None, 9, 1))
+    program = torch.export.export(plan, (offsets_of([4, 5], "cpu"),))
+    monkeypatch.setenv("C128_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(toolkit, "why_missing", lambda: "there is no nvcc")
+    monkeypatch.setattr(backends, "_is_cached", lambda library, device: True)  # for Python's use
+    with compiled_for("sm_90"), hopper(), pytest.warns(match="Triton kernels, since there is no"):
+        assert "TritonKernel" in calls_of(program)
 
 
 @needs_nvcc

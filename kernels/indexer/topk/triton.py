@@ -5,6 +5,8 @@ scratch memory: an int32 in the scores' order. Another finds each token's k-th r
 its bits, and lists the entries above it. A token that sees at most k entries needs no scores.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -56,7 +58,8 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
     inputs = inputs.rounded()
     q, table, entry_rows = inputs.q, inputs.table, inputs.entry_rows
     tokens, sequences = q.shape[0], table.shape[0]
-    step = torch.sym_max(1, torch.sym_min(tokens, SCRATCH_RANKS // torch.sym_max(1, entry_rows)))
+    fitting = SCRATCH_RANKS // torch.sym_max(1, entry_rows)
+    step: Any = torch.sym_max(1, torch.sym_min(tokens, fitting))
     ranks = indices.new_empty(step, entry_rows)
     tensors = [x if x is None else dense(x) for x in (q, inputs.keys, inputs.weights, inputs.pages)]
     # The rows of a pass may start and end inside a tile.
