@@ -12,14 +12,17 @@ from torch._inductor.package import package_aoti
 from c128_inductor.kernels.runtime.library import Library, arch_of
 from c128_inductor.lowerings.package.inline import Inliner
 
+_OPTIONS = {
+    "aot_inductor.package": True,
+    "triton.autotune_at_compile_time": True,  # or else Inductor runs the graph in Python first
+}
+
 
 def build(program: torch.export.ExportedProgram, path: str) -> None:
     module, inliner = program.module(check_guards=False), Inliner()
     inliner.rewrite(module)
     with torch.no_grad():
-        files: Any = aot_compile(
-            module, *program.example_inputs, options={"aot_inductor.package": True}
-        )
+        files: Any = aot_compile(module, *program.example_inputs, options=dict(_OPTIONS))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
 
         def write(name: str, content: bytes | Library) -> str:

@@ -48,6 +48,7 @@ class Source:
         return {math.inf: "INFINITY", -math.inf: "-INFINITY"}.get(number, number.hex())
 
     def trace(self) -> None:
-        """Add the call to the graph that is being traced."""
+        """Add the call to the graph that is being traced. The code is one line, since Inductor
+        quotes a node's arguments in the comments of the Python that it generates."""
         strides = [stride for x in (*self.read, *self.written) for stride in x.stride()]
-        call("\n".join(self.lines), self.read, self.written, self.numbers, strides)
+        call(" ".join(self.lines), self.read, self.written, self.numbers, strides)

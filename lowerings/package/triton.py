@@ -52,7 +52,7 @@ def write_launch(
     values = ", ".join([*sizes, *_parameters(source, compiled.src.signature.values(), arguments)])
     shape = f"{_WARP * about.num_warps}, {about.shared}"
     source.lines.append(f'{{ static const TritonKernel kernel("{file}", "{about.name}", {shape});')
-    source.lines.append(f"  kernel(stream, {values}); }}")
+    source.lines.append(f"kernel(stream, {values}); }}")
 
 
 def _stand_in(x: Any, is_constant: bool) -> Any:

@@ -94,7 +94,7 @@ def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
     program = sparse_layer_with_its_loss()
     with compiled_for("sm_90") as kernels:
         calls = calls_of(program)
-    launches = re.findall(r"kernel\(stream, (.*)\); }", calls)
+    launches = re.findall(r"kernel\(stream, (.*?)\); }", calls)
     assert len(launches) == 8
     bits = {"address": "64", "narrowed": "32", "float": "32"}
     for launch, kernel in zip(launches, kernels[-8:], strict=True):
