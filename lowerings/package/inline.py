@@ -1,5 +1,6 @@
 """Replaces each of our ops in a graph with what a package can hold, while the graph is traced."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable
@@ -19,10 +20,13 @@ from c128_inductor.kernels.runtime import backends, toolkit
 from c128_inductor.kernels.runtime.backends import BackendDeclinedError, device_of
 from c128_inductor.kernels.runtime.library import arch_of
 from c128_inductor.lowerings.package import cuda
+from c128_inductor.lowerings.package.call import call
 from c128_inductor.lowerings.package.recorder import Files, Recorder
 
 # TileLang's libraries call its runtime, so they cannot be packaged.
 PACKAGED = ("cuda", "triton")
+
+_ASSERT = torch.ops.aten._assert_async.msg
 
 
 class Inliner(TorchFunctionMode):
@@ -33,6 +37,7 @@ class Inliner(TorchFunctionMode):
         self.files: Files = {}
         self.device: Any = None  # that the files are for
         self.formulas = decompositions() | {torch.ops.c128.note_sdpa.default: lambda reason: None}
+        self.formulas |= dict.fromkeys([_ASSERT, torch._assert_async], _assert)
         self.kernel_ops = {op.overload: op for op in KERNEL_OPS}
 
     def rewrite(self, module: torch.fx.GraphModule) -> None:
@@ -65,8 +70,9 @@ class Inliner(TorchFunctionMode):
             if op := self.kernel_ops.get(overload):
                 named = by_name(defaults_of(overload), args) | kwargs
                 return self._kernel_op(op, [*named.values()])
-            with self:
-                return self.formulas[overload](*args, **kwargs)
+            formula = self.formulas[overload]
+            with contextlib.nullcontext() if formula is _assert else self:
+                return formula(*args, **kwargs)
 
         torch.fx.has_side_effect(inlined)  # it may be a check, or update its inputs
         return inlined
@@ -74,7 +80,7 @@ class Inliner(TorchFunctionMode):
     def _kernel_op(self, op: KernelOp, args: list[Any]) -> Any:
         inputs, _, forced = op.bind(args)
         device = device_of(inputs)
-        if not any(backends.BACKENDS[x] == device.type for x in PACKAGED):
+        if not _has_kernels(device):
             return self.formulas[op.overload](*args)
         self.device = device
         mutated = [getattr(inputs, name) for name in op.mutated]
@@ -87,13 +93,29 @@ class Inliner(TorchFunctionMode):
         guards = fake_mode.shape_env.guards
         known = len(guards)
         recorder = Recorder(self.files, tree_leaves(results) if op.outputs else [], mutated)
-        recorder.run(launcher, inputs, **op.name_results(results))
+        with self:
+            recorder.run(launcher, inputs, **op.name_results(results))
         if assumed := [x.expr for x in guards[known:] if not _is_usual(x.expr)]:
             raise ValueError(
                 f"a package cannot serve {op.kernel.name} with these dynamic sizes, since its "
                 f"kernel depends on {assumed[0]}. Export with that size static"
             )
         return results
+
+
+def _has_kernels(device: torch.device) -> bool:
+    return any(backends.BACKENDS[x] == device.type for x in PACKAGED)
+
+
+def _assert(condition: Tensor, message: str = "an assertion failed") -> None:
+    """Inductor tunes its GPU kernels on made-up inputs, which could trip an assertion. It takes
+    what a `call` writes to be zeros, so the assertion reads a failure that a `call` has copied."""
+    if _has_kernels(condition.device):
+        failed = condition.new_empty((), dtype=torch.bool)
+        copy_flag = "AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(written0, read0, 1));"
+        call(copy_flag, [condition.logical_not().reshape(())], [failed], [], [])
+        condition = ~failed
+    _ASSERT(condition, message)
 
 
 def _is_usual(guard: Any) -> bool:

@@ -127,7 +127,7 @@ def test_jagged_attention_keeps_its_mods_and_the_tensors_that_they_read(device, 
 @pytest.mark.parametrize("name", ["deepseek_v4", "gemma2"])
 def test_a_patched_model_serves_other_padded_batches(device, name, tmp_path):
     if name == "deepseek_v4":
-        model = hf_models.patched(hf_models.tiny_model(device, index_topk=64))
+        model = hf_models.patched(hf_models.tiny_model(device, [SPARSE], index_topk=64))
     else:
         model = hf_ordinary.eager_and_ours(name)[1].to(device)
 

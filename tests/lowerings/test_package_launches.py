@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._inductor import aoti_load_package, config
+from torch._inductor import config
 from torch.export import Dim
 
 import c128_inductor as c128
@@ -164,6 +164,7 @@ def test_a_library_travels_in_the_package_and_gets_its_arguments(tmp_path, monke
         library.load(table.device).echo(dense(inputs.offsets), None, record)
 
     def plan(x, offsets):  # the slice is not aligned
+        torch.ops.c128.require(x == 0, "x must be zero")
         return torch.ops.c128.plan((offsets + 1)[1:], None, x.shape[0], 1)
 
     def inputs(rows, bounds):
@@ -180,5 +181,9 @@ def test_a_library_travels_in_the_package_and_gets_its_arguments(tmp_path, monke
     assert kernels_in(path) == {"echo"}
     expected = torch.tensor([[start, 700, 3, 0, 0] for start in (11, 21)], dtype=torch.int32)
     assert_same_bits(run_alone(path, [inputs(700, 4)]), [expected])
-    with pytest.raises(RuntimeError):
-        aoti_load_package(str(path))(*inputs(13, 4))
+    for batch, message in [
+        (inputs(13, 4), "c128: 13 rows are refused"),
+        ((torch.ones(9), torch.arange(4)), "x must be zero"),
+    ]:
+        with pytest.raises(AssertionError, match=message):  # it holds the process's errors
+            run_alone(path, [batch])

@@ -13,13 +13,14 @@ from tests.support.harness import offsets_of, python, random_tokens
 
 UNSEEN = [[1], [5], [60, 0, 67], [128], [700, 3, 90, 0, 129]]
 
+# `aoti_load_package` wraps this loader, and first spends many seconds probing the CPU.
 _RUN = """if True:
     import sys
     sys.modules.update(dict.fromkeys(["c128_inductor", "tvm_ffi", "tilelang", "triton"]))
     import torch
     package, batches, results = sys.argv[1:]
-    model = torch._inductor.aoti_load_package(package)
-    torch.save([model(*batch) for batch in torch.load(batches)], results)"""
+    model = torch._C._aoti.AOTIModelPackageLoader(package, "model", False, 1, -1)
+    torch.save([model.run([*batch])[0] for batch in torch.load(batches)], results)"""
 
 
 class Function(torch.nn.Module):
@@ -54,8 +55,7 @@ def run_alone(package, batches):
     """The package's results, where this library and its compilers cannot be imported."""
     files = [f"{package}.{name}" for name in ("batches", "results")]
     torch.save(batches, files[0])
-    # PyTorch's loader would spend many seconds compiling probes of the CPU's instructions.
-    process = python("-c", _RUN, package, *files, TORCHINDUCTOR_VEC_ISA_OK="1")
+    process = python("-c", _RUN, package, *files)
     assert process.returncode == 0, process.stderr
     return torch.load(files[1])
 
