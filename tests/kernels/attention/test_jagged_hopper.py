@@ -1,5 +1,6 @@
 """The `tilelang` backend of `jagged_attention`: what `test_jagged.py` is too small to reach."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -54,7 +55,7 @@ def test_the_kernels_compile_to_tma_loads_and_warpgroup_products(
     for instruction in "tma_load", "wgmma_ss", "wgmma_rs", "warpgroup_reg_alloc":
         assert f"tl::{instruction}" in source
     atomics = [line for line in source.splitlines() if "AtomicAdd" in line]
-    assert all("plan[" in line or "count[" in line for line in atomics)
+    assert all(re.search(r"plan\[|counts|slots", line) for line in atomics)
 
 
 @pytest.mark.parametrize(

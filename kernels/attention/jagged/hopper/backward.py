@@ -47,7 +47,7 @@ from c128_inductor.kernels.common.table import Sequences
 # The gradients of a key and a value with more channels do not fit in the registers together.
 _WIDEST_PAIR = 320
 
-_LONGEST_EARLY_READ = 64
+_SHORT_STEP = 64  # a longer one leaves no registers to start anything early
 
 
 def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | None) -> Any:
@@ -230,7 +230,7 @@ class _Keys:
             T.clear(k_acc)
         if of_values:
             T.clear(v_acc)
-        parts, repeats = self.parts, pipeline.repeats()
+        parts, repeats, is_short = self.parts, pipeline.repeats(), size <= _SHORT_STEP
         step, head = T.alloc_var("int32"), T.alloc_var("int32")
         step = tile.first_step
         head = tile.head * repeats
@@ -269,15 +269,18 @@ class _Keys:
             statistics.release(use)
             if of_values and mods is None:
                 T.copy(weights, rounded)
-            if parts is not None:
+            # The sooner a part starts, the more products hide its stores.
+            if parts is not None and is_short:
                 parts.start(work, use)
             if of_keys:
                 T.wgmma_gemm(grad_scores, q[use], k_acc, policy=BY_ROWS)
+            if parts is not None and not is_short:
+                parts.start(work, use)
             if of_values:
                 T.wgmma_gemm(rounded, grad_out[use], v_acc, policy=BY_ROWS)
             if parts is not None:
                 parts.share(grad_scores, use)
-                parts.finish(work, use, pending=2)
+                parts.finish(work, use, pending=2 if is_short else 1)
             if of_keys:
                 pipeline.finish(k_acc, pending=int(of_values))
             q.release(use)
@@ -302,7 +305,7 @@ class _Keys:
         shared memory, unless a mod or a long step needs the registers."""
         statistics, size = self.pipeline.streamed[1], self.pipeline.config.step
         stage = statistics.stage(use)
-        if self.mods is not None or size > _LONGEST_EARLY_READ:
+        if self.mods is not None or size > _SHORT_STEP:
             return lambda c: statistics.shared[stage, c, number]
         column = _read_column(statistics.shared, stage, size, number)
         return lambda c: column[c]

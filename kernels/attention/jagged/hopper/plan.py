@@ -14,6 +14,7 @@ from c128_inductor.kernels.attention.jagged.tiling import FIELDS, WARP, WorkTile
 from c128_inductor.kernels.common.table import Sequences
 
 _THREADS = 1024
+_PADDING_CLASS = 32  # after those of `_class_of`
 _ROW, _LENGTH, _POSITION = map(Sequences._fields.index, ("query_row", "length", "position"))
 
 ANY_LENGTH = range(1, 2**31)
@@ -35,7 +36,7 @@ class Side(NamedTuple):
 class _Team(NamedTuple):
     """The threads that plan one sequence: one, or a warp."""
 
-    count: Any  # of the tiles that all teams have reserved
+    slots: Any  # for each class of lengths, the next free row of the plan
     member: Any
     size: Any
 
@@ -45,17 +46,27 @@ class _Team(NamedTuple):
 
 @T.macro
 def plan_tiles(plan: Any, side: Side, window: Any, size: int, step: int) -> None:
-    """A sequence's tiles lie together, the heaviest first. A `window` of 0 means no mask."""
+    """A sequence's tiles lie together, the heaviest first, and long sequences come before short
+    ones. A `window` of 0 means no mask."""
     sequences = side.table.shape[0]
     with T.Kernel(1, threads=_THREADS):
         thread = T.get_thread_binding()
-        count = T.alloc_shared([1], "int32")
-        if thread == 0:
-            count[0] = 0
+        counts, slots = (T.alloc_shared([_PADDING_CLASS + 1], "int32") for _ in range(2))
+        if thread <= _PADDING_CLASS:
+            counts[thread] = 0
+            slots[thread] = 1
+        T.sync_threads()
+        for turn in T.serial(T.ceildiv(sequences - thread, _THREADS)):
+            length = _extent(side.table, turn * _THREADS + thread)[1]
+            T.atomic_add(counts[_class_of(length)], _tile_count(side, length, size))
+        T.sync_threads()
+        if thread <= _PADDING_CLASS:
+            for earlier in T.serial(thread):
+                slots[thread] += counts[earlier]
         T.sync_threads()
         # A few sequences may be long, so they get a warp each.
         shift = in_register(T.if_then_else(sequences < _THREADS // WARP, WARP.bit_length() - 1, 0))
-        team = _Team(count, in_register(thread & (1 << shift) - 1), in_register(1 << shift))
+        team = _Team(slots, in_register(thread & (1 << shift) - 1), in_register(1 << shift))
         for turn in T.serial(T.ceildiv(sequences + 1, _THREADS)):
             sequence = in_register(turn * _THREADS + (thread >> shift))
             if sequence < sequences:
@@ -64,7 +75,7 @@ def plan_tiles(plan: Any, side: Side, window: Any, size: int, step: int) -> None
                 _plan_padding_before(plan, team, side, sequence, size)
         T.sync_threads()
         if thread == 0:
-            plan[0, COUNT] = count[0]
+            plan[0, COUNT] = slots[_PADDING_CLASS] - 1
             plan[0, TAKEN] = 0
 
 
@@ -98,7 +109,7 @@ def _plan_sequence(
         T.if_then_else(window > 0, T.min(band[1], other_length + size), other_length + size)
     )
 
-    slot, tiles = _reserve(team, side, length, size)
+    slot, tiles = _reserve(team, _class_of(length), _tile_count(side, length, size))
     for turn in T.serial(team.turns(tiles)):
         number = in_register(turn * team.size + team.member)
         first = in_register(length - size * (tiles - number if side.is_keys else number + 1))
@@ -134,24 +145,34 @@ def _plan_padding_before(plan: Any, team: _Team, side: Side, sequence: Any, size
         T.if_then_else(sequence > 0, table[sequence - 1, _ROW] + table[sequence - 1, _LENGTH], 0)
     )
     end = in_register(T.if_then_else(sequence < table.shape[0], table[sequence, _ROW], side.rows))
-    slot, tiles = _reserve(team, side, end - start, size)
+    slot, tiles = _reserve(team, _PADDING_CLASS, _tile_count(side, end - start, size))
     for turn in T.serial(team.turns(tiles)):
         number = in_register(turn * team.size + team.member)
         row = end - size * (number + 1)
         _write(plan, slot + number, WorkTile(row, T.max(start - row, 0), 0, 0, PADDING, 0, 0, 0))
 
 
+def _class_of(length: Any) -> Any:
+    """0 to 31, and lower for a length with more bits."""
+    return T.clz(T.cast(T.max(length, 1), "int32"))
+
+
+def _tile_count(side: Side, length: Any, size: int) -> Any:
+    served = length >= side.lengths[0]
+    if side.lengths.stop != ANY_LENGTH.stop:
+        served = T.And(served, length < side.lengths.stop)
+    return T.cast(T.if_then_else(served, (length - 1) // size + 1, 0), "int32")
+
+
 @T.macro
-def _reserve(team: _Team, side: Side, length: Any, size: int) -> tuple[Any, Any]:
-    """Reserve rows of the plan for a run of `length` rows. Returns the first, and their count."""
-    served = T.And(length >= side.lengths[0], length <= side.lengths[-1])
-    tiles = in_register(T.cast(T.if_then_else(served, (length - 1) // size + 1, 0), "int32"))
-    earlier = T.alloc_var("int32")
+def _reserve(team: _Team, length_class: Any, count: Any) -> tuple[Any, Any]:
+    """Reserve rows of the plan. Returns the first, and their count."""
+    first, tiles = T.alloc_var("int32"), in_register(count)
     if team.member == 0:
-        earlier = T.atomic_add(team.count[0], tiles, return_prev=True)
+        first = T.atomic_add(team.slots[length_class], tiles, return_prev=True)
     if team.size == WARP:
-        earlier = T.shfl_sync(earlier, 0)
-    return earlier + 1, tiles
+        first = T.shfl_sync(first, 0)
+    return first, tiles
 
 
 @T.macro
