@@ -27,7 +27,9 @@ struct Sums {
 };
 
 // Each mode has a class. It is made from the rows of a warp's 16 keys, which lanes 0 to 15 hold,
-// with -1 for none. It is then called with each chunk of the accumulator, and that chunk's number.
+// with -1 for none. It is then called with each kWidth columns of the accumulator, and the channel
+// of the first.
+constexpr int kWidth = 32;  // a cache line
 
 // Eight threads hold two rows. They trade halves, so that each addition covers a whole cache line,
 // which is 10% faster in attention's backward.
@@ -40,24 +42,19 @@ class Add {
     }
   }
 
-  __device__ void operator()(const float* values, int chunk) const {
+  // The shuffles come first, since one would wait behind the additions before it.
+  __device__ void operator()(const float* values, int channel) const {
     const bool is_second = threadIdx.x & 4;
+    float of_row[2][2][4];
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-#pragma unroll
-      for (int line = 0; line < 2; ++line) {
-        float of_row[2][4];
-#pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          const int i = 16 * line + e / 2 * 4 + 2 * h + e % 2;
-          const float left = values[i], right = values[i + 8];
-          const float traded = __shfl_xor_sync(kWholeWarp, is_second ? left : right, 4);
-          of_row[0][e] = is_second ? traded : left, of_row[1][e] = is_second ? right : traded;
-        }
-#pragma unroll
-        for (int i = 0; i < 2; ++i) add(rows_[h][i], chunk * kChunk + 32 * line, of_row[i]);
-      }
+    for (int n = 0; n < 8; ++n) {
+      const int h = n / 4, e = n % 4, i = e / 2 * 4 + 2 * h + e % 2;
+      const float left = values[i], right = values[i + 8];
+      const float traded = __shfl_xor_sync(kWholeWarp, is_second ? left : right, 4);
+      of_row[h][0][e] = is_second ? traded : left, of_row[h][1][e] = is_second ? right : traded;
     }
+#pragma unroll
+    for (int n = 0; n < 4; ++n) add(rows_[n / 2][n % 2], channel, of_row[n / 2][n % 2]);
   }
 
  private:
@@ -83,13 +80,13 @@ class FindPeaks {
   __device__ FindPeaks(const Sums& sums, int row)
       : peaks_(reinterpret_cast<int*>(sums.peaks)), rows_{own_row(row, 0), own_row(row, 1)} {}
 
-  __device__ void operator()(const float* values, int chunk) {
+  __device__ void operator()(const float* values, int channel) {
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
+    for (int i = 0; i < kWidth / 2; ++i) {
       const float size = isnan(values[i]) ? INFINITY : fabsf(values[i]);
       largest_[row_half(i)] = fmaxf(largest_[row_half(i)], size);
     }
-    if (chunk < kChunks - 1) return;
+    if (channel + kWidth < kChannels) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int bits = __float_as_int(row_max(largest_[h]));
@@ -115,14 +112,14 @@ class AddExactly {
     }
   }
 
-  __device__ void operator()(const float* values, int chunk) const {
+  __device__ void operator()(const float* values, int channel) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       if (rows_[h] < 0) continue;
       const double coarse = powers_[h] * (1.5 * (1 << 22));  // whose last bit is the step
-      double* target = exact_ + int64_t(rows_[h]) * kChannels + chunk * kChunk;
+      double* target = exact_ + int64_t(rows_[h]) * kChannels + channel;
 #pragma unroll
-      for (int i = 0; i < kChunk / 4; ++i) {
+      for (int i = 0; i < kWidth / 4; ++i) {
         atomicAdd(target + 4 * i, (values[i / 2 * 4 + 2 * h + i % 2] + coarse) - coarse);
       }
     }

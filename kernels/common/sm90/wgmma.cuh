@@ -45,6 +45,14 @@ class Operand {
     return rest;
   }
 
+  // For a product that is narrower than a chunk's 64 columns.
+  __device__ Operand after_columns(int count) const {
+    static_assert(kLines == Lines::kAcrossSum);
+    Operand rest = after_chunks(count / 64);
+    rest.start_ += count % 64 / 8;
+    return rest;
+  }
+
  private:
   uint32_t start_, chunk_;
 };
@@ -110,12 +118,12 @@ __device__ void wgmma(float* d, Operand<kA, kGroupA> a, Operand<kB, kGroupB> b, 
 }
 
 // The same with the step's part of `a` in registers: four packed pairs in the order of d's elements.
-template <class T, int N>
-__device__ void wgmma(float* d, uint4 a, AlongSum b, int k, bool add) {
-#define C128_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b[k])
+template <class T, int N, Lines kB, int kGroupB>
+__device__ void wgmma(float* d, uint4 a, Operand<kB, kGroupB> b, int k, bool add) {
+#define C128_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b[k]), "n"(int(kB))
   static_assert(N == 32 || N == 64);
-  if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "{%18, %19, %20, %21}, %22, add, 1, 1, 0", C128_INPUTS);
-  if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}, %38, add, 1, 1, 0", C128_INPUTS);
+  if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "{%18, %19, %20, %21}, %22, add, 1, 1, %23", C128_INPUTS);
+  if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}, %38, add, 1, 1, %39", C128_INPUTS);
 #undef C128_INPUTS
 }
 

@@ -170,7 +170,8 @@ __global__ void __launch_bounds__(kWarpgroup)
     for (int i = 0; i < kChannels / 2; ++i) of_keys[i] *= of_score[row_half(i)];
     scatter::with_mode(grad.keys, keys.row(), [&](auto add) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) add(of_keys + chunk * kChunk / 2, chunk);
+      for (int first = 0; first < kChannels; first += scatter::kWidth)
+        add(of_keys + first / 2, first);
     });
   }
   store_heads(grad.q, row, in.heads, of_heads, row_weights, shared.heads);

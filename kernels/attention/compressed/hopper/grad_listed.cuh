@@ -120,16 +120,16 @@ struct Mover : Role {
 struct Scatterer : Role {
   __device__ void run(const Tile& tile, uint32_t) {
     const Keys keys = keys_of(tile);
-    const int blocks = keys.blocks<kKeys>();
+    const int blocks = keys.blocks<kKeys>(), own_key = 16 * warp_in_group() + lane() % 16;
+    int next = tile.listed(own_key, p.geometry);  // a load waits behind the additions before it
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++factor_step) {
       const KeyBlock block = block_at(keys, i);
       if (block.of_entries) {
-        const int place = block.first + 16 * warp_in_group() + lane();
-        const int entry = lane() < 16 ? tile.listed(place, p.geometry) : -1;
+        const int row = tile.listed_row(block.first + own_key, next, p.geometry);
+        next = tile.listed(block.first + kKeys + own_key, p.geometry);
         shared.factor_ring.wait_full(factor_step);
-        scatter::with_mode(a.entry_sums, tile.listed_row(place, entry, p.geometry),
-                           [&](auto add) { for_each_chunk(add); });
+        scatter::with_mode(a.entry_sums, row, [&](auto add) { multiply(add); });
       } else {
         shared.factor_ring.wait_full(factor_step);
         shared.factor_ring.empty(factor_step).arrive();
@@ -138,34 +138,33 @@ struct Scatterer : Role {
     }
   }
 
-  // Calls add(values, chunk) for each chunk of the keys' gradient, while the next is multiplied.
+  // Hands each part of the keys' gradient to `add`, while the next is multiplied. The factors are
+  // read into registers once, since shared memory is nearly saturated.
   template <class Add>
-  __device__ void for_each_chunk(Add add) const {
-    float values[2][kChunk / 2];
-    start(values[0], 0);
+  __device__ void multiply(Add add) const {
+    constexpr int kWidth = scatter::kWidth, kParts = kChannels / kWidth;
+    const Chunk left[kTerms] = {Chunk::load(factors(kOfKey)), Chunk::load(factors(kOfValue))};
+    float values[2][kWidth / 2];
+    const auto start = [&](int part) {
+      wgmma_begin(values[part % 2]);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      wgmma_wait(values[chunk % 2]);
-      if (chunk + 1 < kChunks) {
-        start(values[(chunk + 1) % 2], chunk + 1);
-      } else {
-        shared.factor_ring.empty(factor_step).arrive();
+      for (int term = 0; term < kTerms; ++term) {
+        const auto right = shared.rows.of_term(term).after_columns(part * kWidth);
+#pragma unroll
+        for (int k = 0; k < kTileRows / 16; ++k) {
+          wgmma<Element, kWidth>(values[part % 2], left[term].steps[k], right, k, term + k > 0);
+        }
       }
-      add(values[chunk % 2], chunk);
-    }
-  }
-
-  __device__ void start(float (&values)[kChunk / 2], int chunk) const {
-    wgmma_begin(values);
+      wgmma_commit();
+    };
+    start(0);
 #pragma unroll
-    for (int term = 0; term < kTerms; ++term) {
-      const auto right = shared.rows.of_term(term).after_chunks(chunk);
-#pragma unroll
-      for (int k = 0; k < kTileRows / 16; ++k) {
-        wgmma<Element, kChunk>(values, AlongSum(factors(term), 0), right, k, term + k > 0);
-      }
+    for (int part = 0; part < kParts; ++part) {
+      wgmma_wait(values[part % 2]);
+      if (part + 1 < kParts) start(part + 1);
+      if (part == kParts - 1) shared.factor_ring.empty(factor_step).arrive();
+      add(values[part % 2], part * kWidth);
     }
-    wgmma_commit();
   }
 };
 
