@@ -1,8 +1,7 @@
-"""Attention with a cache: a decode step, a continued prompt, and a sequence's memory."""
+"""Attention with a cache: a decode step and a continued prompt."""
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 import c128_inductor as c128
 from benchmarks import peers
 from benchmarks.compress import LAYERS
-from benchmarks.layer import flash_layer
 from benchmarks.measure import (
     Case,
     Cost,
@@ -57,8 +55,7 @@ def cache_cases() -> Iterator[Case]:
     width = _HEADS * _CHANNELS
     cost = Cost(2 * _NEW * width * torch.bfloat16.itemsize, 4 * width * pairs)
     sides = _continued, {"SGLang + FlashMLA": _flashmla_continued}
-    yield Case("continued prompt", "128k+4k", *sides, [cost], section="fused")
-    yield Case("layer, decode step; its cache", "1x1M", _layer_step, group="layer")
+    yield Case("continued prompt", "128k+4k", *sides, [cost])
 
 
 def _filled_cache(
@@ -153,19 +150,3 @@ def _prompt(rows: int, entries: int) -> dict[str, Any]:
         "ratio": RATIO,
         "q_norm_eps": 1e-6,
     }
-
-
-@torch.no_grad()
-def _layer_step() -> Measurement:
-    layer, context = flash_layer(), 2**20 if ON_GPU else 3 * RATIO
-    cache = c128.Cache(layer, max_sequences=1, max_tokens=context)
-    cache.extend([0], [context - 1])
-    for buffer in cache.buffers():
-        buffer.normal_()
-    batch = copy.copy(cache.extend([0], [1], pad_to=1))
-    inputs = random(1, layer.config.hidden_size), batch
-    with c128.use_backend("torch"):
-        reference = layer(*inputs, cache=cache)
-    step = compiled(layer)
-    measured = checked(lambda: [step(*inputs, cache=cache)], lambda: [reference], replayed_us)
-    return replace(measured, peak_gib=sum(x.nbytes for x in cache.buffers()) / 2**30)

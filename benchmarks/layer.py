@@ -57,9 +57,10 @@ def sparse_cases() -> Iterator[Case]:
     yield Case("sparse layer, forward + backward, beside compiled", "8k", ours, {_PEER: peer})
 
 
-def flash_layer(layer_type: str = HEAVY) -> c128.nn.CompressedAttention:
+def flash_layer(layer_type: str = HEAVY, **sizes: int) -> c128.nn.CompressedAttention:
+    config = c128.nn.AttentionConfig(layer_type=layer_type, **SIZES | sizes)
     with DEVICE:
-        layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(layer_type=layer_type, **SIZES))
+        layer = c128.nn.CompressedAttention(config)
     for parameter in layer.parameters():
         if not parameter.any():
             nn.init.normal_(parameter)

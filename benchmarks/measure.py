@@ -22,6 +22,7 @@ OURS = "ours"
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 1e-5}
 
 _REPEATS, _PROFILED_CALLS = 9, 5
+_HOST_CALLS = 100 if ON_GPU else 2  # too few to fill the card's queue, which would block the host
 _BUDGET_US = 1e6  # of the repeats, since a model's step takes a second
 
 _warming_up = ContextVar("warming_up", default=False)
@@ -127,6 +128,19 @@ def replayed_us(run: Callable[[], object]) -> float:
     with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         run()
     return median_us(graph.replay)
+
+
+def host_us(run: Callable[[], object]) -> float:
+    """How long a call keeps the host busy. The card is given time to catch up between rounds."""
+    rounds = []
+    for _ in range(_REPEATS if ON_GPU else 1):
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            run()
+        rounds.append(time.perf_counter() - start)
+        if ON_GPU:
+            torch.cuda.synchronize()
+    return statistics.median(rounds) / _HOST_CALLS * 1e6
 
 
 def device_us(run: Callable[[], object]) -> float:

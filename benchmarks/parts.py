@@ -17,6 +17,7 @@ from benchmarks import (
     package,
     paged,
     portable,
+    serving,
     startup,
     variants,
 )
@@ -39,7 +40,7 @@ PARTS = {
     "compress": Part(compress.cases, "kernels"),
     "paged": Part(paged.cases, "kernels"),
     "fused": Part(attention.fused_cases, "fused"),
-    "cache": Part(decode.cache_cases, "ours"),
+    "cache": Part(decode.cache_cases, "fused"),
     "layer": Part(layer.cases, "layer"),
     "sparse-layer": Part(layer.sparse_cases, "layer"),
     "package": Part(package.cases, "ours"),
@@ -48,5 +49,9 @@ PARTS = {
     "cpu": Part(cpu.cases, "cpu"),
     "model": Part(model.cases, "model"),
     "llama": Part(llama.cases, "model"),
+    "host": Part(serving.host_cases, "serving"),
+    "steps": Part(serving.step_cases, "serving"),
+    "generate": Part(serving.generate_cases, "serving"),
+    "training": Part(model.compiled_cases, "model"),
     "startup": Part(startup.cases, "ours"),
 }

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 Json = dict[str, Any]
 
 # Each has a pair of comments in docs/benchmarks.md, between which its table goes.
-SECTIONS = ("kernels", "fused", "layer", "model", "context", "ours", "cpu")
+SECTIONS = ("kernels", "fused", "layer", "model", "serving", "context", "ours", "cpu")
 
 _COLUMNS = ("work", "workload", "ours", "peer", "peer's time", "ratio", "floor", "other peers")
 _SLOWER = 1.03
