@@ -37,7 +37,7 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
         "pages": None if inputs.pages is None else dense(inputs.pages),
         "table": dense(inputs.table),
         "ring": inputs.ring,
-        "may_split": not torch.are_deterministic_algorithms_enabled(),
+        "is_deterministic": torch.are_deterministic_algorithms_enabled(),
         "splits": inputs.table.new_empty(tokens * -(-heads // TILE_ROWS), 2),
         "parts": q.new_empty(blocks, TILE_ROWS, channels),
         "part_lse": lse.new_empty(blocks, TILE_ROWS),

@@ -22,12 +22,15 @@ void run(Tensor q, Record::Fields fields) {
                part_lse = r.tensor("part_lse");
   const Stream stream(q);
   const int heads = q.size(1), blocks = parts.size(0);
+  const bool is_deterministic = r.number<bool>("is_deterministic");
   const Step step{.table = as_table(r.tensor("table")),
                   .token_tiles = Divisor(ceil_div(heads, kTileRows)),
                   .tiles = int(splits.size(0)),
                   .has_entries = r.has("entry_pool") && r.has("pages"),
-                  .may_split = r.number<bool>("may_split"),
-                  .splits = reinterpret_cast<Split*>(data<int32_t>(splits))};
+                  .splits = reinterpret_cast<Split*>(data<int32_t>(splits)),
+                  .may_split = !is_deterministic,
+                  .tile_tokens = is_deterministic && kTileRows % heads == 0 ? kTileRows / heads : 1,
+                  .least_window = is_deterministic ? kTileRows : 0};
   // Any pool will do for entries that no tile loads.
   const Tensor paged = r.size("entry_pool", 0, 0) ? r.tensor("entry_pool") : window_pool;
   stream.launch(kernel<Decode>, {blocks, kThreads, sizeof(Decode::Shared), /*starts_early=*/true},

@@ -1,8 +1,11 @@
 """Decode attention on the kernels of `flash`, which read the pages where they lie.
 
 A step has too few tokens to fill a GPU, so each token's keys are split among several programs.
+Under deterministic algorithms a token is instead computed in the tile that training gives it.
 """
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,12 +21,14 @@ from c128_inductor.kernels.attention.shared.flash.launch import MAX_SPLITS, Atte
 from c128_inductor.kernels.attention.shared.flash.queries import row_pointers
 from c128_inductor.kernels.common import pages as formats
 from c128_inductor.kernels.common.layout import dense
+from c128_inductor.kernels.common.table import Sequences, Tokens, table_of
 from c128_inductor.kernels.runtime.device import properties_of
+from c128_inductor.kernels.runtime.triton_host import padded
 
 _PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
 _SCALED = tl.constexpr(formats.SCALED_CHANNELS)
 
-# The split sets the order of a token's sums, so under deterministic algorithms it is fixed.
+# The split sets the order of a token's sums, so deterministic algorithms fix it for FP8 pages.
 _DETERMINISTIC_SPLITS = 8
 
 
@@ -32,12 +37,52 @@ def declines(inputs: Inputs) -> str | None:
 
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
-    tokens, entries = Pool.of(inputs.window_pool, ring=inputs.ring), None
-    if inputs.entry_pool is not None and inputs.pages is not None:
-        entries = Pool.of(inputs.entry_pool, pages=dense(inputs.pages))
-    attention = Attention.compressed(inputs.q, tokens, entries, inputs.table, inputs)
-    kind = "attend_fp8" if tokens.IS_FP8.value else "attend"
-    attention.forward_in_splits(out, lse, 1 if entries is None else _splits(inputs.q), _read, kind)
+    is_fp8 = inputs.window_pool.dtype == torch.uint8
+    if torch.are_deterministic_algorithms_enabled() and not is_fp8:
+        return _in_training_tiles(inputs, out, lse)
+    attention = PagedAttention.of(inputs)
+    splits = 1 if len(attention.key_sets) == 1 else _splits(inputs.q)
+    attention.forward_in_splits(out, lse, splits, _read, "attend_fp8" if is_fp8 else "attend")
+
+
+class PagedAttention(Attention):
+    @classmethod
+    def of(cls, inputs: Inputs, last_keys: int | None = None) -> Self:
+        tokens, entries = Pool.of(inputs.window_pool, ring=inputs.ring, last_keys=last_keys), None
+        if inputs.entry_pool is not None and inputs.pages is not None:
+            entries = Pool.of(inputs.entry_pool, pages=dense(inputs.pages))
+        return cls.compressed(inputs.q, tokens, entries, inputs.table, inputs)
+
+    def forward(self, out: Tensor, lse: Tensor) -> None:
+        """With the tiles of the training forward, and no split."""
+        self._attend(out, lse, _read, self._configs("attend", self.listed > 0), None)
+
+
+def _in_training_tiles(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
+    """A tile's first token decides where its steps of keys begin, and so the order of its sums.
+
+    So each token becomes the last of a sequence that starts where a training tile does. Copies of
+    it stand in for the tokens before it, and their results are dropped.
+    """
+    q = inputs.q
+    rows = max(x["ROWS"] for x in configs.configs_for("attend", q, padded(q.shape[2])))
+    span = 1 if inputs.indices is not None else rows // math.gcd(rows, q.shape[1])
+    tokens, own = Tokens.of(inputs.table, len(q)), torch.arange(len(q), device=q.device)
+    position, live = tokens.position.squeeze(1), tokens.live.squeeze(1)
+    earlier = position % span
+    sequences = Sequences(
+        query_row=own * span,
+        length=(earlier + 1) * live,
+        position=position - earlier,
+        key_row=tokens.sequence.key_row.squeeze(1),
+        entry_row=tokens.sequence.entry_row.squeeze(1),
+    )
+    copies = own[:, None].expand(-1, span).flatten()
+    tiled = replace(inputs.for_rows(copies), q=q[copies], table=table_of(sequences))
+    results = [x.new_empty(len(copies), *x.shape[1:]) for x in (out, lse)]
+    PagedAttention.of(tiled, last_keys=inputs.window).forward(*results)
+    for target, result in zip((out, lse), results, strict=True):
+        target.copy_(result[sequences.query_row + earlier])
 
 
 def _splits(q: Tensor) -> int:
@@ -71,12 +116,20 @@ class Pool(NamedTuple):
     IS_FP8: tl.constexpr
     RING: tl.constexpr
     pages: Tensor | None
+    last_keys: int | None  # if given, a sequence's earlier keys are zeros: the ring has lost them
 
     @classmethod
-    def of(cls, pool: Tensor, *, ring: int = 0, pages: Tensor | None = None) -> Self:
+    def of(
+        cls,
+        pool: Tensor,
+        *,
+        ring: int = 0,
+        pages: Tensor | None = None,
+        last_keys: int | None = None,
+    ) -> Self:
         is_fp8 = pool.dtype == torch.uint8
         memory = Fp8.of(dense(pool)) if is_fp8 else Heads.of(pool.flatten(0, 1))
-        return cls(memory, tl.constexpr(is_fp8), tl.constexpr(ring), pages)
+        return cls(memory, tl.constexpr(is_fp8), tl.constexpr(ring), pages, last_keys)
 
 
 @triton.jit
@@ -88,6 +141,8 @@ def _read(
     key_index: tl.tensor,
     seen: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
+    if pool.last_keys is not None:
+        seen &= key_index >= extent.size - pool.last_keys
     if pool.pages is None:
         row = extent.base_row + (extent.number + key_index).to(tl.uint32) % pool.RING
     else:

@@ -73,8 +73,8 @@ struct Decode : Attend<DecodeArguments, WorkItem, kProducers,
 
   // A key's row in its pool, or -1.
   __device__ int row_of(const WorkItem& item, const KeyBlock& block, int key) const {
-    if (key >= block.count) return -1;
     int number = item.keys.row(block) + key;
+    if (key >= block.count || number < (block.of_entries ? 0 : item.first_seen)) return -1;
     if (!block.of_entries) return item.ring_row + number - number / a.ring * a.ring.value;
     if (const Geometry& geometry = p.geometry; geometry.lists) {
       const int token = item.token(0, geometry);

@@ -12,8 +12,10 @@
 namespace c128::attention::decode {
 
 // `keys` counts window keys by their position, and entries by their number or place in the list.
+// Either range may begin with keys that are absent, to line its blocks up with the training tile's.
 struct WorkItem : Tile {
   int ring_row, first_entry_row;  // its sequence's
+  int first_seen;                 // the position of the first key in its window
   int part;                       // where its results go if its tile is split, or -1
 
   __device__ static bool is_gathered(const KeyBlock&) { return true; }
@@ -33,8 +35,13 @@ struct Step {
   Divisor token_tiles;
   int tiles;
   bool has_entries;
-  bool may_split;  // a split sets the order of a token's sums, and depends on the batch
-  Split* splits;   // [tiles]
+  Split* splits;  // [tiles]
+
+  // The blocks of keys set the order of a token's sums. A deterministic step splits nothing, and
+  // walks the blocks of the training forward's tile that holds the token: see its `plan::cut`.
+  bool may_split;
+  int tile_tokens;   // of that tile, a power of two; otherwise 1
+  int least_window;  // that the first token of that tile reads; otherwise 0
 
   // One warp calls this. The split tiles have at most gridDim.x parts in all.
   template <class Scheduled>
@@ -92,10 +99,12 @@ struct Step {
   }
 
   __device__ Keys keys_at(int position, const Geometry& geometry) const {
-    const int in_window = min(position + 1, geometry.window);
+    const int earlier = position & (tile_tokens - 1);  // tokens of the tile
+    const int first = max(0, position - earlier + 1 - max(geometry.window, least_window));
     const int entries = has_entries ? (position + 1) / geometry.ratio : 0;
-    return {position + 1 - in_window, in_window, 0,
-            geometry.lists && entries > 0 ? geometry.list_size.value : entries};
+    if (!geometry.lists || entries == 0) return {first, position + 1 - first, 0, entries};
+    const int absent = unsigned(earlier) * geometry.list_size.value % kTileRows;
+    return {first, position + 1 - first, -absent, absent + geometry.list_size.value};
   }
 
   __device__ int blocks_at(int position, const Geometry& geometry) const {
@@ -122,6 +131,7 @@ struct Step {
     item.row = token * geometry.heads.value + head;
     item.rows = min(kTileRows, geometry.heads.value - head);
     item.position_shift = position - token;
+    item.first_seen = position + 1 - geometry.window;
     item.ring_row = table.rows[index].key_row;
     item.first_entry_row = table.rows[index].entry_row;
   }
