@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from c128_inductor._compat import as_text, expect_true, fail
+from c128_inductor._compat import as_text, expect_true, fail, has_dual_level
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -87,7 +87,7 @@ def check_no_tangent(**tensors: Tensor | None) -> None:
 
     This sees only the innermost of nested transforms. The ops themselves refuse the others.
     """
-    for name, x in tensors.items():
+    for name, x in tensors.items() if has_dual_level() else ():
         if x is not None and unpack_dual(x).tangent is not None:
             fail(NotImplementedError, f"{name} has a tangent, and there is no forward-mode AD")
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ from torch._library.autograd import make_autograd_impl
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -20,6 +21,10 @@ assume = torch._check
 real_tensors = unset_fake_temporarily  # a context that suspends any `FakeTensorMode`
 
 _pooled_dims = WeakTensorKeyDictionary()
+
+_STAND_INS = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
+_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+_PLAIN_VALUES = frozenset([int, float, bool, str, type(None)])
 
 
 def fail(kind: type[Exception], message: str) -> NoReturn:
@@ -101,8 +106,7 @@ def specialised(number: float) -> float:
 
 def is_traced(value: object) -> bool:
     """Whether `value` may be symbolic. Under Dynamo any may, since they look like ordinary ones."""
-    stand_ins = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
-    return torch.compiler.is_dynamo_compiling() or isinstance(value, stand_ins)
+    return is_dynamo_compiling() or isinstance(value, _STAND_INS)
 
 
 def is_dynamic(size: int | torch.SymInt) -> bool:
@@ -157,7 +161,7 @@ def at_fixed_address(x: Tensor) -> Tensor:
 
 def expect_true(condition: bool | torch.SymBool) -> bool:
     """Test a condition on sizes. If tracing cannot decide it, the graph asserts it at run time."""
-    if not is_traced(condition):
+    if not is_dynamo_compiling() and not isinstance(condition, torch.SymBool):
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_true
 
@@ -193,9 +197,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy all of them with one call, and on a GPU with one kernel."""
     torch._foreach_copy_(targets, sources)
+
+
+def clone_each(integers: tuple[Tensor, ...]) -> Sequence[Tensor]:
+    """Clone all of them with one call, and on a GPU with one kernel."""
+    return torch._foreach_add(integers, 0)
 
 
 def gather_rows(x: Tensor, ranks: int, group: str) -> Tensor:
@@ -243,6 +252,39 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
     return definition
 
 
+def dispatch_is_idle(arguments: Iterable[Any]) -> bool:
+    """Whether the dispatcher would do nothing with an op's arguments but pass them to its kernel.
+
+    That is so if no compiler, mode, transform, profiler, subclass or gradient has an interest.
+    """
+    core = torch._C
+    if (
+        is_dynamo_compiling()
+        or core._dynamo.eval_frame.get_eval_frame_callback()
+        or core._len_torch_dispatch_stack()
+        or core._is_torch_function_mode_enabled()
+        or core._are_functorch_transforms_active()
+        or core._get_tracing_state()
+        or core._autograd._profiler_enabled()
+        or has_dual_level()
+    ):
+        return False
+    is_recording = torch.is_grad_enabled()
+    for x in arguments:
+        if (kind := type(x)) in _PLAIN_VALUES:
+            continue
+        if kind not in _PLAIN_TENSORS or not (x.is_cuda or x.is_cpu) or x.is_neg():
+            return False
+        if is_recording and x.requires_grad:
+            return False
+    return True
+
+
+def has_dual_level() -> bool:
+    """Whether any tensor can have a forward-mode tangent."""
+    return forward_ad._current_level >= 0
+
+
 def _refuse_tangents(definition: Any) -> None:
     """PyTorch silently takes a custom op's forward-mode derivative to be zero.
 
@@ -254,7 +296,7 @@ def _refuse_tangents(definition: Any) -> None:
     autograd_kernel = make_autograd_impl(overload, definition)
 
     def checked(keyset: Any, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if has_dual_level():
             for name, x in zip(names, args, strict=False):
                 tensors = [y for y in flatten(x)[0] if isinstance(y, Tensor)]
                 if any(forward_ad.unpack_dual(y).tangent is not None for y in tensors):

@@ -1,5 +1,6 @@
 """The page allocator. It keeps each sequence's length and page table on the CPU."""
 
+import math
 import operator
 from array import array
 from collections import Counter
@@ -115,16 +116,21 @@ class PageAllocator:
         self._check_room(sum(counts))
         marks: list[Mark | None] = []
         # Every step runs this loop, so `_resize` is inlined.
+        sequences, rollback, group = self.sequences, self.max_rollback, math.gcd(*self.ratios) or 1
         for slot, count in zip(slots, counts, strict=True):
-            sequence = self.sequences.get(slot)
-            marks.append((sequence.length, sequence.min_length) if sequence else None)
-            sequence = sequence or self._start(slot)
+            if slot in sequences:
+                sequence = sequences[slot]
+                marks.append((sequence.length, sequence.min_length))
+            else:
+                sequence = self._start(slot)
+                marks.append(None)
             sequence.length = length = sequence.length + count
-            if length - self.max_rollback > sequence.min_length:
-                sequence.min_length = length - self.max_rollback
-            for ratio, pages in sequence.pages.items():
-                if length // ratio > len(pages) * PAGE_ROWS:
-                    self.pools[ratio].resize(pages, page_count(length, ratio))
+            if length - rollback > sequence.min_length:
+                sequence.min_length = length - rollback
+            if length % group < count:  # otherwise no group has closed
+                for ratio, pages in sequence.pages.items():
+                    if length // ratio > len(pages) * PAGE_ROWS:
+                        self.pools[ratio].resize(pages, page_count(length, ratio))
         return marks
 
     def restore(self, slots: list[int], marks: list[Mark | None]) -> None:
@@ -272,7 +278,7 @@ def integers(name: str, values: Any) -> list[int]:
     if not getattr(values, "is_cpu", True):
         raise TypeError(f"{name} must be a list of ints, got a tensor on {values.device}")
     try:
-        return [operator.index(value) for value in values]
+        return [*map(operator.index, values)]
     except TypeError:
         raise TypeError(f"{name} must be a list of ints, got {values!r}") from None
 

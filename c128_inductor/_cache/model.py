@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from c128_inductor._cache import saving, settings, transfer
 from c128_inductor._cache.allocator import Mark, PageAllocator, integers
+from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
-from c128_inductor._cache.planner import Planner
+from c128_inductor._cache.planner import Planner, least_page_list
 from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, to_device
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8
+from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
 
 
 class Cache(nn.Module):
@@ -41,6 +43,7 @@ class Cache(nn.Module):
 
     # For each ratio, the length of a padded batch's page list once forks have outgrown the usual.
     _page_list_sizes: Mapping[int, int] = {}
+    _decodes: Decodes | None = None  # from the latest step that had one token for each slot
 
     def __init__(
         self,
@@ -180,6 +183,9 @@ class Cache(nn.Module):
             saving.check_buffers(saved, dict(self.named_buffers()))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in super().__getstate__().items() if name != "_decodes"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(rename_attributes(Cache, state))
         if not isinstance(self._origin, Origin):  # release 0.1.0 kept no counts
@@ -208,14 +214,14 @@ class Cache(nn.Module):
         slots, counts = integers("slots", slots), integers("counts", counts)
         shape = self._shape(slots, counts, pad_to, out)
         marks = self._allocator.extend(slots, counts)
+        starts = [x[0] if x else 0 for x in marks]
         try:
-            batch = self._plan(
-                Planner(self._allocator, self._rings, slots, counts, *shape, all_long), out
-            )
+            sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
+            batch = self._send(self._plan(slots, counts, starts, (*shape, all_long), sizes), out)
         except BaseException:
             self._allocator.restore(slots, marks)
             raise
-        batch._id = StepId(self._origin, slots, [x[0] if x else 0 for x in marks], counts)
+        batch._id = StepId(self._origin, slots, starts, counts)
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -236,16 +242,34 @@ class Cache(nn.Module):
         self._allocator.restore(step.slots, marks)
         self._set_counts(held)
 
-    def _plan(self, planner: Planner, out: Step | None) -> Step:
-        sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
-        planned = planner.step(sizes)
-        for ratio, size in _page_list_sizes(planned).items() if planned._is_fixed else []:
-            if size > max(planner.least_page_list(ratio), self._page_list_sizes.get(ratio, 0)):
+    def _plan(
+        self,
+        slots: list[int],
+        counts: list[int],
+        starts: list[int],
+        shape: tuple[int, int | None, bool],
+        page_list_sizes: Mapping[int, int],
+    ) -> Step:
+        """A step of NumPy arrays, which hold until the next call. `shape` is the `Planner`'s."""
+        allocator, rings = self._allocator, self._rings
+        key = slots, counts, shape, rings.sizes(allocator)
+        if self._decodes is not None and self._decodes.key == key:
+            return self._decodes.step(allocator, starts, page_list_sizes)
+        planned = Planner(allocator, rings, slots, counts, *shape).step(page_list_sizes)
+        if {*counts} == {1} and planned._mixed is None and planned.rows <= MAX_TOKENS:
+            self._decodes = Decodes(key, planned, slots, rings)
+        return planned
+
+    def _send(self, planned: Step, out: Step | None) -> Step:
+        sizes = _page_list_sizes(planned) if planned._is_fixed else {}
+        for ratio, size in sizes.items():
+            least = least_page_list(self._allocator, ratio)
+            if size > max(least, self._page_list_sizes.get(ratio, 0)):
                 self._page_list_sizes = {**self._page_list_sizes, ratio: size}
         if out is None:
-            first: Any = self.layers[0]
+            first: Any = next(iter(self.layers))
             return transfer.new_step(planned, first.window.device)
-        if _page_list_sizes(planned) != sizes:
+        if _page_list_sizes(out) != sizes:
             raise ValueError(
                 "out is too small, since forks have made these sequences longer in all than "
                 "max_tokens: pad a new batch, which will be large enough, and capture again"
@@ -349,7 +373,7 @@ class Cache(nn.Module):
 
 
 def _page_list_sizes(step: Step) -> dict[int, int]:
-    return {ratio: len(plan.whole.pages) for ratio, plan in step._streams.items()}
+    return {ratio: plan.whole.pages.shape[0] for ratio, plan in step._streams.items()}
 
 
 def _move_counts(cache: Cache, _: Any) -> None:

@@ -137,9 +137,15 @@ class Step(Batch):
         return Step(*rows, plans, mixed, self._sizes, self._is_fixed)
 
     def _tensors(self) -> list[Any]:
-        tensors: list[Any] = []
-        self._map(tensors.append)
-        return tensors
+        """In the order of `_map`."""
+        tensors = [self.offsets, self._key_rows]
+        for x in self._streams.values():
+            for sequences in filter(None, (x.whole, x.short, x.long)):
+                tensors += sequences.table, sequences.pages
+            for pair in x.plans:
+                tensors += pair
+            tensors += x.entry_rows, x.entry_positions
+        return [*tensors, *vars(self._mixed).values()] if self._mixed else tensors
 
     def _ratio_plan(self, ratio: int | None) -> RatioPlan:
         """The plan for `ratio`. A caller that reads no entries passes None, and gets any plan."""

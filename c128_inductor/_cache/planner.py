@@ -1,6 +1,7 @@
 """Builds a step's plan with NumPy, on the CPU. Its arrays stand where the step's tensors will."""
 
 import itertools
+from array import array
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -82,10 +83,6 @@ class Planner:
         mixed, sizes = self._mixed() if self.has_long else None, self.rings.sizes(self.allocator)
         return Step(self.offsets[:-_SPARES], key_rows, plans, mixed, sizes, self.is_fixed)
 
-    def least_page_list(self, ratio: int) -> int:
-        """A padded step's list has room for each page of the pool once."""
-        return _SPARES + (0 if ratio == NO_RATIO else self.allocator.pools[ratio].size)
-
     def _ring_rows(self, owner: Ints, position: Ints) -> Ints:
         return self.ring_row[owner] + position % self.rings.key_rows
 
@@ -104,12 +101,8 @@ class Planner:
 
     def _ratio_plan(self, ratio: int, page_list_size: int) -> RatioPlan:
         sequences, short, long = self.sequences, None, None
-        whole = self._paged_sequences(ratio, sequences.first_row, sequences.count, self.ring_row)
-        if self.is_fixed:
-            size = max(self.least_page_list(ratio), page_list_size)
-            while size < len(whole.pages):  # shared pages are listed for each of their sequences
-                size *= 2
-            whole.pages = _padded(whole.pages, size, dtype=np.int32)
+        columns = sequences.first_row, sequences.count, self.ring_row
+        whole = self._paged_sequences(ratio, *columns, page_list_size if self.is_fixed else None)
         if self.has_long:
             count = sequences.count * ~self.is_long
             short = self._paged_sequences(ratio, count.cumsum() - count, count, self.ring_row)
@@ -126,7 +119,7 @@ class Planner:
         return RatioPlan(whole, short, long, [*plans], *joined)
 
     def _paged_sequences(
-        self, ratio: int, first_row: Ints, count: Ints, key_row: Ints
+        self, ratio: int, first_row: Ints, count: Ints, key_row: Ints, size: int | None = None
     ) -> PagedSequences:
         """The table and the pages of the sequences whose `count` is not zero."""
         table: Any = np.zeros((len(count), 5), np.int32)
@@ -137,8 +130,7 @@ class Planner:
             lists = [x.pages[ratio] for x in itertools.compress(self.states, is_listed.tolist())]
             page_counts = -(self.sequences.end // ratio // -PAGE_ROWS) * is_listed
             table[1:, 4] = page_counts[:-1].cumsum() * PAGE_ROWS
-        pages: Any = np.frombuffer(b"".join([*lists, bytes(4 * _SPARES)]), np.int32)
-        return PagedSequences(table, pages)
+        return PagedSequences(table, page_list(lists, self.allocator, ratio, size))
 
     def _piece(self, ratio: int, whole: Any, first: int) -> tuple[list[Any], Ints, Ints]:
         """Plan the compressor for up to `MAX_TOKENS` rows, from row `first` on.
@@ -177,6 +169,22 @@ class Planner:
         return [groups, writes], entry_rows, _padded(position, len(groups))
 
 
+def page_list(lists: list[array], allocator: PageAllocator, ratio: int, size: int | None) -> Any:
+    """The lists joined, and then zeros. A padded step gives the `size` that it should have."""
+    pages, spares = b"".join(lists), 4 * _SPARES
+    if size is not None:
+        size = 4 * max(least_page_list(allocator, ratio), size)
+        while size < len(pages) + spares:  # shared pages are listed for each of their sequences
+            size *= 2
+        spares = size - len(pages)
+    return np.frombuffer(pages + bytes(spares), np.int32)
+
+
+def least_page_list(allocator: PageAllocator, ratio: int) -> int:
+    """A padded step's list has room for each page of the pool once."""
+    return _SPARES + (0 if ratio == NO_RATIO else allocator.pools[ratio].size)
+
+
 def _records(rows: int, *words: Ints) -> NDArray[np.uint8]:
     """A plan of `rows` records, in which those after the given ones are skipped."""
     records = np.full((rows, len(words)), -1, np.int32)
@@ -192,8 +200,8 @@ def _ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     return owner, np.arange(len(owner)) + (stops - counts.cumsum())[owner]
 
 
-def _padded(values: Any, size: int, fill: int = 0, dtype: type = np.int64) -> Any:
-    padded: Any = np.zeros(size, dtype)
+def _padded(values: Any, size: int, fill: int = 0) -> Any:
+    padded: Any = np.zeros(size, np.int64)
     padded[: len(values)] = values
     if fill:
         padded[len(values) :] = fill

@@ -1,36 +1,39 @@
 """Turns a step that was planned in NumPy into tensors, with one copy to the device."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from c128_inductor._cache.plan import Step
-from c128_inductor._cache.progress import to_device
-from c128_inductor._compat import copy_each, expect_other_rows
+from c128_inductor._compat import clone_each, copy_each, expect_other_rows
 
 
 def new_step(planned: Step, device: torch.device) -> Step:
     """Each tensor gets its own memory, since compiled graphs guard on how their inputs alias."""
+    copies = iter(clone_each(_send(planned, device)))
 
-    def allocate(x: np.ndarray) -> Tensor:
-        dtype = torch.uint8 if x.dtype == np.uint8 else torch.int32
-        tensor = torch.empty(x.shape, dtype=dtype, device=device)
+    def shaped(x: Any) -> Tensor:
+        tensor = next(copies)
+        if x.ndim > 1:
+            tensor = (tensor.view(torch.uint8) if x.itemsize == 1 else tensor).resize_(*x.shape)
         return tensor if planned._is_fixed else expect_other_rows(tensor)
 
-    return overwrite(planned._map(allocate), planned)
+    return planned._map(shaped)
 
 
 def overwrite(out: Step, planned: Step) -> Step:
     if "_words" not in vars(out):  # kept, since a step may be overwritten many times
-        vars(out)["_words"] = [_words(x) for x in out._tensors()]
-    arrays = [x.view(np.int32) if x.dtype == np.uint8 else x for x in planned._tensors()]
-    words = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.int32))
-    sources = to_device(words, out.offsets.device).split_with_sizes([x.size for x in arrays])
-    copy_each(vars(out)["_words"], [*sources])
+        vars(out)["_words"] = [x.view(-1).view(torch.int32) for x in out._tensors()]
+    copy_each(vars(out)["_words"], _send(planned, out.offsets.device))
     return out
 
 
-def _words(x: Tensor) -> Tensor:
-    if x.dim() == 1:
-        return x
-    return (x.view(torch.int32) if x.dtype == torch.uint8 else x).view(-1)
+def _send(planned: Step, device: torch.device) -> tuple[Tensor, ...]:
+    """The step's arrays as flat int32 views of one tensor. Pinned memory spares the host a wait."""
+    arrays = [x.view(np.int32) if x.itemsize == 1 else x for x in planned._tensors()]
+    sizes, is_cuda = [x.size for x in arrays], device.type == "cuda"
+    words = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=is_cuda)
+    np.concatenate(arrays, axis=None, out=words.numpy())
+    return words.to(device, non_blocking=True).split_with_sizes(sizes)

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from c128_inductor._compat import decompose_in_place, define_op, mutated_arguments, schema_of
+from c128_inductor._compat import (
+    decompose_in_place,
+    define_op,
+    dispatch_is_idle,
+    mutated_arguments,
+    schema_of,
+)
 from c128_inductor.kernels.runtime import backends
 
 
@@ -62,6 +68,8 @@ class KernelOp:
         self._defaults = defaults_of(self.overload)
         known = {"backend", *(field.name for field in fields(record))}
         self._others = [name for name in self._defaults if name not in known]
+        declared = schema_of(self.overload).arguments
+        self._floats = [x.name for x in declared if "float" in str(x.type)]
         self.outputs = [result.name for result in schema_of(self.overload).returns]
         KERNEL_OPS.append(self)
 
@@ -69,6 +77,15 @@ class KernelOp:
         """Call the op with arguments by name, and with the fields of a record of `options`."""
         if options is not None:  # Dynamo in torch 2.11 cannot trace `vars` of a record
             arguments |= {name: getattr(options, name) for name in options.__dataclass_fields__}
+        if not self.mutated and dispatch_is_idle(arguments.values()):
+            # A round trip through the dispatcher takes as long as the rest of a small call.
+            for name in self._floats:
+                if type(arguments[name]) is int:
+                    arguments[name] = float(arguments[name])
+            others = {name: arguments.pop(name) for name in self._others}
+            return self._launch(
+                Arguments(self.record(**arguments), others, backends.forced_backend)
+            )
         return self.overload(**arguments, backend=backends.forced_backend)
 
     def decomposition(self, formula: Callable[..., Any]) -> None:
@@ -160,7 +177,10 @@ class KernelOp:
         return dict(zip(self.outputs, results, strict=True))
 
     def _run(self, *args: Any) -> Any:
-        inputs, others, backend = arguments = self.bind(args)
+        return self._launch(self.bind(args))
+
+    def _launch(self, arguments: Arguments) -> Any:
+        inputs, others, backend = arguments
         for listener in dict.fromkeys(listeners):  # two threads may have added the same one
             listener(self, arguments)
         launch = getattr(self.kernel.launcher_module(inputs, backend), self.launcher)

@@ -28,7 +28,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -77,8 +77,7 @@ def use_backend(name: str) -> Iterator[None]:
             forced_backend = next(reversed(_open_blocks.values()), None)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The backend that serves a call, and why each better one declined."""
 
     backend: str
@@ -108,7 +107,7 @@ class Kernel:
 
     def choose(self, inputs: Any, forced: str | None = None) -> Choice:
         """The best backend for these inputs, or the `forced` one if the folder has it."""
-        device, declined, faults = device_of(inputs), dict[str, str](), list[str]()
+        device, declined, faults = device_of(inputs), {}, []
         for backend in (forced,) if forced and forced in self.backends else self.backends:
             reason = _why_unavailable(backend, device) or self._declines(backend, inputs, device)
             if reason is None and (reason := self._why_unbuilt(backend, inputs, device)):
@@ -156,7 +155,10 @@ class Kernel:
 
 def device_of(inputs: Any) -> torch.device:
     """The device that all the tensors of a record are on."""
-    return next(x.device for x in vars(inputs).values() if isinstance(x, torch.Tensor))
+    for x in vars(inputs).values():
+        if isinstance(x, torch.Tensor):
+            return x.device
+    raise TypeError(f"{type(inputs).__name__} holds no tensor")
 
 
 def _why_unavailable(backend: str, device: torch.device) -> str | None:

@@ -51,7 +51,8 @@ class TileLangLibrary(Library):
         return kernel.get_kernel_source()
 
     def load(self, device: torch.device) -> tvm_ffi.Module:
-        importlib.import_module("tilelang")  # for its runtime, which the library calls
+        import tilelang  # noqa: F401 (for its runtime, which the library calls)
+
         return super().load(device)
 
 

@@ -243,6 +243,30 @@ def test_a_steps_compressor_plans_are_those_of_plan_prefill(sequences):
         assert_same_bits(step._ratio_plan(ratio).plans[0], [*expected])
 
 
+@pytest.mark.parametrize(
+    ("fields", "rollback"),
+    [
+        (REAL_RATIOS, 8),
+        ({}, 2),
+        ({"layer_types": [HEAVY], "compress_rates": {HEAVY: 1}}, 0),
+        ({"layer_types": [SLIDING]}, 2),
+    ],
+)
+@given(st.lists(st.integers(0, 520), min_size=1, max_size=4), st.sampled_from([None, 6]))
+def test_a_run_of_decodes_is_planned_as_each_is_alone(fields, rollback, starts, pad_to):
+    run = c128.Cache(Stack(**fields), 5, 3000, rollback)
+    run.extend(slots := [3, 0, 4, 1][: len(starts)], starts)
+    for step in range(12):
+        if step == 5:
+            run.reorder(slots[:1] * len(slots), slots)
+        if step == 8:
+            run.rollback(slots[-1:], [rollback])
+        alone = copy.deepcopy(run)
+        alone._decodes = None
+        ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (run, alone))
+        assert_same_bits(ours._tensors(), expected._tensors())
+
+
 def test_padding_rows_write_nothing(server):
     server.feed({0: 127, 1: 3})
     unpadded = copy.deepcopy(server.cache)

@@ -152,3 +152,23 @@ def test_the_schemas_that_exported_programs_hold_do_not_change():
         assert getattr(ops, old.name[6:]).default._schema.is_backward_compatible_with(old), old
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "c128::" in name}
     assert registered == {old.name for old in released}
+
+
+def test_modes_and_the_profiler_see_a_call_that_needs_no_gradient():
+    """Without them such a call goes straight to its launcher."""
+    q = torch.randn(1, 5, 2, 8)
+    attend, op = lambda: c128.compressed_attention(q, q[:, :, 0], scale=1), "attention_forward"
+
+    class Calls(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+
+    seen = []
+    with Calls():
+        dispatched = attend()
+    with torch.profiler.profile() as profile:
+        attend()
+    assert f"c128.{op}.default" in seen
+    assert f"c128::{op}" in [event.name for event in profile.events()]
+    assert torch.equal(attend(), dispatched)
