@@ -101,6 +101,15 @@ class LayerCache(nn.Module, Memory):
         self._set_counts([counts.read() for counts in self._counts()])
         return self
 
+    def _read_keys(self, positions: Tensor) -> Tensor:
+        """`[B, T, D]`: the window keys of the first B slots, and zeros at negative positions."""
+        positions, pool = positions.to(self.window.device), self.window
+        starts = pages.PAGE_ROWS + self._ring * torch.arange(len(positions), device=pool.device)
+        rows = (starts[:, None] + positions % self._ring).flatten()
+        dtype = pool.dtype if pool.is_floating_point() else torch.bfloat16
+        keys = pages.read(pool, rows, self._channels, dtype).unflatten(0, positions.shape)
+        return keys.where(positions[..., None] >= 0, 0)
+
     def _resizable(self) -> Memory:
         """A view that is no module. Dynamo compiles again for each size of a module's buffers."""
         view, state = Memory(), vars(self)

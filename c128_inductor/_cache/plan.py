@@ -176,9 +176,14 @@ for _kind, _name in _SERIALIZED_NAMES.items():
 
 
 def _note_export(step: Step) -> None:
-    """An exported program stores a step's tokens without counting them."""
-    if not torch.compiler.is_compiling() and step._id is not None:
-        step._id.origin.is_exported = True
+    """An exported program stores a step's tokens without counting them.
+
+    Only a step's first use is checked, since a program's example is taken apart again much later.
+    """
+    if not torch.compiler.is_compiling() and (known := step._id) is not None:
+        if not known.is_exported:
+            known.check(known.origin)
+        known.is_exported = known.origin.is_exported = True
 
 
 before_flattening(Step, _note_export)

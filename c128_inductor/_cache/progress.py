@@ -54,7 +54,7 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = False
+        self.is_outdated = self.is_exported = False
         self._writes: dict[torch.device, tuple[Tensor, ...]] = {}
         origin.steps.add(self)
 

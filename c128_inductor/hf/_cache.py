@@ -30,8 +30,24 @@ class _Pending(NamedTuple):
     droppable: int
 
 
-class PagedCacheLayer(DynamicLayer):
-    """The only layer of such a cache. It holds the memory of all the model's layers.
+class _ReadOnlyLayer(DynamicLayer):
+    """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
+
+    def _window(self) -> Tensor | None:
+        raise NotImplementedError
+
+    def _refuse_keys(self, keys: Tensor | None) -> None:
+        if keys is not None:
+            raise ValueError("the keys and values of a patched model's cache cannot be replaced")
+
+    keys = values = property(lambda self: self._window(), _refuse_keys)
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this cache was filled by a patched model, and serves only that")
+
+
+class PagedCacheLayer(_ReadOnlyLayer):
+    """The first layer of such a cache. It holds the memory of all the model's layers.
 
     Attributes:
         columns: how many columns the calls before `pending` had, padding included.
@@ -99,9 +115,6 @@ class PagedCacheLayer(DynamicLayer):
         pending = self.pending
         return self.columns + (pending.shape[1] if pending and pending.plan.has_run else 0)
 
-    def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by a patched model, and serves only that")
-
     def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
@@ -142,6 +155,17 @@ class PagedCacheLayer(DynamicLayer):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._settle()
         self.batch_select_indices(torch.arange(len(self.padding)).repeat_interleave(repeats))
+
+    def _window(self, number: int = 0) -> Tensor | None:
+        """`[B, 1, T, D]`: the keys that a row's next token will see, after zeros if it has few."""
+        if self.pending and self.pending.plan.has_run:
+            self._settle()
+        if not self.columns:
+            return None
+        memory: Any = self.cache.layers[number]
+        ends = torch.tensor([[self.columns - len(pads)] for pads in self.padding], device="cpu")
+        positions = ends + torch.arange(-min(self.columns, memory._window - 1), 0, device="cpu")
+        return memory._read_keys(positions).unsqueeze(1)
 
     def _settle(self) -> None:
         if (pending := self.pending) is None:
@@ -191,12 +215,31 @@ class PagedCacheLayer(DynamicLayer):
         )
 
 
+class LaterCacheLayer(_ReadOnlyLayer):
+    """Each layer after the first. The first one makes every change for all of them."""
+
+    def __init__(self, first: PagedCacheLayer, number: int) -> None:
+        super().__init__()
+        self.first, self.number, self.is_compileable = first, number, first.is_compileable
+
+    def get_seq_length(self) -> int:
+        return self.first.get_seq_length()
+
+    def _window(self) -> Tensor | None:
+        return self.first._window(self.number)
+
+    def _leave_to_first(self, *_: Any, **__: Any) -> None:
+        pass
+
+    reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _leave_to_first
+
+
 class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
 
 
 def unfilled_cache() -> DynamicCache:
-    return _with_layer(DynamicCache(), UnfilledCacheLayer())
+    return _with_layers(DynamicCache(), UnfilledCacheLayer())
 
 
 def static_cache(body: nn.Module, device: torch.device, max_columns: int) -> StaticCache:
@@ -239,12 +282,13 @@ def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLay
     layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
     layer.is_compileable = isinstance(cache, StaticCache)
     layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
-    _with_layer(cache, layer)
+    later = [LaterCacheLayer(layer, number) for number in range(1, len(layer.cache.layers))]
+    _with_layers(cache, layer, *later)
     return layer
 
 
-def _with_layer(cache: Any, layer: DynamicLayer) -> Any:
-    cache.layers, cache.layer_class_to_replicate, cache.offloading = [layer], None, False
+def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:
+    cache.layers, cache.layer_class_to_replicate, cache.offloading = [*layers], None, False
     return cache
 
 

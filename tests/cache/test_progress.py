@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import c128_inductor as c128
+from c128_inductor._compat import flatten
 from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
 
 
@@ -114,7 +115,7 @@ def test_a_write_that_is_interrupted_damages_its_slots_alone(device, monkeypatch
     server.feed({0: 5, 1: 1})
 
 
-def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
+def exported(server, counts):
     class Decoder(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -123,7 +124,20 @@ def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
         def forward(self, x, batch):
             return self.model(x, batch, cache=self.cache)
 
-    step = torch.export.export(Decoder(), (server.draw({}, 16), plan(server, {})[0])).module()
+    return torch.export.export(Decoder(), (server.draw({}, 16), plan(server, counts)[0]))
+
+
+def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
+    step = exported(server, {}).module()
     batch, counts = plan(server, {0: 2})
     server.check(counts, step(server.draw(counts, 16), batch))
     server.feed({0: 20})
+
+
+def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_example(server):
+    program = exported(server, {2: 1})
+    batch, _ = plan(server, {0: 2})
+    server.cache.free([0, 2])
+    with pytest.raises(ValueError, match="out of date"):
+        program.module()(server.draw({}, 16), batch)
+    assert flatten(program.example_inputs)[0]

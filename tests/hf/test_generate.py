@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import c128_inductor as c128
@@ -102,6 +103,21 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     assert cache.get_seq_length() == 4200
     cache.reset()
     assert_close(ours(ids[:1, :9], past_key_values=cache).logits, expected[:1, :9])
+
+
+@torch.no_grad()
+def test_each_layer_of_a_cache_shows_the_keys_of_its_window():
+    model, texts = tiny_model(), documents([200, 9])
+    cache = copy.deepcopy(patched(model)(**padded(texts, "left"))[CACHE])
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert [cache.get_seq_length(number) for number in range(len(cache))] == [200] * 3
+    for row, text in enumerate(reversed(texts)):
+        for ours, theirs in zip(cache.layers, model(text[None])[CACHE].layers, strict=True):
+            missing = 127 - theirs.keys.shape[2]
+            assert_close(ours.keys[row], F.pad(theirs.keys[0], (0, 0, missing, 0)))
+            assert_same_bits(ours.values, ours.keys)
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        cache.layers[1].keys = cache.layers[0].keys
 
 
 def test_a_cache_that_cannot_be_used_is_refused_by_name():
