@@ -29,13 +29,22 @@ from benchmarks.measure import (
     replayed_us,
 )
 from benchmarks.model import flash_model
-from benchmarks.workloads import CHANNELS, HEAVY, ON_GPU, RATIO, SPARSE, offsets_of, random
+from benchmarks.workloads import (
+    CHANNELS,
+    HEAVY,
+    ON_GPU,
+    RATIO,
+    SPARSE,
+    SPARSE_RATIO,
+    offsets_of,
+    random,
+)
 from c128_inductor.kernels.common import pages
 
 _LENGTHS = [100, 156]  # of the batch whose host time is measured
 _DECODES = 64
 _CONTEXT = 2**17 if ON_GPU else 3 * RATIO
-_PROMPT, _NEW_TOKENS = (1024, 24) if ON_GPU else (40, 4)
+_PROMPT, _NEW_TOKENS = (1024, 29) if ON_GPU else (40, 5)
 
 # A step's result passes through a dozen roundings to bf16.
 _TOLERANCE = 3e-2
@@ -159,7 +168,7 @@ def _fill(memory: Any) -> None:
 
 
 def _generate(is_patched: bool, **options: Any) -> Measurement:
-    """The median time from one token's logits to the next one's. `generate` waits for each."""
+    """A token's time, from the moments at which logits appear. `generate` waits for each."""
     model, times = flash_model().eval(), []
     model = c128.hf.patch(model) if is_patched else model
     prompt = torch.randint(model.config.vocab_size, (1, _PROMPT), device=model.device)
@@ -182,6 +191,7 @@ def _generate(is_patched: bool, **options: Any) -> Measurement:
 
     def token_us(run: Callable[[], object]) -> float:
         run()
-        return statistics.median(b - a for a, b in itertools.pairwise(times)) * 1e6
+        spans = itertools.pairwise(times[::SPARSE_RATIO])  # each closes one of the sparse groups
+        return statistics.median(b - a for a, b in spans) / SPARSE_RATIO * 1e6
 
     return measured(generate, lambda output: not_finite(torch.cat(output.logits)), 0, token_us)

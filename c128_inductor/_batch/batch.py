@@ -9,6 +9,7 @@ they have. They check and pack their arguments, and then use these members:
     _for_indexer                the batch to give to a sparse layer's indexer
     _store_index_keys           keep the indexer's keys when no selection is made from them
     _stores_keys                whether that is needed at all
+    _may_close_groups           false if the host knows that `_pool` makes no entry
     _has_gradients              whether results stay attached to autograd's graph
     _table, _locate,            where the tokens and the entries lie
     _entry_positions, _entry_offsets
@@ -138,6 +139,9 @@ class Batch:
     def _all_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The keys and values of the whole sequences, and their table."""
         return k, v, self._table()
+
+    def _may_close_groups(self) -> bool:
+        return True
 
     def _for_indexer(self) -> "Batch":
         return self

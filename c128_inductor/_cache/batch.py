@@ -93,7 +93,7 @@ class CachedBatch(Batch):
     ) -> tuple[Tensor, Tensor]:
         step, memory, mixed = self._step, self._memory, self._step._mixed
         if entries is not None:
-            memory._write_entries(plan.entry_rows, entries.detach())
+            self._write_entries(plan, entries)
         if mixed is None or plan.short is None or plan.long is None:
             pages.write(memory.window, step._key_rows, kv)
             return self._decode(q, plan.whole, options)
@@ -112,6 +112,17 @@ class CachedBatch(Batch):
             options = replace(options, fp8=True)
         return topk(options, q=q, keys=pool, weights=weights, table=whole.table, pages=whole.pages)
 
+    def _may_close_groups(self) -> bool:
+        """Few decode steps close one, and eager code then skips all its work on the entries."""
+        step_id, memory = self._step._id, self._memory
+        if is_exporting() or step_id is None or not memory._group_counts.is_eager():
+            return True
+        return step_id.closes_group(memory._ratio)
+
+    def _write_entries(self, plan: RatioPlan, entries: Tensor) -> None:
+        if self._may_close_groups():
+            self._memory._write_entries(plan.entry_rows, entries.detach())
+
     def _for_indexer(self) -> Batch:
         indexer = self._memory.indexer
         if indexer is None:
@@ -124,7 +135,7 @@ class CachedBatch(Batch):
         self._memory._check(ratio=ratio, channels=keys.shape[1])
         plan = self._step._ratio_plan(ratio)
         self._check_entries("index_keys", keys, plan)
-        self._memory._write_entries(plan.entry_rows, keys.detach())
+        self._write_entries(plan, keys)
 
     def _check_entries(self, name: str, entries: Tensor, plan: RatioPlan) -> None:
         shape = [plan.entry_rows.shape[0], self._memory._channels]

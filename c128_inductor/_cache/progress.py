@@ -56,6 +56,7 @@ class StepId:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
         self.is_outdated = self.is_exported = False
         self._writes: dict[torch.device, tuple[Tensor, ...]] = {}
+        self._closes: dict[int, bool] = {}
         origin.steps.add(self)
 
     def check(self, origin: Origin) -> None:
@@ -75,6 +76,13 @@ class StepId:
         spans = np.array([self.slots, self.starts, self.counts], np.int64)
         slots, starts, counts = spans[:, spans[2] > 0]
         return np.stack([slots + 1, starts, starts + counts])
+
+    def closes_group(self, ratio: Any) -> bool:
+        """Whether some slot's new tokens complete an entry."""
+        if ratio not in self._closes:
+            spans = zip(self.starts, self.counts, strict=True)
+            self._closes[ratio] = any(start % ratio + count >= ratio for start, count in spans)
+        return self._closes[ratio]
 
     def write_on(self, device: torch.device) -> tuple[Tensor, ...]:
         """The places and the ends, which are copied to a device once for all its layers."""

@@ -1,5 +1,6 @@
 """The positions of a batch's tokens and entries, and RoPE, which rotates by them."""
 
+import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
@@ -13,8 +14,8 @@ from c128_inductor._checks import (
     check_tensor,
     show,
 )
-from c128_inductor._compat import as_text, expect_true, fail
-from c128_inductor.kernels.common.formulas import rotate, widen
+from c128_inductor._compat import as_text, dispatch_is_idle, expect_true, fail
+from c128_inductor.kernels.common.formulas import arithmetic_dtype, rotate
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) -> Tensor:
@@ -38,9 +39,23 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) ->
         if not expect_true((size == 1) | (size == full)):
             fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
     check_rotary_width(cos.shape[-1], x.shape[-1])
-    wide = widen(x)
-    cos, sin = cos.to(wide.dtype), sin.to(wide.dtype)
-    return rotate(wide, cos, -sin if inverse else sin).to(x.dtype)
+    dtype = arithmetic_dtype(x.dtype)
+    cos, sin = cos.to(dtype), (-sin if inverse else sin).to(dtype)
+    if dispatch_is_idle((x, cos, sin)):
+        return _rotated_copy(x, cos, sin)
+    return rotate(x.to(dtype), cos, sin).to(x.dtype)
+
+
+def _rotated_copy(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The bits of `rotate` in half its launches, for an eager call that needs no gradient."""
+    out, count = x.clone(memory_format=torch.contiguous_format), cos.shape[-1]
+    pairs = out.narrow(-1, x.shape[-1] - 2 * count, 2 * count).view(*x.shape[:-1], count, 2)
+    a_cos, b_cos = (pairs * cos.unsqueeze(-1)).unbind(-1)
+    a_sin, b_sin = (pairs * sin.unsqueeze(-1)).unbind(-1)
+    a, b = pairs.unbind(-1)
+    torch.sub(a_cos, b_sin, out=a)
+    torch.add(a_sin, b_cos, out=b)
+    return out
 
 
 def entry_offsets(offsets: Tensor | Batch, ratio: int) -> Tensor:

@@ -199,7 +199,7 @@ class CompressedAttention(nn.Module):
         kv = apply_rope(projections.kv, *rope).to(q.dtype)
         entries: Any = None
         if ratio is not None:
-            entry_rope = self._entry_rope(batch, ratio)
+            entry_rope = self._entry_rope(batch, ratio) if batch._may_close_groups() else None
             pooled = projections.pooled_kv, projections.pooled_score
             entries = self._entries(self.compressor, *pooled, batch, entry_rope).to(q.dtype)
         if projections.index_q is not None:
@@ -219,19 +219,22 @@ class CompressedAttention(nn.Module):
         return self.rotary_emb(batch._entry_positions(ratio))
 
     def _entries(
-        self, compressor: Any, kv: Tensor, score: Tensor, batch: Batch, rope: Rope
+        self, compressor: Any, kv: Tensor, score: Tensor, batch: Batch, rope: Rope | None
     ) -> Tensor:
-        """The pooled, normalised and rotated entries of the layer's compressor or the indexer's."""
+        """The pooled, normalised and rotated entries of the layer's compressor or the indexer's.
+
+        `rope` is None if there are only spare rows.
+        """
         ape = self._local(compressor.position_bias)
         entries = compress(kv, score, ape, offsets=batch, overlap=self.config._is_sparse)
-        return apply_rope(compressor.kv_norm(entries), *rope)
+        return entries if rope is None else apply_rope(compressor.kv_norm(entries), *rope)
 
     def _select(
         self,
         projections: Projections,
         batch: Batch,
         rope: Rope,
-        entry_rope: Rope,
+        entry_rope: Rope | None,
         indices: Tensor | None,
     ) -> tuple[Tensor, Any]:
         """The indices to attend to, and the indexer's queries, keys and weights."""

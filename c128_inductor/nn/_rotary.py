@@ -40,6 +40,8 @@ class RotaryEmbedding(nn.Module):
             cos, sin = self.forward(positions.values())
             return form.unpack(cos), form.unpack(sin)
         angles = positions[..., None].float() * self.inv_freq.to(positions.device)
+        if self.attention_factor == 1:
+            return angles.cos(), angles.sin()
         return angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

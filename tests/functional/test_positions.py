@@ -62,3 +62,14 @@ def test_apply_rope_takes_jagged_and_dense_batches(device):
     nest = partial(nested_tensor_from_jagged, offsets=offsets_of([7, 13], device))
     assert_same_bits(c128.apply_rope(nest(x), nest(cos), nest(sin)).values(), expected)
     assert_same_bits(c128.apply_rope(x.expand(2, -1, -1), cos[None], sin[None])[1], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("pairs", [0, 3, 8])
+def test_rope_gives_the_same_bits_with_and_without_a_gradient(device, dtype, pairs):
+    x = torch.randn(16, 5, 7, device=device, dtype=dtype).permute(2, 1, 0)
+    angles, before = torch.randn(7, 1, pairs, device=device), x.clone()
+    rope = angles.cos(), angles.sin()
+    plain = c128.apply_rope(x, *rope, inverse=True)
+    assert torch.equal(x, before)
+    assert torch.equal(plain, c128.apply_rope(x.requires_grad_(), *rope, inverse=True))
