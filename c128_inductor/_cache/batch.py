@@ -10,7 +10,7 @@ from torch import Tensor
 from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
 from c128_inductor._cache.layer import Memory
-from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step
+from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, max_short_tokens
 from c128_inductor._cache.progress import TokenCounts
 from c128_inductor._checks import FLOATS, check_shape, check_tensor
 from c128_inductor._compat import fail, is_exporting
@@ -36,6 +36,9 @@ class CachedBatch(Batch):
 
     def _table(self, ratio: int | None = None) -> Tensor:
         return self._step._table(ratio)
+
+    def _locate(self) -> tuple[Tensor, Tensor]:
+        return self._step._locate()
 
     def _entry_positions(self, ratio: int) -> Tensor:
         return self._step._entry_positions(ratio)
@@ -110,7 +113,9 @@ class CachedBatch(Batch):
         whole, pool = self._step._ratio_plan(options.ratio).whole, self._memory.entries
         if pool.dtype == torch.uint8:
             options = replace(options, fp8=True)
-        return topk(options, q=q, keys=pool, weights=weights, table=whole.table, pages=whole.pages)
+        longest = max_short_tokens(self._memory._sizes[1]) if self._step._mixed is None else None
+        batch = {"table": whole.table, "pages": whole.pages, "longest": longest}
+        return topk(options, q=q, keys=pool, weights=weights, **batch)
 
     def _may_close_groups(self) -> bool:
         """Few decode steps close one, and eager code then skips all its work on the entries."""

@@ -20,7 +20,13 @@ from c128_inductor._cache.progress import StepId
 from c128_inductor._compat import as_text, before_flattening, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.common.table import Sequences
 from c128_inductor.kernels.compressor.paged.records import check_ratio, span_of
+
+
+def max_short_tokens(rollback: int) -> int:
+    """The most new tokens that a short sequence has."""
+    return max(rollback + 1, 16)
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,7 @@ class RingSizes:
 
     @property
     def max_short_tokens(self) -> int:
-        """The most new tokens that a short sequence has."""
-        return max(self.rollback + 1, 16)
+        return max_short_tokens(self.rollback)
 
     @property
     def key_rows(self) -> int:
@@ -159,6 +164,13 @@ class Step(Batch):
 
     def _table(self, ratio: int | None = None) -> Tensor:
         return self._ratio_plan(ratio).whole.table
+
+    def _locate(self) -> tuple[Tensor, Tensor]:
+        """A step's sequences have no gaps, and the table's spare row owns the padding."""
+        rows = torch.arange(self.rows, device=self.offsets.device, dtype=self.offsets.dtype)
+        owner = torch.searchsorted(self.offsets, rows, right=True) - 1
+        sequence, is_token = Sequences(*self._table()[owner].unbind(1)), rows < self.offsets[-1]
+        return (rows + sequence.position - sequence.query_row).where(is_token, 0).long(), is_token
 
     def _entry_positions(self, ratio: int) -> Tensor:
         return self._ratio_plan(ratio).entry_positions

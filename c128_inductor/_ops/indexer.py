@@ -28,7 +28,7 @@ def _listed_product(inputs: ScoresInputs | TargetInputs) -> int:
     "topk",
     TopkInputs,
     "(Tensor q, Tensor keys, Tensor weights, Tensor table, Tensor? pages, int ratio, int k, "
-    "str? backend=None, bool fp8=False) -> Tensor indices",
+    "str? backend=None, bool fp8=False, int? longest=None) -> Tensor indices",
     contiguous=["q"],
 )
 def topk(inputs: TopkInputs) -> Tensor:

@@ -175,6 +175,23 @@ def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
     assert_selects_as_defined(q, pool, weights, table, pages, 512)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_hopper_selects_the_same_when_short_sequences_share_its_scratch(fast_gpu, fp8):
+    q, _, weights = indexer_inputs(25, fast_gpu, torch.bfloat16, 64, 128).values()
+    pool = torch.randn(400, PAGE_ROWS, 128).to(q)
+    pages = torch.randperm(400, device=fast_gpu, dtype=torch.int32)
+    rows = [
+        [0, 1, 81_919, 0, 0],
+        [1, 16, 9_000, 0, 320],
+        [17, 0, 0, 0, 360],
+        [17, 5, 9_990, 0, 360],
+    ]
+    table = torch.tensor([*rows, [22, 0, 0, 0, 400]], device=fast_gpu, dtype=torch.int32)
+    table[:, 4] *= PAGE_ROWS
+    select = partial(torch.ops.c128.topk, q, pool, weights, table, pages, RATIO, 512, "cuda", fp8)
+    assert_same_bits(select(16), select())
+
+
 @pytest.mark.parametrize(("dtype", "heads", "channels"), HOPPER_SIZES)
 def test_hopper_gives_the_loss_of_long_lists_and_repeats_its_bits(fast_gpu, dtype, heads, channels):
     lengths, rows = [900, 0, 3, 300], 1210

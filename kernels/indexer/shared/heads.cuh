@@ -32,10 +32,11 @@ struct Batch {
     return {s.entry_row, max(0, min(count, entry_rows - s.entry_row))};
   }
 
-  __device__ Visible visible(int token) const {
-    const auto has_begun = [&](const Sequence& s) { return s.query_row <= token; };
-    return visible(table[table.last_index(has_begun)], token);
+  __device__ Sequence owner(int token) const {
+    return table[table.last_index([&](const Sequence& s) { return s.query_row <= token; })];
   }
+
+  __device__ Visible visible(int token) const { return visible(owner(token), token); }
 
   // Asserts that the entries have enough rows. A whole block calls it.
   __device__ void check() const {

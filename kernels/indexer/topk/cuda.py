@@ -40,6 +40,8 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
     q, entry_rows = inputs.q, inputs.entry_rows
     pitch = (entry_rows // _VECTOR + 1) * _VECTOR
     tokens = torch.sym_max(1, torch.sym_min(q.shape[0], SCRATCH_RANKS // pitch))
+    if inputs.longest is not None:  # the sequences share the rows, so one pass serves them all
+        tokens = torch.sym_min(q.shape[0], max(inputs.longest, 1))
     rounded = None
     if inputs.fp8 and not inputs.has_fp8_pages:
         shape = -(-entry_rows // PAGE_ROWS), key_pages.page_bytes(_FP8_CHANNELS)
@@ -53,6 +55,7 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
         "entry_rows": entry_rows,
         "rounded": rounded,
         "ranks": q.new_empty(tokens, pitch, dtype=torch.int32),
+        "shares_rows": inputs.longest is not None,
         "indices": indices,
     }
     library(inputs).load(q.device).forward(dense(q), record)

@@ -47,7 +47,7 @@ void launch_select(const Stream& stream, const Pass& pass, int32_t* indices) {
   }
 }
 
-// It works in passes of as many tokens as `ranks` has rows.
+// It works in passes of as many tokens as `ranks` has room for.
 void run(Tensor q, Record::Fields fields) {
   const Record r{fields};
   const Stream stream(q);
@@ -56,20 +56,25 @@ void run(Tensor q, Record::Fields fields) {
   const int k = indices.size(1);
   std::optional<rank::Arguments> ranking;  // none if every token takes all that it sees
   if (batch.entry_rows > k) ranking = arguments_of(stream, q, r);
+  const bool shares_rows = r.number<bool>("shares_rows");
+  const int64_t room = shares_rows ? q.size(0) : ranks.size(0);
 
-  for (int start = 0; start < q.size(0); start += ranks.size(0)) {
-    const int tokens = std::min(ranks.size(0), q.size(0) - start);
+  for (int start = 0; start < q.size(0); start += room) {
+    const int tokens = std::min(room, q.size(0) - start);
     const Pass pass{batch,
                     start,
                     start + tokens,
                     k,
                     reinterpret_cast<uint32_t*>(data<int32_t>(ranks)),
-                    int(ranks.size(1))};
+                    int(ranks.size(0)),
+                    int(ranks.size(1)),
+                    shares_rows};
     if (ranking) {
       const int tiles = tokens / rank::kTokens + batch.table.size + 1;
-      const int splits =
-          std::min(ceil_div(kBlocksPerSm * stream.multiprocessors(), std::min(tiles, tokens)),
-                   ceil_div(batch.entry_rows, rank::kLeastShare * kBlockKeys));
+      // The sequences of a decode are alike, so a few blocks too many would take a wave more.
+      const int blocks = kBlocksPerSm * stream.multiprocessors(), busy = std::min(tiles, tokens);
+      const int splits = std::min(shares_rows ? std::max(blocks / busy, 1) : ceil_div(blocks, busy),
+                                  ceil_div(batch.entry_rows, rank::kLeastShare * kBlockKeys));
       ranking->pass = pass;
       stream.launch(rank::kernel, {dim3(tiles, splits), rank::kThreads, sizeof(rank::Shared)},
                     *ranking);

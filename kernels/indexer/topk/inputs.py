@@ -29,6 +29,8 @@ class Inputs:
     ratio: int
     k: int
     fp8: bool = False  # round each row of q and of the keys to FP8 first
+    # If given, no sequence has more tokens, and each has whole pages of entry rows to itself.
+    longest: int | None = None
 
     @property
     def entry_rows(self) -> int:

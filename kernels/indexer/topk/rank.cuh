@@ -16,10 +16,17 @@ namespace c128::indexer {
 struct Pass {
   Batch batch;
   int start, stop, k;
-  uint32_t* ranks;  // [stop - start, pitch]
-  int pitch;
+  uint32_t* ranks;  // [rows, pitch]
+  int rows, pitch;
 
-  __device__ uint32_t* ranks_of(int token) const { return ranks + int64_t(token - start) * pitch; }
+  // A token has a row to itself, or else row i holds token i of every sequence, each at the place
+  // of its sequence's entries.
+  bool shares_rows;
+
+  __device__ uint32_t* ranks_of(const Sequence& s, int token) const {
+    if (!shares_rows) return ranks + int64_t(token - start) * pitch;
+    return ranks + int64_t(min(token - s.query_row, rows - 1)) * pitch + s.entry_row;
+  }
 };
 
 // The higher a score, the lower its rank. NaN and -inf tie with the lowest finite score.
@@ -193,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
   for (int pair = 0; pair < kPairs; ++pair) {
     const int own_token = token(2 * pair + lane() / 2 % 2);
     counts[pair] = pass.batch.visible(tokens.sequence, own_token).count;
-    ranks[pair] = pass.ranks_of(own_token);
+    ranks[pair] = pass.ranks_of(tokens.sequence, own_token);
   }
 
   if constexpr (!kFp8) shared.query_ring.wait_full(group);

@@ -121,7 +121,10 @@ template <int kThreads>
 __global__ void __launch_bounds__(kThreads) kernel(const Pass pass, int32_t* all_indices) {
   if (blockIdx.x == 0) pass.batch.check();
   const int token = pass.stop - 1 - blockIdx.x;
-  const Ranks ranks{pass.ranks_of(token), pass.batch.visible(token).count};
+  const Sequence sequence = pass.batch.owner(token);
+  C128_DEVICE_ASSERT(!pass.shares_rows || sequence.length <= pass.rows,
+                     "a sequence has more tokens than longest");
+  const Ranks ranks{pass.ranks_of(sequence, token), pass.batch.visible(sequence, token).count};
   int32_t* indices = all_indices + int64_t(token) * pass.k;
   if (ranks.count <= pass.k) {
     for (int i = threadIdx.x; i < pass.k; i += kThreads) indices[i] = i < ranks.count ? i : -1;
