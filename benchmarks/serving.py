@@ -173,9 +173,10 @@ def _generate(is_patched: bool, **options: Any) -> Measurement:
     model = c128.hf.patch(model) if is_patched else model
     prompt = torch.randint(model.config.vocab_size, (1, _PROMPT), device=model.device)
 
-    def note_time(_: Tensor, logits: Tensor) -> Tensor:
-        times.append(time.perf_counter())
-        return logits
+    class Clock:  # transformers reads a signature for each token, which is slow for a function
+        def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+            times.append(time.perf_counter())
+            return logits
 
     def generate() -> Any:
         times.clear()
@@ -183,7 +184,7 @@ def _generate(is_patched: bool, **options: Any) -> Measurement:
             prompt,
             max_new_tokens=_NEW_TOKENS,
             do_sample=False,
-            logits_processor=[note_time],
+            logits_processor=[Clock()],
             return_dict_in_generate=True,
             output_logits=True,
             **options,

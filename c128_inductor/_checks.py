@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_dynamo_compiling
 
 from c128_inductor._compat import as_text, expect_true, fail, has_dual_level
 
@@ -40,9 +41,11 @@ def check_shape(name: str, x: Tensor, dims: Sequence[Dim], hint: str = "") -> No
 
 
 def check_sizes(name: str, shape: Sequence[Dim], dims: Sequence[Dim], hint: str = "") -> None:
-    fits = len(shape) == len(dims)
+    fits, is_eager = len(shape) == len(dims), not is_dynamo_compiling()
     for size, dim in zip(shape, dims, strict=False):
-        fits = fits and (isinstance(dim, str) or expect_true(size == dim))
+        if fits and not isinstance(dim, str):
+            is_equal = size == dim
+            fits = (is_eager and is_equal is True) or expect_true(is_equal)
     if not fits:
         fail(ValueError, f"{name} must have shape {show(dims)}{hint}, got {show(shape)}")
 

@@ -207,6 +207,14 @@ def clone_each(integers: tuple[Tensor, ...]) -> Sequence[Tensor]:
     return torch._foreach_add(integers, 0)
 
 
+def runs_only_forward(module: torch.nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else, if there is no backward."""
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
 def gather_rows(x: Tensor, ranks: int, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_gather_into_tensor(x, ranks, group))

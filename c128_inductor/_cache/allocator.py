@@ -208,7 +208,8 @@ class PageAllocator:
             self.pools[ratio].resize(pages, page_count(length, ratio))
 
     def _check_slots(self, slots: list[int], must_exist: bool = True) -> None:
-        for slot in slots:
+        is_held = self.sequences.keys() >= (distinct := set(slots))
+        for slot in () if is_held else slots:
             if not 0 <= slot < self.max_sequences:
                 raise ValueError(
                     f"a slot must be in 0..{self.max_sequences - 1}, as max_sequences is "
@@ -216,7 +217,7 @@ class PageAllocator:
                 )
             if must_exist and slot not in self.sequences:
                 raise ValueError(f"slot {slot} holds no sequence")
-        if len(set(slots)) < len(slots):
+        if len(distinct) < len(slots):
             slot, times = Counter(slots).most_common(1)[0]
             raise ValueError(f"slots must not repeat, got slot {slot} {times} times")
 

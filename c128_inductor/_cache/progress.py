@@ -19,6 +19,8 @@ from c128_inductor.kernels.common.table import require
 
 DAMAGED = -1  # the count of a slot whose write was interrupted
 
+_SMALL_COPY_BYTES = 64 * 1024  # CUDA queues a copy of up to this size with its data
+
 _RAN_TWICE = (
     "this layer has had this batch, or a later one: call Cache.extend for each step, and use a "
     "layer once in a model"
@@ -162,7 +164,7 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU makes the host wait, unless it is from pinned memory."""
-    return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(
-        device, non_blocking=True
-    )
+    """A copy to a GPU may make the host wait, unless it is small or from pinned memory."""
+    if device.type == "cuda" and x.nbytes > _SMALL_COPY_BYTES:
+        x = x.contiguous().pin_memory()
+    return x.to(device, non_blocking=device.type == "cuda")

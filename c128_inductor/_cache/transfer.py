@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._cache.plan import Step
+from c128_inductor._cache.progress import to_device
 from c128_inductor._compat import clone_each, copy_each, expect_other_rows
 
 
@@ -31,9 +32,7 @@ def overwrite(out: Step, planned: Step) -> Step:
 
 
 def _send(planned: Step, device: torch.device) -> tuple[Tensor, ...]:
-    """The step's arrays as flat int32 views of one tensor. Pinned memory spares the host a wait."""
+    """The step's arrays as flat int32 views of one tensor."""
     arrays = [x.view(np.int32) if x.itemsize == 1 else x for x in planned._tensors()]
-    sizes, is_cuda = [x.size for x in arrays], device.type == "cuda"
-    words = torch.empty(sum(sizes), dtype=torch.int32, device="cpu", pin_memory=is_cuda)
-    np.concatenate(arrays, axis=None, out=words.numpy())
-    return words.to(device, non_blocking=True).split_with_sizes(sizes)
+    words = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.int32))
+    return to_device(words, device).split_with_sizes([x.size for x in arrays])

@@ -22,6 +22,7 @@ from c128_inductor._functional.compress import compress
 from c128_inductor._functional.indexer import index_topk, indexer_loss
 from c128_inductor._functional.positions import apply_rope
 from c128_inductor.kernels.common.formulas import widen
+from c128_inductor.nn._linear import project
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
 
@@ -166,15 +167,19 @@ class CompressedAttention(nn.Module):
 
     def _project(self, x: Tensor, needs_indexer: bool = True) -> Projections:
         """`x` may have any leading dimensions, and the submodules are called with those."""
-        latent, compressor = self.q_a_norm(self.q_a_proj(x)), self.compressor
-        results = [self.q_b_proj(latent), self.kv_norm(self.kv_proj(x))]
+        latent, compressor = self.q_a_norm(project(self.q_a_proj, x)), self.compressor
+        results = [project(self.q_b_proj, latent), self.kv_norm(project(self.kv_proj, x))]
         if compressor is not None:
-            results += [compressor.kv_proj(x), compressor.gate_proj(x)]
+            results += [project(compressor.kv_proj, x), project(compressor.gate_proj, x)]
         if self.config._is_sparse and needs_indexer:
             indexer = compressor.indexer
             x, latent = x.detach(), latent.detach()  # the indexer's loss trains the indexer alone
-            results += [indexer.kv_proj(x), indexer.gate_proj(x), indexer.q_b_proj(latent)]
-            results.append(indexer.scorer.weights_proj(x))
+            results += [
+                project(indexer.kv_proj, x),
+                project(indexer.gate_proj, x),
+                project(indexer.q_b_proj, latent),
+            ]
+            results.append(project(indexer.scorer.weights_proj, x))
             if results[-1].shape[-1] != self.config.index_n_heads:
                 fail(
                     ValueError,
@@ -260,7 +265,7 @@ class CompressedAttention(nn.Module):
         # transformers' grouped linear fails on zero rows, so it is then given one of padding.
         # If tracing does not know the row count, it takes it to be positive.
         if isinstance(self.o_a_proj, GroupedLinear) or expect_true(groups.shape[0] > 0):
-            return self.o_b_proj(self.o_a_proj(groups).flatten(-2))
+            return project(self.o_b_proj, self.o_a_proj(groups).flatten(-2))
         return self.o_b_proj(self.o_a_proj(F.pad(groups, (0, 0, 0, 0, 0, 1)))[:0].flatten(-2))
 
     def _local(self, parameter: Any) -> Tensor:

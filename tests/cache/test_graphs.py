@@ -6,10 +6,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import c128_inductor as c128
+from c128_inductor.nn import _linear
+from tests.support.accuracy import assert_accurate
 from tests.support.harness import SMALL, assert_same_bits
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
 
@@ -62,6 +65,26 @@ def test_compiled_code_updates_the_cache_in_place(device):
     assert allocations
     for buffer in server.cache.buffers():
         assert not any(f"({tuple(buffer.shape)}," in line for line in allocations)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@torch.no_grad()
+def test_one_token_is_projected_by_sums_with_its_hooks_and_as_accurately(device, monkeypatch, rows):
+    monkeypatch.setattr(_linear, "_DEVICES", (device,))
+    model, graphs = Stack([HEAVY], **SMALL).to(device, torch.bfloat16), []
+    model[0].kv_proj.register_forward_hook(lambda module, args, result: result.flip(-1))
+    step = torch.compile(model, fullgraph=True, backend=lambda x, _: graphs.append(x) or x)
+    server, results = Server(model), []
+    eager_prompt(server, {0: 20})
+    for _ in range(4):
+        batch = server.cache.extend([0], [rows], pad_to=rows)
+        results.append(step(server.draw({0: rows}), batch, cache=server.cache))
+    assert sum(node.target is F.linear for node in graphs[0].graph.nodes) == (1 if rows == 1 else 6)
+
+    plain = server.stateless({0: 4 * rows})
+    with c128.use_backend("torch"):
+        exact = model.double()(server.tokens[0].double()[None], None)[0, 20:]
+    assert_accurate({"y": torch.cat(results)}, {"y": plain}, {"y": exact})
 
 
 def test_prompts_and_mixed_batches_compile_into_two_graphs(device):
