@@ -199,7 +199,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy all of them with one call, and on a GPU with one kernel."""
-    torch._foreach_copy_(targets, sources)
+    torch._foreach_copy_([*targets], [*sources])
 
 
 def clone_each(integers: tuple[Tensor, ...]) -> Sequence[Tensor]:

@@ -19,6 +19,7 @@ from c128_inductor._ops.compressor import paged_prefill
 from c128_inductor._ops.indexer import topk
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.common.table import Sequences
+from c128_inductor.kernels.compressor.paged.inputs import PrefillInputs
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
 
 
@@ -54,23 +55,27 @@ class CachedBatch(Batch):
     def _compress(self, kv: Tensor, score: Tensor, options: PoolOptions) -> Tensor:
         memory, overlap, channels = self._memory, options.overlap, self._memory._channels
         plans = self._step._ratio_plan(options.ratio).plans
-        rows = torch.cat([kv, score], dim=1).detach()
+        rows = torch.cat([kv, score], dim=1)
         pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
         entries = []
         for piece, (plan_c, plan_w) in zip(pieces, plans, strict=True):
             out = kv.new_empty(plan_c.shape[0], channels, dtype=getattr(torch, options.out_dtype))
-            paged_prefill(
+            inputs = PrefillInputs(
                 kv_buffer=memory.groups,
                 kv_input=piece,
-                ape=options.ape.detach(),
+                ape=options.ape,
                 plan_c=plan_c,
                 plan_w=plan_w,
                 out=out,
                 overlap=overlap,
                 zero_rest=True,
             )
-            entries.append(out)
+            entries.append(self._pool_piece(inputs))
         return torch.cat(entries) if len(entries) > 1 else entries[0]
+
+    def _pool_piece(self, inputs: PrefillInputs) -> Tensor:
+        paged_prefill(replace(inputs, kv_input=inputs.kv_input.detach(), ape=inputs.ape.detach()))
+        return inputs.out
 
     def _attend(
         self, q: Tensor, kv: Tensor, entries: Tensor | None, options: AttentionOptions
@@ -78,12 +83,13 @@ class CachedBatch(Batch):
         step, memory = self._step, self._memory
         ratio = None if entries is None else options.ratio
         memory._check_attention(ratio, q.shape[2], options.window)
-        if options.sink is not None:
-            options = replace(options, sink=options.sink.detach())
+        if not self._has_gradients:
+            sink = None if options.sink is None else options.sink.detach()
+            q, kv, options = q.detach(), kv.detach(), replace(options, sink=sink)
         plan = step._ratio_plan(ratio)
         if entries is not None:
             self._check_entries("entries", entries, plan)
-        inputs = q.detach(), kv.detach(), entries, plan, options
+        inputs = q, kv, entries, plan, options
         return self._counted(memory._key_counts, self._store_and_attend, *inputs)
 
     def _store_and_attend(
@@ -101,8 +107,9 @@ class CachedBatch(Batch):
             pages.write(memory.window, step._key_rows, kv)
             return self._decode(q, plan.whole, options)
 
-        out, lse = self._prefill(q, kv, plan.long, mixed, options)
-        pages.write(memory.window, step._key_rows, kv)  # this overwrites keys that `_prefill` read
+        keys, listed = self._copy_out(pages.as_stored(memory.window, kv), plan.long, mixed)
+        out, lse = attention_forward(options, q=q, kv=keys, entries=listed, table=plan.long.table)
+        pages.write(memory.window, step._key_rows, kv)  # this overwrites keys that were copied out
         rows = mixed.short_rows
         short_out, short_lse = self._decode(q[rows], plan.short, options.for_rows(rows))
         # Each kernel gives zeros for the other's rows, and for the spare ones.
@@ -179,22 +186,16 @@ class CachedBatch(Batch):
             ring=memory._ring,
         )
 
-    def _prefill(
-        self,
-        q: Tensor,
-        kv: Tensor,
-        sequences: PagedSequences,
-        mixed: MixedRows,
-        options: AttentionOptions,
-    ) -> tuple[Tensor, Tensor]:
-        """Attention for long sequences, on copies of their cached keys and entries."""
-        memory, channels = self._memory, self._memory._channels
-        earlier = pages.read(memory.window, mixed.earlier_rows, channels, q.dtype)
-        kv = torch.cat([earlier, pages.as_stored(memory.window, kv)])[mixed.order]
-        entries = None
-        if memory.entries is not None:
-            entries = pages.read(memory.entries, pages.rows_of(sequences.pages), channels, q.dtype)
-        return attention_forward(options, q=q, kv=kv, entries=entries, table=sequences.table)
+    def _copy_out(
+        self, new_keys: Tensor, sequences: PagedSequences, mixed: MixedRows
+    ) -> tuple[Tensor, Tensor | None]:
+        """The long sequences' keys and entries, as the training kernel takes them."""
+        memory, channels, dtype = self._memory, self._memory._channels, new_keys.dtype
+        earlier = pages.read(memory.window, mixed.earlier_rows, channels, dtype)
+        keys = torch.cat([earlier, new_keys])[mixed.order]
+        if memory.entries is None:
+            return keys, None
+        return keys, pages.read(memory.entries, pages.rows_of(sequences.pages), channels, dtype)
 
 
 def _check_step(step: Step, memory: Memory) -> None:

@@ -14,8 +14,9 @@ from c128_inductor.hf._rotary import TransformersRotary
 from c128_inductor.nn._attention import CompressedAttention, Rope
 
 _NO_BACKWARD = (
-    "a patched model has no gradient through a call that continues a cache: to train on those "
-    "tokens, give it the whole sequence"
+    "a patched model has no gradient through a call that continues a cache, if that is a "
+    "c128.Cache or was filled with gradients enabled: fill a DynamicCache under no_grad, or give "
+    "the model the whole sequence"
 )
 
 

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
+from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import fail
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
@@ -28,6 +29,14 @@ class _Pending(NamedTuple):
     shape: tuple[int, int]
     padding: list[list[int]]
     droppable: int
+    has_gradients: bool
+
+
+class _TrainingPlan(ForwardBatch):
+    """Of a call with gradients, on a cache that was filled without."""
+
+    def batch_of(self, layer: Any) -> TrainingBatch:
+        return TrainingBatch(self.batch, self.cache[layer.layer_idx])  # type: ignore[arg-type,index]
 
 
 class _ReadOnlyLayer(DynamicLayer):
@@ -55,10 +64,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         record_past: whether `crop` must be able to drop all that came since the last one.
         droppable: how many columns that is.
         max_columns: a static cache's length, for which room is made at once.
+        has_gradients: whether some call had them enabled. The cache does not keep its graph.
     """
 
     pending: _Pending | None = None
-    record_past, droppable, max_columns = False, 0, 0
+    record_past, droppable, max_columns, has_gradients = False, 0, 0, False
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
@@ -84,7 +94,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
         is_planned = (
             pending and pending.plan is arguments.get("c128_plan") and pending.shape == shape
         )
-        if pending and is_planned and not pending.plan.has_run:
+        is_ready = pending and pending.has_gradients == torch.is_grad_enabled()
+        if pending and is_planned and is_ready and not pending.plan.has_run:
             return pending.plan
         self._settle()
         rows, columns = shape
@@ -98,12 +109,20 @@ class PagedCacheLayer(_ReadOnlyLayer):
         pad_to = rows * columns if is_token is None else None
         # A prompt goes to the training kernel, so that a short one needs no graph of its own.
         is_prompt = self.columns == 0 and columns > 1
-        batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt)
+        trains = torch.is_grad_enabled() and self.columns > 0 and not self.has_gradients
+        batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt or trains)
 
-        plan = ForwardBatch(batch, has_padding=is_token is not None)
+        kind = _TrainingPlan if trains and batch._mixed is not None else ForwardBatch
+        plan = kind(batch, has_padding=is_token is not None)
         padding = [] if is_token is None else [np.flatnonzero(~x) + self.columns for x in is_token]
         self.pending = _Pending(
-            plan, batch._id, marks, (rows, columns), [x.tolist() for x in padding], droppable
+            plan,
+            batch._id,
+            marks,
+            (rows, columns),
+            [x.tolist() for x in padding],
+            droppable,
+            torch.is_grad_enabled(),
         )
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
@@ -121,6 +140,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
         self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
+        self.has_gradients = False
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative argument is the count to drop. Older transformers pass the length to keep."""
@@ -173,6 +193,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         if pending.plan.has_run:
             self.columns += pending.shape[1]
             self.droppable += pending.droppable
+            self.has_gradients |= pending.has_gradients
             self.padding = self.padding or [[] for _ in range(pending.shape[0])]
             for old, new in zip(self.padding, pending.padding, strict=False):
                 old += new

@@ -3,6 +3,8 @@
 cuBLAS takes two kernels for each small matrix, and Inductor fuses sums with each other.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ _DTYPES = (torch.bfloat16, torch.float16)
 _MOST_WEIGHTS = 2**30
 
 
-def project(module: nn.Module, x: Tensor) -> Tensor:
+def project(module: Any, x: Tensor) -> Tensor:
     """`module(x)`. Any module but a bare `nn.Linear` is called, so its hooks and adapters work."""
     if _is_one_compiled_token(x) and _is_bare_linear(module, x):
         return (x.float().unsqueeze(-2) * module.weight.float()).sum(-1).to(x.dtype)

@@ -107,7 +107,8 @@ class Kernel:
 
     def choose(self, inputs: Any, forced: str | None = None) -> Choice:
         """The best backend for these inputs, or the `forced` one if the folder has it."""
-        device, declined, faults = device_of(inputs), {}, []
+        declined: dict[str, str] = {}
+        device, faults = device_of(inputs), []
         for backend in (forced,) if forced and forced in self.backends else self.backends:
             reason = _why_unavailable(backend, device) or self._declines(backend, inputs, device)
             if reason is None and (reason := self._why_unbuilt(backend, inputs, device)):

@@ -11,10 +11,12 @@ from hypothesis import given, settings, stateful
 from hypothesis import strategies as st
 
 import c128_inductor as c128
+from c128_inductor._cache.training import TrainingBatch
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.compressor.paged import planning
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
+    PER_TOKEN,
     SMALL,
     assert_same_bits,
     deterministic,
@@ -22,6 +24,7 @@ from tests.support.harness import (
     pick,
     pipeline,
     random_inputs,
+    run,
 )
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil
 
@@ -254,16 +257,16 @@ def test_a_steps_compressor_plans_are_those_of_plan_prefill(sequences):
 )
 @given(st.lists(st.integers(0, 520), min_size=1, max_size=4), st.sampled_from([None, 6]))
 def test_a_run_of_decodes_is_planned_as_each_is_alone(fields, rollback, starts, pad_to):
-    run = c128.Cache(Stack(**fields), 5, 3000, rollback)
-    run.extend(slots := [3, 0, 4, 1][: len(starts)], starts)
+    cache = c128.Cache(Stack(**fields), 5, 3000, rollback)
+    cache.extend(slots := [3, 0, 4, 1][: len(starts)], starts)
     for step in range(12):
         if step == 5:
-            run.reorder(slots[:1] * len(slots), slots)
+            cache.reorder(slots[:1] * len(slots), slots)
         if step == 8:
-            run.rollback(slots[-1:], [rollback])
-        alone = copy.deepcopy(run)
+            cache.rollback(slots[-1:], [rollback])
+        alone = copy.deepcopy(cache)
         alone._decodes = None
-        ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (run, alone))
+        ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (cache, alone))
         assert_same_bits(ours._tensors(), expected._tensors())
 
 
@@ -378,6 +381,32 @@ def test_a_decode_does_not_depend_on_the_batch_under_deterministic_algorithms(ta
         alone = in_pieces(attend, inputs, [300, 2])[-1]
         beside = in_pieces(attend, inputs, [300, 2], others=200)[-1]
     assert_same_bits(beside[200:], alone)
+
+
+def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
+    starts, counts = [300, 5, 127], [140, 1, 2]
+    lengths = [start + count for start, count in zip(starts, counts, strict=True)]
+    inputs = random_inputs(sum(lengths), target.device, target.dtype)
+    offsets = offsets_of(lengths, target.device)
+    is_new = torch.cat([torch.arange(n) >= x for n, x in zip(lengths, starts, strict=True)])
+    is_new = is_new.to(target.device)
+    cache = c128.Cache(layer := OwnLayer(inputs["kv"]))
+
+    def rows(chosen):
+        return {name: x[chosen] if name in PER_TOKEN else x for name, x in inputs.items()}
+
+    def whole(ape, sink, **new):
+        every = {name: inputs[name].to(x).index_put((is_new,), x) for name, x in new.items()}
+        return attend(**every, ape=ape.detach(), sink=sink, offsets=offsets)[is_new]
+
+    attend(**rows(~is_new), offsets=cache.extend(range(3), starts), cache=cache[layer])
+    step, _ = cache._extend(range(3), counts, None, all_long=True)
+    ours = run(partial(attend, offsets=TrainingBatch(step, cache[layer])), rows(is_new))
+    with c128.use_backend("torch"):
+        plain = run(whole, rows(is_new))
+        exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
+    names = "out", "q", "kv", "values", "score", "sink"  # `whole` reaches ape through old entries
+    assert_accurate(*(pick(results, *names) for results in (ours, plain, exact)))
 
 
 def test_a_million_tokens_of_a_flash_layer_take_under_12_mib():

@@ -213,6 +213,37 @@ def test_a_cache_is_filled_and_continued_with_gradients_enabled():
         logits.sum().backward()
 
 
+@pytest.mark.parametrize(("cached", "new"), [(126, 1), (127, 1), (126, 140)])
+def test_a_call_after_a_prefix_without_gradients_has_those_of_its_own_tokens(device, cached, new):
+    """The judge runs the whole sequence, and detaches what a cache would hold of the prefix."""
+    model = tiny_model(device)
+    ours, ids = patched(model), torch.stack(documents([cached + new] * 2, device))
+    with torch.no_grad():
+        cache = ours(ids[:, :cached])[CACHE]
+    logits = ours(ids[:, cached:], past_key_values=copy.deepcopy(cache)).logits
+
+    def hold(module, rows):
+        module.register_forward_hook(
+            lambda _, __, y: torch.cat([y[:, :rows].detach(), y[:, rows:]], dim=1)
+        )
+
+    for attention in (layer.self_attn for layer in model.model.layers):
+        hold(attention.kv_norm, cached)
+        if (compressor := attention.compressor) is not None:
+            hold(compressor.kv_proj, cached)
+            hold(compressor.gate_proj, cached)
+            hold(compressor.kv_norm, cached // len(compressor.position_bias))
+    expected = model(ids, use_cache=False).logits[:, cached:]
+    assert_close(logits, expected)
+    (logits.square().mean() + expected.square().mean()).backward()
+    assert_close(
+        *(
+            {name: 0 * x if x.grad is None else x.grad for name, x in side.named_parameters()}
+            for side in (ours, model)
+        )
+    )
+
+
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn], ids=str)
 @torch.no_grad()
 def test_a_recording_cache_grows_to_drop_all_since_its_last_crop(dtype):

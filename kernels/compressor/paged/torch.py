@@ -92,7 +92,7 @@ def _sources(groups: Groups, ratio: int, overlap: bool) -> tuple[Tensor, ...]:
     return j % ratio, in_buffer, in_input, page_1.where(is_own, page_0), ragged_id + (j - span + 1)
 
 
-def _entries(groups: Groups, inputs: Inputs) -> Tensor:
+def entries_of(groups: Groups, inputs: Inputs) -> Tensor:
     """Gathers each span, and pools it as one group that does not overlap."""
     kv_buffer, kv_input = inputs.kv_buffer, inputs.kv_input
     ape, overlap = inputs.ape, inputs.overlap
@@ -117,7 +117,7 @@ def _pool(groups: Groups, inputs: Inputs) -> None:
         out.zero_()
     for chosen in _record_blocks(groups.exists, inputs.ape.numel()):
         some = Groups(*(x[chosen] for x in groups))
-        entries = _entries(some, inputs).to(out.dtype)
+        entries = entries_of(some, inputs).to(out.dtype)
         out[chosen] = entries.where(some.exists.unsqueeze(1), out[chosen])
 
 
