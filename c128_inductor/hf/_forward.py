@@ -50,6 +50,8 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
 
     ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, "c128_plan": plan}
     passed = {name: x for name, x in arguments.items() if name not in (*_CACHE_NAMES, "offsets")}
+    if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
+        passed["past_key_values"] = None
     output = inner(**passed | ours)
     if plan.fill is not None:
         plan.fill.has_run = True
