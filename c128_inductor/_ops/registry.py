@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from c128_inductor._compat import (
     decompose_in_place,
@@ -77,11 +78,13 @@ class KernelOp:
         """Call the op with arguments by name, and with the fields of a record of `options`."""
         if options is not None:  # Dynamo in torch 2.11 cannot trace `vars` of a record
             arguments |= {name: getattr(options, name) for name in options.__dataclass_fields__}
-        if not self.mutated and dispatch_is_idle(arguments.values()):
+        if dispatch_is_idle(arguments.values()):
             # A round trip through the dispatcher takes as long as the rest of a small call.
             for name in self._floats:
                 if type(arguments[name]) is int:
                     arguments[name] = float(arguments[name])
+            if self.mutated:
+                increment_version([arguments[name] for name in self.mutated])
             others = {name: arguments.pop(name) for name in self._others}
             return self._launch(
                 Arguments(self.record(**arguments), others, backends.forced_backend)

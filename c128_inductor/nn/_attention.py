@@ -22,9 +22,9 @@ from c128_inductor._functional.compress import compress
 from c128_inductor._functional.indexer import index_topk, indexer_loss
 from c128_inductor._functional.positions import apply_rope
 from c128_inductor.kernels.common.formulas import widen
-from c128_inductor.nn._linear import project
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
+from c128_inductor.nn._small_steps import project
 
 Rope = tuple[Tensor, Tensor]
 

@@ -11,6 +11,7 @@ from c128_inductor._batch.forms import Jagged
 from c128_inductor._checks import FLOATS, INDICES, check_tensor
 from c128_inductor._compat import real_tensors
 from c128_inductor._config import AttentionConfig
+from c128_inductor.nn._small_steps import within_a_turn
 
 
 class RotaryEmbedding(nn.Module):
@@ -39,7 +40,7 @@ class RotaryEmbedding(nn.Module):
             form = Jagged("positions", positions)
             cos, sin = self.forward(positions.values())
             return form.unpack(cos), form.unpack(sin)
-        angles = positions[..., None].float() * self.inv_freq.to(positions.device)
+        angles = within_a_turn(positions[..., None].float() * self.inv_freq.to(positions.device))
         if self.attention_factor == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self.attention_factor, angles.sin() * self.attention_factor

@@ -23,6 +23,7 @@ from tests.support.harness import (
     offsets_of,
     pick,
     pipeline,
+    plain_pipeline,
     random_inputs,
     run,
 )
@@ -387,7 +388,6 @@ def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
     starts, counts = [300, 5, 127], [140, 1, 2]
     lengths = [start + count for start, count in zip(starts, counts, strict=True)]
     inputs = random_inputs(sum(lengths), target.device, target.dtype)
-    offsets = offsets_of(lengths, target.device)
     is_new = torch.cat([torch.arange(n) >= x for n, x in zip(lengths, starts, strict=True)])
     is_new = is_new.to(target.device)
     cache = c128.Cache(layer := OwnLayer(inputs["kv"]))
@@ -397,14 +397,13 @@ def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
 
     def whole(ape, sink, **new):
         every = {name: inputs[name].to(x).index_put((is_new,), x) for name, x in new.items()}
-        return attend(**every, ape=ape.detach(), sink=sink, offsets=offsets)[is_new]
+        return plain_pipeline(lengths, **every, ape=ape, sink=sink)[0][is_new]
 
     attend(**rows(~is_new), offsets=cache.extend(range(3), starts), cache=cache[layer])
     step, _ = cache._extend(range(3), counts, None, all_long=True)
     ours = run(partial(attend, offsets=TrainingBatch(step, cache[layer])), rows(is_new))
-    with c128.use_backend("torch"):
-        plain = run(whole, rows(is_new))
-        exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
+    plain = run(whole, rows(is_new))
+    exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
     names = "out", "q", "kv", "values", "score", "sink"  # `whole` reaches ape through old entries
     assert_accurate(*(pick(results, *names) for results in (ours, plain, exact)))
 

@@ -11,9 +11,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
 import c128_inductor as c128
-from c128_inductor.nn import _linear
+from c128_inductor.nn import _small_steps
 from tests.support.accuracy import assert_accurate
-from tests.support.harness import SMALL, assert_same_bits
+from tests.support.harness import SMALL, assert_same_bits, deterministic
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
 
 ROWS = 8
@@ -70,7 +70,7 @@ def test_compiled_code_updates_the_cache_in_place(device):
 @pytest.mark.parametrize("rows", [1, 2])
 @torch.no_grad()
 def test_one_token_is_projected_by_sums_with_its_hooks_and_as_accurately(device, monkeypatch, rows):
-    monkeypatch.setattr(_linear, "_DEVICES", (device,))
+    monkeypatch.setattr(_small_steps, "_DEVICES", (device,))
     model, graphs = Stack([HEAVY], **SMALL).to(device, torch.bfloat16), []
     model[0].kv_proj.register_forward_hook(lambda module, args, result: result.flip(-1))
     step = torch.compile(model, fullgraph=True, backend=lambda x, _: graphs.append(x) or x)
@@ -85,6 +85,20 @@ def test_one_token_is_projected_by_sums_with_its_hooks_and_as_accurately(device,
     with c128.use_backend("torch"):
         exact = model.double()(server.tokens[0].double()[None], None)[0, 20:]
     assert_accurate({"y": torch.cat(results)}, {"y": plain}, {"y": exact})
+
+
+@torch.no_grad()
+def test_a_compiled_steps_angles_are_right_at_a_million_positions(device, monkeypatch):
+    monkeypatch.setattr(_small_steps, "_DEVICES", (device,))
+    rotary = c128.nn.RotaryEmbedding(c128.nn.AttentionConfig()).to(device)
+    positions, graphs = torch.arange(2**20 - 64, 2**20, device=device), []
+    table = torch.compile(rotary, fullgraph=True, backend=lambda x, _: graphs.append(x) or x)
+    angles = (positions[:, None] * rotary.inv_freq).double()
+    exact = angles.cos().float(), angles.sin().float()
+    torch.testing.assert_close(table(positions), exact, rtol=0, atol=3 * torch.finfo().eps)
+    with deterministic():
+        assert_same_bits(table(positions), rotary(positions))
+    assert ["round" in graph.code for graph in graphs] == [True, False]
 
 
 def test_prompts_and_mixed_batches_compile_into_two_graphs(device):

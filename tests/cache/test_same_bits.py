@@ -40,7 +40,10 @@ def attend(inputs, rows, window, **batch):
 
 def check(device, cuts, heads, channels, window, listed):
     """One sequence is fed in `cuts`, beside a copy that is a step behind, in padded batches."""
-    length, sizes = sum(cuts), {"heads": heads, "channels": channels, "pairs": channels // 8}
+    length, sizes = (
+        sum(cuts),
+        {"heads": heads, "channels": channels, "pairs": min(channels // 8, 32)},
+    )
     inputs = random_inputs(length, device, torch.bfloat16, ratio=RATIO, **sizes)
     inputs["q"][..., :8] *= 30  # so that the softmax's maximum rises from block to block
     if listed:
