@@ -67,7 +67,7 @@ def _in_training_tiles(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
     q = inputs.q
     rows = max(x["ROWS"] for x in configs.configs_for("attend", q, padded(q.shape[2])))
     span = 1 if inputs.indices is not None else rows // math.gcd(rows, q.shape[1])
-    tokens, own = Tokens.of(inputs.table, len(q)), torch.arange(len(q), device=q.device)
+    tokens, own = Tokens.of(inputs.table, q.shape[0]), torch.arange(q.shape[0], device=q.device)
     position, live = tokens.position.squeeze(1), tokens.live.squeeze(1)
     earlier = position % span
     sequences = Sequences(
@@ -79,7 +79,7 @@ def _in_training_tiles(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
     )
     copies = own[:, None].expand(-1, span).flatten()
     tiled = replace(inputs.for_rows(copies), q=q[copies], table=table_of(sequences))
-    results = [x.new_empty(len(copies), *x.shape[1:]) for x in (out, lse)]
+    results = [x.new_empty(copies.shape[0], *x.shape[1:]) for x in (out, lse)]
     PagedAttention.of(tiled, last_keys=inputs.window).forward(*results)
     for target, result in zip((out, lse), results, strict=True):
         target.copy_(result[sequences.query_row + earlier])
