@@ -20,7 +20,13 @@ from c128_inductor._cache.progress import StepId
 from c128_inductor._compat import as_text, before_flattening, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.common.table import Sequences
 from c128_inductor.kernels.compressor.paged.records import check_ratio, span_of
+
+
+def max_short_tokens(rollback: int) -> int:
+    """The most new tokens that a short sequence has."""
+    return max(rollback + 1, 16)
 
 
 @dataclass(frozen=True)
@@ -33,8 +39,7 @@ class RingSizes:
 
     @property
     def max_short_tokens(self) -> int:
-        """The most new tokens that a short sequence has."""
-        return max(self.rollback + 1, 16)
+        return max_short_tokens(self.rollback)
 
     @property
     def key_rows(self) -> int:
@@ -137,9 +142,15 @@ class Step(Batch):
         return Step(*rows, plans, mixed, self._sizes, self._is_fixed)
 
     def _tensors(self) -> list[Any]:
-        tensors: list[Any] = []
-        self._map(tensors.append)
-        return tensors
+        """In the order of `_map`."""
+        tensors = [self.offsets, self._key_rows]
+        for x in self._streams.values():
+            for sequences in filter(None, (x.whole, x.short, x.long)):
+                tensors += sequences.table, sequences.pages
+            for pair in x.plans:
+                tensors += pair
+            tensors += x.entry_rows, x.entry_positions
+        return [*tensors, *vars(self._mixed).values()] if self._mixed else tensors
 
     def _ratio_plan(self, ratio: int | None) -> RatioPlan:
         """The plan for `ratio`. A caller that reads no entries passes None, and gets any plan."""
@@ -153,6 +164,13 @@ class Step(Batch):
 
     def _table(self, ratio: int | None = None) -> Tensor:
         return self._ratio_plan(ratio).whole.table
+
+    def _locate(self) -> tuple[Tensor, Tensor]:
+        """A step's sequences have no gaps, and the table's spare row owns the padding."""
+        rows = torch.arange(self.rows, device=self.offsets.device, dtype=self.offsets.dtype)
+        owner = torch.searchsorted(self.offsets, rows, right=True) - 1
+        sequence, is_token = Sequences(*self._table()[owner].unbind(1)), rows < self.offsets[-1]
+        return (rows + sequence.position - sequence.query_row).where(is_token, 0).long(), is_token
 
     def _entry_positions(self, ratio: int) -> Tensor:
         return self._ratio_plan(ratio).entry_positions
@@ -170,9 +188,14 @@ for _kind, _name in _SERIALIZED_NAMES.items():
 
 
 def _note_export(step: Step) -> None:
-    """An exported program stores a step's tokens without counting them."""
-    if not torch.compiler.is_compiling() and step._id is not None:
-        step._id.origin.is_exported = True
+    """An exported program stores a step's tokens without counting them.
+
+    Only a step's first use is checked, since a program's example is taken apart again much later.
+    """
+    if not torch.compiler.is_compiling() and (known := step._id) is not None:
+        if not known.is_exported:
+            known.check(known.origin)
+        known.is_exported = known.origin.is_exported = True
 
 
 before_flattening(Step, _note_export)

@@ -19,6 +19,8 @@ from c128_inductor.kernels.common.table import require
 
 DAMAGED = -1  # the count of a slot whose write was interrupted
 
+_SMALL_COPY_BYTES = 64 * 1024  # CUDA queues a copy of up to this size with its data
+
 _RAN_TWICE = (
     "this layer has had this batch, or a later one: call Cache.extend for each step, and use a "
     "layer once in a model"
@@ -54,8 +56,9 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = False
+        self.is_outdated = self.is_exported = False
         self._writes: dict[torch.device, tuple[Tensor, ...]] = {}
+        self._closes: dict[int, bool] = {}
         origin.steps.add(self)
 
     def check(self, origin: Origin) -> None:
@@ -75,6 +78,13 @@ class StepId:
         spans = np.array([self.slots, self.starts, self.counts], np.int64)
         slots, starts, counts = spans[:, spans[2] > 0]
         return np.stack([slots + 1, starts, starts + counts])
+
+    def closes_group(self, ratio: Any) -> bool:
+        """Whether some slot's new tokens complete an entry."""
+        if ratio not in self._closes:
+            spans = zip(self.starts, self.counts, strict=True)
+            self._closes[ratio] = any(start % ratio + count >= ratio for start, count in spans)
+        return self._closes[ratio]
 
     def write_on(self, device: torch.device) -> tuple[Tensor, ...]:
         """The places and the ends, which are copied to a device once for all its layers."""
@@ -154,7 +164,7 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """A copy to a GPU makes the host wait, unless it is from pinned memory."""
-    return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(
-        device, non_blocking=True
-    )
+    """A copy to a GPU may make the host wait, unless it is small or from pinned memory."""
+    if device.type == "cuda" and x.nbytes > _SMALL_COPY_BYTES:
+        x = x.contiguous().pin_memory()
+    return x.to(device, non_blocking=device.type == "cuda")

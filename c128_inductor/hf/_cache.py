@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
+from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import fail
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
@@ -28,10 +29,34 @@ class _Pending(NamedTuple):
     shape: tuple[int, int]
     padding: list[list[int]]
     droppable: int
+    has_gradients: bool
 
 
-class PagedCacheLayer(DynamicLayer):
-    """The only layer of such a cache. It holds the memory of all the model's layers.
+class _TrainingPlan(ForwardBatch):
+    """Of a call with gradients, on a cache that was filled without."""
+
+    def batch_of(self, layer: Any) -> TrainingBatch:
+        return TrainingBatch(self.batch, self.cache[layer.layer_idx])  # type: ignore[arg-type,index]
+
+
+class _ReadOnlyLayer(DynamicLayer):
+    """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
+
+    def _window(self) -> Tensor | None:
+        raise NotImplementedError
+
+    def _refuse_keys(self, keys: Tensor | None) -> None:
+        if keys is not None:
+            raise ValueError("the keys and values of a patched model's cache cannot be replaced")
+
+    keys = values = property(lambda self: self._window(), _refuse_keys)
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this cache was filled by a patched model, and serves only that")
+
+
+class PagedCacheLayer(_ReadOnlyLayer):
+    """The first layer of such a cache. It holds the memory of all the model's layers.
 
     Attributes:
         columns: how many columns the calls before `pending` had, padding included.
@@ -39,10 +64,11 @@ class PagedCacheLayer(DynamicLayer):
         record_past: whether `crop` must be able to drop all that came since the last one.
         droppable: how many columns that is.
         max_columns: a static cache's length, for which room is made at once.
+        has_gradients: whether some call had them enabled. The cache does not keep its graph.
     """
 
     pending: _Pending | None = None
-    record_past, droppable, max_columns = False, 0, 0
+    record_past, droppable, max_columns, has_gradients = False, 0, 0, False
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
@@ -68,7 +94,8 @@ class PagedCacheLayer(DynamicLayer):
         is_planned = (
             pending and pending.plan is arguments.get("c128_plan") and pending.shape == shape
         )
-        if pending and is_planned and not pending.plan.has_run:
+        is_ready = pending and pending.has_gradients == torch.is_grad_enabled()
+        if pending and is_planned and is_ready and not pending.plan.has_run:
             return pending.plan
         self._settle()
         rows, columns = shape
@@ -82,12 +109,20 @@ class PagedCacheLayer(DynamicLayer):
         pad_to = rows * columns if is_token is None else None
         # A prompt goes to the training kernel, so that a short one needs no graph of its own.
         is_prompt = self.columns == 0 and columns > 1
-        batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt)
+        trains = torch.is_grad_enabled() and self.columns > 0 and not self.has_gradients
+        batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt or trains)
 
-        plan = ForwardBatch(batch, has_padding=is_token is not None)
+        kind = _TrainingPlan if trains and batch._mixed is not None else ForwardBatch
+        plan = kind(batch, has_padding=is_token is not None)
         padding = [] if is_token is None else [np.flatnonzero(~x) + self.columns for x in is_token]
         self.pending = _Pending(
-            plan, batch._id, marks, (rows, columns), [x.tolist() for x in padding], droppable
+            plan,
+            batch._id,
+            marks,
+            (rows, columns),
+            [x.tolist() for x in padding],
+            droppable,
+            torch.is_grad_enabled(),
         )
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
@@ -99,15 +134,13 @@ class PagedCacheLayer(DynamicLayer):
         pending = self.pending
         return self.columns + (pending.shape[1] if pending and pending.plan.has_run else 0)
 
-    def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by a patched model, and serves only that")
-
     def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
         self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
+        self.has_gradients = False
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative argument is the count to drop. Older transformers pass the length to keep."""
@@ -143,12 +176,24 @@ class PagedCacheLayer(DynamicLayer):
         self._settle()
         self.batch_select_indices(torch.arange(len(self.padding)).repeat_interleave(repeats))
 
+    def _window(self, number: int = 0) -> Tensor | None:
+        """`[B, 1, T, D]`: the keys that a row's next token will see, after zeros if it has few."""
+        if self.pending and self.pending.plan.has_run:
+            self._settle()
+        if not self.columns:
+            return None
+        memory: Any = self.cache.layers[number]
+        ends = torch.tensor([[self.columns - len(pads)] for pads in self.padding], device="cpu")
+        positions = ends + torch.arange(-min(self.columns, memory._window - 1), 0, device="cpu")
+        return memory._read_keys(positions).unsqueeze(1)
+
     def _settle(self) -> None:
         if (pending := self.pending) is None:
             return
         if pending.plan.has_run:
             self.columns += pending.shape[1]
             self.droppable += pending.droppable
+            self.has_gradients |= pending.has_gradients
             self.padding = self.padding or [[] for _ in range(pending.shape[0])]
             for old, new in zip(self.padding, pending.padding, strict=False):
                 old += new
@@ -191,12 +236,31 @@ class PagedCacheLayer(DynamicLayer):
         )
 
 
+class LaterCacheLayer(_ReadOnlyLayer):
+    """Each layer after the first. The first one makes every change for all of them."""
+
+    def __init__(self, first: PagedCacheLayer, number: int) -> None:
+        super().__init__()
+        self.first, self.number, self.is_compileable = first, number, first.is_compileable
+
+    def get_seq_length(self) -> int:
+        return self.first.get_seq_length()
+
+    def _window(self) -> Tensor | None:
+        return self.first._window(self.number)
+
+    def _leave_to_first(self, *_: Any, **__: Any) -> None:
+        pass
+
+    reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _leave_to_first
+
+
 class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
 
 
 def unfilled_cache() -> DynamicCache:
-    return _with_layer(DynamicCache(), UnfilledCacheLayer())
+    return _with_layers(DynamicCache(), UnfilledCacheLayer())
 
 
 def static_cache(body: nn.Module, device: torch.device, max_columns: int) -> StaticCache:
@@ -239,12 +303,13 @@ def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLay
     layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
     layer.is_compileable = isinstance(cache, StaticCache)
     layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
-    _with_layer(cache, layer)
+    later = [LaterCacheLayer(layer, number) for number in range(1, len(layer.cache.layers))]
+    _with_layers(cache, layer, *later)
     return layer
 
 
-def _with_layer(cache: Any, layer: DynamicLayer) -> Any:
-    cache.layers, cache.layer_class_to_replicate, cache.offloading = [layer], None, False
+def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:
+    cache.layers, cache.layer_class_to_replicate, cache.offloading = [*layers], None, False
     return cache
 
 

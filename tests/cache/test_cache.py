@@ -11,17 +11,21 @@ from hypothesis import given, settings, stateful
 from hypothesis import strategies as st
 
 import c128_inductor as c128
+from c128_inductor._cache.training import TrainingBatch
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.compressor.paged import planning
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
+    PER_TOKEN,
     SMALL,
     assert_same_bits,
     deterministic,
     offsets_of,
     pick,
     pipeline,
+    plain_pipeline,
     random_inputs,
+    run,
 )
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil
 
@@ -243,6 +247,30 @@ def test_a_steps_compressor_plans_are_those_of_plan_prefill(sequences):
         assert_same_bits(step._ratio_plan(ratio).plans[0], [*expected])
 
 
+@pytest.mark.parametrize(
+    ("fields", "rollback"),
+    [
+        (REAL_RATIOS, 8),
+        ({}, 2),
+        ({"layer_types": [HEAVY], "compress_rates": {HEAVY: 1}}, 0),
+        ({"layer_types": [SLIDING]}, 2),
+    ],
+)
+@given(st.lists(st.integers(0, 520), min_size=1, max_size=4), st.sampled_from([None, 6]))
+def test_a_run_of_decodes_is_planned_as_each_is_alone(fields, rollback, starts, pad_to):
+    cache = c128.Cache(Stack(**fields), 5, 3000, rollback)
+    cache.extend(slots := [3, 0, 4, 1][: len(starts)], starts)
+    for step in range(12):
+        if step == 5:
+            cache.reorder(slots[:1] * len(slots), slots)
+        if step == 8:
+            cache.rollback(slots[-1:], [rollback])
+        alone = copy.deepcopy(cache)
+        alone._decodes = None
+        ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (cache, alone))
+        assert_same_bits(ours._tensors(), expected._tensors())
+
+
 def test_padding_rows_write_nothing(server):
     server.feed({0: 127, 1: 3})
     unpadded = copy.deepcopy(server.cache)
@@ -354,6 +382,30 @@ def test_a_decode_does_not_depend_on_the_batch_under_deterministic_algorithms(ta
         alone = in_pieces(attend, inputs, [300, 2])[-1]
         beside = in_pieces(attend, inputs, [300, 2], others=200)[-1]
     assert_same_bits(beside[200:], alone)
+
+
+def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
+    starts, counts = [300, 5, 127], [140, 1, 2]
+    lengths = [start + count for start, count in zip(starts, counts, strict=True)]
+    inputs = random_inputs(sum(lengths), target.device, target.dtype)
+    is_new = torch.cat([torch.arange(n) >= x for n, x in zip(lengths, starts, strict=True)])
+    is_new = is_new.to(target.device)
+    cache = c128.Cache(layer := OwnLayer(inputs["kv"]))
+
+    def rows(chosen):
+        return {name: x[chosen] if name in PER_TOKEN else x for name, x in inputs.items()}
+
+    def whole(ape, sink, **new):
+        every = {name: inputs[name].to(x).index_put((is_new,), x) for name, x in new.items()}
+        return plain_pipeline(lengths, **every, ape=ape, sink=sink)[0][is_new]
+
+    attend(**rows(~is_new), offsets=cache.extend(range(3), starts), cache=cache[layer])
+    step, _ = cache._extend(range(3), counts, None, all_long=True)
+    ours = run(partial(attend, offsets=TrainingBatch(step, cache[layer])), rows(is_new))
+    plain = run(whole, rows(is_new))
+    exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
+    names = "out", "q", "kv", "values", "score", "sink"  # `whole` reaches ape through old entries
+    assert_accurate(*(pick(results, *names) for results in (ours, plain, exact)))
 
 
 def test_a_million_tokens_of_a_flash_layer_take_under_12_mib():

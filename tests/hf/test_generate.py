@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import c128_inductor as c128
@@ -104,6 +105,21 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     assert_close(ours(ids[:1, :9], past_key_values=cache).logits, expected[:1, :9])
 
 
+@torch.no_grad()
+def test_each_layer_of_a_cache_shows_the_keys_of_its_window():
+    model, texts = tiny_model(), documents([200, 9])
+    cache = copy.deepcopy(patched(model)(**padded(texts, "left"))[CACHE])
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert [cache.get_seq_length(number) for number in range(len(cache))] == [200] * 3
+    for row, text in enumerate(reversed(texts)):
+        for ours, theirs in zip(cache.layers, model(text[None])[CACHE].layers, strict=True):
+            missing = 127 - theirs.keys.shape[2]
+            assert_close(ours.keys[row], F.pad(theirs.keys[0], (0, 0, missing, 0)))
+            assert_same_bits(ours.values, ours.keys)
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        cache.layers[1].keys = cache.layers[0].keys
+
+
 def test_a_cache_that_cannot_be_used_is_refused_by_name():
     model, texts = tiny_model(layer_types=[HEAVY]), documents([9, 4])
     ours, ids = patched(model), texts[0][None]
@@ -195,6 +211,37 @@ def test_a_cache_is_filled_and_continued_with_gradients_enabled():
     assert_close(logits, model(ids).logits[:, 140:])
     with pytest.raises(ValueError, match="no gradient through a call that continues a cache"):
         logits.sum().backward()
+
+
+@pytest.mark.parametrize(("cached", "new"), [(126, 1), (127, 1), (126, 140)])
+def test_a_call_after_a_prefix_without_gradients_has_those_of_its_own_tokens(device, cached, new):
+    """The judge runs the whole sequence, and detaches what a cache would hold of the prefix."""
+    model = tiny_model(device)
+    ours, ids = patched(model), torch.stack(documents([cached + new] * 2, device))
+    with torch.no_grad():
+        cache = ours(ids[:, :cached])[CACHE]
+    logits = ours(ids[:, cached:], past_key_values=copy.deepcopy(cache)).logits
+
+    def hold(module, rows):
+        module.register_forward_hook(
+            lambda _, __, y: torch.cat([y[:, :rows].detach(), y[:, rows:]], dim=1)
+        )
+
+    for attention in (layer.self_attn for layer in model.model.layers):
+        hold(attention.kv_norm, cached)
+        if (compressor := attention.compressor) is not None:
+            hold(compressor.kv_proj, cached)
+            hold(compressor.gate_proj, cached)
+            hold(compressor.kv_norm, cached // len(compressor.position_bias))
+    expected = model(ids, use_cache=False).logits[:, cached:]
+    assert_close(logits, expected)
+    (logits.square().mean() + expected.square().mean()).backward()
+    assert_close(
+        *(
+            {name: 0 * x if x.grad is None else x.grad for name, x in side.named_parameters()}
+            for side in (ours, model)
+        )
+    )
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn], ids=str)
