@@ -123,7 +123,7 @@ def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
     """The inputs as the kernels read them, and room for a plan. `lse` stands in for no sink."""
     q, k, v = (_aligned_heads(_nonempty(x)) for x in (inputs.q, inputs.k, inputs.v))
     table, kv_table = dense(_nonempty(inputs.table)), dense(_nonempty(inputs.kv_table))
-    plan = table.new_empty(plan_shape(max(len(q), len(k)), len(table)))
+    plan = table.new_empty(plan_shape(max(q.shape[0], k.shape[0]), table.shape[0]))
     sink = lse[0] if inputs.sink is None else dense(inputs.sink.float())
     return q, k, v, table, kv_table, sink, plan
 
@@ -131,13 +131,13 @@ def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
 def _nonempty(x: Tensor) -> Tensor:
     """The TMA refuses an empty tensor. A row of zeros is harmless: it is padding in q, k or v, and
     an empty sequence in a table."""
-    return x if len(x) else x.new_zeros(1, *x.shape[1:])
+    return x if x.shape[0] else x.new_zeros(1, *x.shape[1:])
 
 
 def _aligned_heads(x: Tensor) -> Tensor:
     """A tensor whose heads are each dense and aligned to 16 bytes, and may lie apart."""
-    *strides, channel_stride = x.stride()
-    apart = all(stride >= x.shape[2] and stride % 8 == 0 for stride in strides)
+    row_stride, head_stride, channel_stride = x.stride()
+    apart = min(row_stride, head_stride) >= x.shape[2] and (row_stride | head_stride) % 8 == 0
     if channel_stride == 1 and apart and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)

@@ -56,6 +56,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
     plan_shape = [T.dynamic("slots"), FIELDS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
+    summed_rows = T.dynamic("summed_rows")  # `rows`, if there are sums
     fused = configs.fused if mods is None else None
     of_keys = fused or configs.grad_keys
 
@@ -73,7 +74,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
         sink: T.Tensor[[heads], T.float32],
         plan: T.Tensor[plan_shape, T.int32],
         statistics: T.Tensor[[rows, heads, STATISTICS], T.float32],
-        sums: T.Tensor[[heads, T.dynamic("summed_rows"), channels], T.float32],
+        sums: T.Tensor[[heads, summed_rows, channels], T.float32],
         grad_q: T.Tensor[[rows, heads, channels], dtype],
         grad_k: T.Tensor[[kv_rows, kv_heads, channels], dtype],
         grad_v: T.Tensor[[kv_rows, kv_heads, value_channels], dtype],
@@ -101,12 +102,11 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
             with T.Kernel(
                 multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
             ):
-                pipeline = Pipeline(
-                    plan, [k, v], [q, statistics, grad_out], config, holds_keys=True
-                )
+                streamed = [q, statistics, grad_out]
+                pipeline = Pipeline(plan, [k, v], streamed, config, holds_keys=True)
                 parts = Parts(pipeline, statistics, sums) if config.parts else None
                 keys = _Keys(pipeline, mods, scale, *grads, parts)
-                pipeline.run(keys.differentiate, parts.add if config.parts else None)
+                pipeline.run(keys.differentiate, None if parts is None else parts.add)
         if config.parts:
             write_sums(sums, statistics, table, scale, grad_q, sink_terms)
 
