@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 WARP, WARPGROUP = 32, 128
 PRODUCER_REGISTERS = 24
+SHORT_STEP = 64  # in the backward, a longer one leaves no room to work ahead
 STATISTICS = 4  # floats for each query and head: three, padded to the 16 bytes that the TMA moves
 
 _WARPGROUP_ROWS = 64  # of a product

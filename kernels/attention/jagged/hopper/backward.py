@@ -40,14 +40,12 @@ from c128_inductor.kernels.attention.jagged.hopper.statistics import (
     SINK_TERM,
     gather_statistics,
 )
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, STATISTICS, Configs
+from c128_inductor.kernels.attention.jagged.tiling import FIELDS, SHORT_STEP, STATISTICS, Configs
 from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
 
 # The gradients of a key and a value with more channels do not fit in the registers together.
 _WIDEST_PAIR = 320
-
-_SHORT_STEP = 64  # a longer one leaves no registers to start anything early
 
 
 def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | None) -> Any:
@@ -230,7 +228,7 @@ class _Keys:
             T.clear(k_acc)
         if of_values:
             T.clear(v_acc)
-        parts, repeats, is_short = self.parts, pipeline.repeats(), size <= _SHORT_STEP
+        parts, repeats = self.parts, pipeline.repeats()
         step, head = T.alloc_var("int32"), T.alloc_var("int32")
         step = tile.first_step
         head = tile.head * repeats
@@ -269,20 +267,26 @@ class _Keys:
             statistics.release(use)
             if of_values and mods is None:
                 T.copy(weights, rounded)
-            # The sooner a part starts, the more products hide its stores.
-            if parts is not None and is_short:
-                parts.start(work, use)
-            if of_keys:
-                T.wgmma_gemm(grad_scores, q[use], k_acc, policy=BY_ROWS)
-            if parts is not None and not is_short:
-                parts.start(work, use)
-            if of_values:
-                T.wgmma_gemm(rounded, grad_out[use], v_acc, policy=BY_ROWS)
-            if parts is not None:
+            products = (grad_scores, q[use], k_acc), (rounded, grad_out[use], v_acc)
+            if parts is None or parts.lag:
+                if parts is not None:
+                    parts.start(work, use)
+                if of_keys:
+                    T.wgmma_gemm(*products[0], policy=BY_ROWS)
+                if of_values:
+                    T.wgmma_gemm(*products[1], policy=BY_ROWS)
+                if parts is not None:
+                    parts.share(grad_scores, use)
+                    parts.finish(work, use, pending=2)
+                if of_keys:
+                    pipeline.finish(k_acc, pending=int(of_values))
+            else:
+                T.wgmma_gemm(*products[1], policy=BY_ROWS)
                 parts.share(grad_scores, use)
-                parts.finish(work, use, pending=2 if is_short else 1)
-            if of_keys:
-                pipeline.finish(k_acc, pending=int(of_values))
+                parts.start(work, use)
+                T.wgmma_gemm(*products[0], policy=BY_ROWS)
+                parts.finish(work, use, pending=1)
+                pipeline.finish(k_acc)
             q.release(use)
             if of_values:
                 pipeline.finish(v_acc)
@@ -291,7 +295,7 @@ class _Keys:
             if head == (tile.head + 1) * repeats:
                 step = T.if_then_else(step == 0, tile.steps, step) - 1
                 head -= repeats
-        if parts is not None:
+        if parts is not None and parts.lag:
             parts.start(work, work.start + work.steps)
             parts.finish(work, work.start + work.steps, pending=0, shares=False)
         pipeline.release_held(work)
@@ -305,7 +309,7 @@ class _Keys:
         shared memory, unless a mod or a long step needs the registers."""
         statistics, size = self.pipeline.streamed[1], self.pipeline.config.step
         stage = statistics.stage(use)
-        if self.mods is not None or size > _SHORT_STEP:
+        if self.mods is not None or size > SHORT_STEP:
             return lambda c: statistics.shared[stage, c, number]
         column = _read_column(statistics.shared, stage, size, number)
         return lambda c: column[c]

@@ -35,7 +35,7 @@ from c128_inductor.kernels.attention.jagged.hopper.statistics import (
     own_vector,
     row_blocks,
 )
-from c128_inductor.kernels.attention.jagged.tiling import WARP, WorkTile
+from c128_inductor.kernels.attention.jagged.tiling import SHORT_STEP, WARP, WorkTile
 
 
 def _swizzled(row: Any, channel: Any) -> Any:
@@ -47,28 +47,19 @@ def _swizzled(row: Any, channel: Any) -> Any:
 class Parts:
     """A block's parts, on their way from the consumers to the warps that add them.
 
-    Each warpgroup computes half of a part, from both warpgroups' gradients of the logits. It does
-    so one step late. Otherwise the two would run in step, and leave the tensor cores idle together.
+    Each warpgroup computes half of a part, from both warpgroups' gradients of the logits. With a
+    `lag` it does so one step late, so that the two need not leave the tensor cores idle together.
     """
 
     def __init__(self, pipeline: Pipeline, statistics: Any, sums: Any) -> None:
         self.pipeline, self.statistics, self.sums = pipeline, statistics, sums
         config, self.k = pipeline.config, pipeline.held[0]
         warps, shape = config.consumers // WARP, [config.step, sums.shape[2]]
-        of_scores = [2, config.rows, config.step]
+        self.lag = int(config.step <= SHORT_STEP)
+        of_scores = [1 + self.lag, config.rows, config.step]
         self.grad_scores = Ring("grad_scores", of_scores, self.k.shared.dtype, warps, warps)
         self.ring = Ring("parts", [config.parts, *shape], "float32", warps, 1)
         self.part = named("part", T.alloc_fragment(shape, "float32"))
-
-    @method
-    def start(self, work: Work, use: Any) -> None:
-        """Start the part of the step before `use`. At a tile's first step it is not used."""
-        config = self.pipeline.config
-        policy = BY_ROWS if config.step == config.rows else T.GemmWarpPolicy.FullCol
-        if use != work.start:
-            self.grad_scores.wait(use - 1)
-        operands = self.grad_scores[use - 1], self.k[0], self.part
-        T.wgmma_gemm(*operands, transpose_A=True, policy=policy, clear_accum=True)
 
     @method
     def share(self, grad_scores: Any, use: Any) -> None:
@@ -76,22 +67,39 @@ class Parts:
         ring.wait_until_free(use)
         lines = address_of(ring.shared[ring.stage(use), 0, 0])
         call(f"share_fragment<{rows}, {size}>", grad_scores.data, lines)
+        if not self.lag:  # or else `finish` has one fence for this and the part
+            T.fence_proxy_async()
+            ring.publish(use)
+
+    @method
+    def start(self, work: Work, use: Any) -> None:
+        """Start the part that is due at `use`. If none is, the product goes unused."""
+        config, due = self.pipeline.config, use - self.lag
+        policy = BY_ROWS if config.step == config.rows else T.GemmWarpPolicy.FullCol
+        if self._is_due(work, use):
+            self.grad_scores.wait(due)
+        operands = self.grad_scores[due], self.k[0], self.part
+        T.wgmma_gemm(*operands, transpose_A=True, policy=policy, clear_accum=True)
 
     @method
     def finish(self, work: Work, use: Any, pending: int, shares: bool = True) -> None:
-        """Hand on the part that `start` began, and what `share` wrote."""
+        """Hand on the part that `start` began. `shares` says whether `share` was called."""
         self.pipeline.finish(self.part, pending)
-        stage, first_row = self.ring.stage(use - 1), work.tile.other_row
-        if use != work.start:
-            self.grad_scores.release(use - 1)
-            self.ring.wait_until_free(use - 1)
+        due, first_row = use - self.lag, work.tile.other_row
+        if self._is_due(work, use):
+            self.grad_scores.release(due)
+            self.ring.wait_until_free(due)
+            stage = self.ring.stage(due)
             for r, c in T.Parallel(*self.part.shape):
                 self.ring.shared[stage, r, _swizzled(first_row + r % 4, c)] = self.part[r, c]
         T.fence_proxy_async()
-        if shares:
+        if shares and self.lag:
             self.grad_scores.publish(use)
-        if use != work.start:
-            self.ring.publish(use - 1)
+        if self._is_due(work, use):
+            self.ring.publish(due)
+
+    def _is_due(self, work: Work, use: Any) -> Any:
+        return use != work.start if self.lag else True
 
     @method
     def add(self, work: Work) -> None:

@@ -153,8 +153,8 @@ def _plan_padding_before(plan: Any, team: _Team, side: Side, sequence: Any, size
 
 
 def _class_of(length: Any) -> Any:
-    """0 to 31, and lower for a length with more bits."""
-    return T.clz(T.cast(T.max(length, 1), "int32"))
+    """Lower for a length with more bits. The shortest stay mixed, which evens out their loads."""
+    return T.clz(T.cast(T.max(length, 64), "int32"))
 
 
 def _tile_count(side: Side, length: Any, size: int) -> Any:
