@@ -4,9 +4,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor import aot_compile
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.package import package_aoti
 
 from c128_inductor.kernels.runtime.library import Library, arch_of
@@ -14,14 +16,25 @@ from c128_inductor.lowerings.package.inline import Inliner
 
 _OPTIONS = {
     "aot_inductor.package": True,
+    "aot_inductor.check_lowerbound": False,  # which is 2 for any dynamic size
     "triton.autotune_at_compile_time": True,  # or else Inductor runs the graph in Python first
 }
+_generate_checks = CppWrapperCpu.generate_input_output_runtime_checks
+
+
+def _check_inputs_by_default(wrapper: Any) -> None:
+    """A model compares its inputs with the example only if AOTI_RUNTIME_CHECK_INPUTS is set, and
+    otherwise misreads any other dtype or layout. This has the unset variable read as 1."""
+    wrapper.prefix.writeline('#define getenv(name) (getenv(name) ? getenv(name) : "1")')
+    _generate_checks(wrapper)
+    wrapper.prefix.writeline("#undef getenv")
 
 
 def build(program: torch.export.ExportedProgram, path: str) -> None:
     module, inliner = program.module(check_guards=False), Inliner()
     inliner.rewrite(module)
-    with torch.no_grad():
+    checks = "generate_input_output_runtime_checks"
+    with torch.no_grad(), mock.patch.object(CppWrapperCpu, checks, _check_inputs_by_default):
         files: Any = aot_compile(module, *program.example_inputs, options=dict(_OPTIONS))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
 

@@ -175,6 +175,28 @@ def test_a_size_that_is_read_from_the_device_is_packaged(device, needs_library, 
 
 
 @slow
+def test_inputs_unlike_the_example_are_refused(device, tmp_path, monkeypatch):
+    def attend(x, offsets):
+        return c128.jagged_attention(x, x, x, offsets=offsets)
+
+    monkeypatch.delenv("AOTI_RUNTIME_CHECK_INPUTS", raising=False)
+    x = torch.randn(40, 2, 64, device=device, dtype=Target(device, "").dtype)
+    offsets, shapes = offsets_of([13, 27], device).int(), (({0: Dim.DYNAMIC},) * 2,)
+    program = torch.export.export(Function(attend), (x, offsets), dynamic_shapes=shapes)
+    model = aoti_load_package(c128.package(program, tmp_path / "attend.pt2"))
+    for inputs in [
+        (x, offsets.long()),  # whose bytes are valid offsets in int32 too: 0, 0, 13
+        (x.double(), offsets),
+        (x.repeat(1, 2, 1), offsets),
+        (x.repeat(1, 2, 1)[:, :2], offsets),
+        (x, offsets.repeat_interleave(2)[::2]),
+    ]:
+        with pytest.raises(RuntimeError, match=r"unmatched|API call failed"):
+            model(*inputs)
+    torch.testing.assert_close(model(x[:1], offsets_of([1], device).int()), x[:1])
+
+
+@slow
 def test_the_cpp_example_runs_a_package_through_libtorch(device, tmp_path):
     target = Target(device, "")
     layer, batch = small_layer(target), batch_of([60, 0, 167], target)
