@@ -103,6 +103,8 @@ def _head_sizes(config: Any) -> tuple[int, int]:
     if not hasattr(config, "num_attention_heads"):
         raise ValueError(f"a model of the type {config.model_type!r} has no num_attention_heads")
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if size < 1:
+        raise ValueError(f"the head size must be at least 1, got {size}")
     return size, size
 
 

@@ -62,6 +62,7 @@ def test_a_config_may_be_saved_on_windows(tmp_path, encoding):
         ("[]", 'no "model_type"'),
         ('{"model_type": "lama"}', "does not know the model_type 'lama'"),
         ('{"model_type": "mamba"}', "has no num_attention_heads"),
+        ('{"model_type": "llama", "head_dim": -4}', "head size must be at least 1, got -4"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
     ],
 )
