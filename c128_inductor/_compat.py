@@ -460,3 +460,8 @@ def nested_like(
     The public constructor fails inside an op, and takes the `known_lengths` only as Python ints.
     """
     return torch.ops.aten._nested_view_from_jagged(values, offsets, like, lengths, 1, *known)
+
+
+def is_python_op(name: str) -> bool:
+    """Whether `torch.library.custom_op` defined the op `namespace::name`."""
+    return name in torch._library.custom_ops.OPDEFS

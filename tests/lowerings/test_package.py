@@ -197,6 +197,18 @@ def test_inputs_unlike_the_example_are_refused(device, tmp_path, monkeypatch):
 
 
 @slow
+def test_another_librarys_python_op_is_named_in_a_warning(tmp_path):
+    @torch.library.custom_op("other::twice", mutates_args=[])
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    twice.register_fake(torch.empty_like)
+    program = torch.export.export(Function(twice), (torch.ones(3),))
+    with pytest.warns(UserWarning, match="the package calls other::twice"):
+        c128.package(program, tmp_path / "twice.pt2")
+
+
+@slow
 def test_the_cpp_example_runs_a_package_through_libtorch(device, tmp_path):
     target = Target(device, "")
     layer, batch = small_layer(target), batch_of([60, 0, 167], target)
