@@ -29,7 +29,8 @@ def _check(inputs: Inputs) -> None:
     offsets, lengths, rows = inputs.offsets, inputs.lengths, inputs.rows
     ends = offsets[1 : offsets.shape[0]]  # Inductor 2.11 needs the end, if the size is unbacked
     require(ends >= offsets[:-1], f"{inputs.name} must not decrease")
-    require(offsets[-1] <= rows, f"{inputs.name} must end within the batch's {rows} rows")
+    count = f"{rows} " if isinstance(rows, int) else ""  # a symbol's name would mean nothing
+    require(offsets[-1] <= rows, f"{inputs.name} must end within the batch's {count}rows")
     if lengths is None:
         require(offsets[0] == 0, f"{inputs.name} must start at 0")
     else:
