@@ -35,6 +35,7 @@ from c128_inductor._functional.positions import (
 from c128_inductor._functional.quantize import fake_quantize
 from c128_inductor._functional.reduce import sequence_reduce
 from c128_inductor._functional.sdpa import route_sdpa
+from c128_inductor._functional.sparse import sparse_attention
 from c128_inductor._functional.tensor_cache import tensor_cache
 from c128_inductor._ops.decompositions import decompositions
 from c128_inductor._ops.registry import trace_hooks as _trace_hooks
@@ -70,6 +71,7 @@ __all__ = [
     "prepare_lens",
     "route_sdpa",
     "sequence_reduce",
+    "sparse_attention",
     "tensor_cache",
     "use_backend",
 ]

@@ -5,7 +5,7 @@ There are three kinds. A `Batch` holds whole sequences, a `Slice` one rank's row
 they have. They check and pack their arguments, and then use these members:
 
     _pool, _attend, _select     compress, attend and pick entries, given a record of options
-    _all_keys                   the keys of ordinary attention, for whole sequences
+    _all_keys                   the keys of ordinary or sparse attention, for whole sequences
     _for_indexer                the batch to give to a sparse layer's indexer
     _store_index_keys           keep the indexer's keys when no selection is made from them
     _stores_keys                whether that is needed at all

@@ -26,10 +26,13 @@ Use = Literal[
     "layer",
     "layer with its loss",
     "sequence_reduce",
+    "sparse_attention",
+    "sparse_attention with kv_offsets",
 ]
 
 _CACHED = (Step, CachedBatch)
 _NO_JAGGED_CACHE = "jagged_attention takes no batch of a cache, which does not keep its keys"
+_NO_SPARSE_CACHE = "sparse_attention takes no batch of a cache, which keeps only a window of keys"
 
 # The kinds of batch that each use does not serve, and why. It serves all the others.
 _NOT_SERVED: dict[Use, list[tuple[tuple[type, ...], str]]] = {
@@ -47,6 +50,11 @@ _NOT_SERVED: dict[Use, list[tuple[tuple[type, ...], str]]] = {
     "sequence_reduce": [
         (_CACHED, "sequence_reduce takes no batch of a cache, which holds only the new tokens"),
         ((Slice,), "sequence_reduce takes no Slice, which holds only this rank's tokens"),
+    ],
+    "sparse_attention": [(_CACHED, _NO_SPARSE_CACHE)],
+    "sparse_attention with kv_offsets": [
+        (_CACHED, _NO_SPARSE_CACHE),
+        ((Slice,), "kv_offsets must be None with a Slice, which describes q and kv alike"),
     ],
 }
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._batch.forms import form_of
 from c128_inductor._checks import (
     FLOATS,
     MAX_ROWS,
@@ -19,6 +18,7 @@ from c128_inductor._checks import (
 )
 from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._functional.binding import Use, bind
+from c128_inductor._functional.keys import forms_of, matched
 from c128_inductor._functional.mods import Mod, Mods
 from c128_inductor._ops import composite
 from c128_inductor._ops.attention import jagged_forward
@@ -111,15 +111,9 @@ def attend(
         check_float("scale", scale)
     mods = Mods(**changes)
     mods.check()
-    if k.is_nested != q.is_nested:
-        wanted, got = ("a", "a plain tensor") if q.is_nested else ("no", "one")
-        fail(TypeError, f"k must be {wanted} NestedTensor, like q, got {got}")
-    if kv_offsets is not None and offsets is None:
-        fail(ValueError, "kv_offsets must be None unless the batch is packed, with offsets")
 
-    form = form_of("q", q, ["H", "D"], offsets, None)
+    form, kv_form = forms_of(q, "k", k, ["H_kv", "D"], offsets, kv_offsets)
     shared = offsets is not None and kv_offsets is None
-    kv_form = form if shared else form_of("k", k, ["H_kv", "D"], kv_offsets, None, "kv_offsets")
     q = form.pack("q", q, "H", "D")
     heads, channels = q.shape[1:]
     check_int("the channel count of q", channels, 1)
@@ -143,7 +137,7 @@ def attend(
     is_causal = left is not None or right is not None
     shifts: Any = (_FAR if right is None else right) if is_causal else 0
     if not shared:
-        table, kv_table = _matched(table, kv_table, form.batch, kv_form.batch)
+        table, kv_table = matched("k", table, kv_table, form.batch, kv_form.batch)
     span = None if left is None else min(left + shifts + 1, MAX_ROWS)
     if is_causal and not shared and align_ends:
         shifts = shifts + _ends(kv_table) - _ends(table)
@@ -197,18 +191,6 @@ def _reach(causal: bool, window: Any) -> tuple[int | None, int | None]:
         check_int("each side of window", side, -1)
     left, right = [None if side < 0 or side >= _FAR else side for side in window]
     return left, 0 if causal else right
-
-
-def _matched(table: Tensor, kv_table: Tensor, queries: Batch, keys: Batch) -> tuple[Tensor, Tensor]:
-    """The tables of the queries and of the keys, with one row for each sequence in both."""
-    count, kv_count = queries.offsets.shape[0] - 1, keys.offsets.shape[0] - 1
-    if not expect_true(count == kv_count):
-        fail(
-            ValueError, f"k must have the {as_text(count)} sequences of q, got {as_text(kv_count)}"
-        )
-    if expect_true(table.shape[0] == kv_table.shape[0]):
-        return table, kv_table
-    return table[:count], kv_table[:count]  # one was planned with spare sequences
 
 
 def _ends(table: Tensor) -> Tensor:

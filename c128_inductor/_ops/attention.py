@@ -1,4 +1,4 @@
-"""The inner ops of compressed, decode and jagged attention."""
+"""The inner ops of compressed, decode, sparse and jagged attention."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ from c128_inductor.kernels.attention.decode.inputs import Inputs as DecodeInputs
 from c128_inductor.kernels.attention.jagged import torch as jagged_torch
 from c128_inductor.kernels.attention.jagged.inputs import Inputs as JaggedInputs
 from c128_inductor.kernels.attention.shared.torch_attention import window_sizes
+from c128_inductor.kernels.attention.sparse import torch as sparse_torch
+from c128_inductor.kernels.attention.sparse.inputs import Inputs as SparseInputs
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.common.table import Tokens, is_readable
@@ -23,6 +25,10 @@ _OPTIONS = (
     "float? q_norm_eps, Tensor? indices, str? backend=None"
 )
 _COMPRESSED = f"Tensor q, Tensor kv, Tensor? entries, Tensor table, {_OPTIONS}"
+_SPARSE = (
+    "Tensor q, Tensor kv, Tensor indices, Tensor table, Tensor kv_table, Tensor? sink, "
+    "int value_dim, float scale, str? backend=None"
+)
 _JAGGED = (
     "Tensor q, Tensor k, Tensor v, Tensor table, Tensor kv_table, Tensor? sink, bool causal, "
     "int? window, float scale"
@@ -73,6 +79,20 @@ decode.decomposition(decode_torch.formula)
 decode.flops(lambda inputs: _FORWARD_PRODUCTS * _decode_product(inputs))
 
 
+@kernel_op("sparse_forward", SparseInputs, f"({_SPARSE}) -> ({_RESULTS})", contiguous=["q"])
+def sparse_forward(inputs: SparseInputs) -> tuple[Tensor, Tensor]:
+    return _results(inputs.q, inputs.value_dim)
+
+
+sparse_forward.decomposition(sparse_torch.formula)
+sparse_forward.flops(lambda inputs: _sparse_products(inputs, of_keys=1, of_values=1))
+sparse_backward = sparse_forward.gradient(
+    f"({_GRADIENTS}, {_RESULTS}, {_SPARSE}) -> (Tensor grad_q, Tensor grad_kv, Tensor? grad_sink)",
+    flops=lambda inputs: _sparse_products(inputs, of_keys=3, of_values=2),
+    contiguous=["grad_out", "out", "q"],
+)
+
+
 def _jagged_results(inputs: JaggedInputs) -> tuple[Tensor, Tensor]:
     return _results(inputs.q, inputs.v.shape[2])
 
@@ -119,6 +139,14 @@ def _window_pairs(inputs: CompressedInputs | DecodeInputs, most_keys: Any) -> in
     if not is_readable(inputs.table):
         return rows * most_keys
     return int(window_sizes(Tokens.of(inputs.table, rows), inputs.window).sum())
+
+
+def _sparse_products(inputs: SparseInputs, of_keys: int, of_values: int) -> int:
+    """So many products as wide as the keys, and as the values."""
+    q, pairs = inputs.q, inputs.indices.numel()
+    if is_readable(inputs.table):
+        pairs = int(sparse_torch.visible_keys(inputs).listed(inputs.indices, 0)[1].sum())
+    return 2 * pairs * q.shape[1] * (of_keys * q.shape[2] + of_values * inputs.value_dim)
 
 
 def _jagged_products(inputs: JaggedInputs, of_keys: int, of_values: int) -> int:

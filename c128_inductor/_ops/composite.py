@@ -39,6 +39,11 @@ _library.define(
     "bool causal=False, int? window=None, Tensor? sink=None, float? scale=None) "
     "-> (Tensor out, Tensor lse)"
 )
+_library.define(
+    "sparse_attention(Tensor q, Tensor kv, Tensor indices, Tensor? offsets=None, "
+    "Tensor? kv_offsets=None, int? value_dim=None, Tensor? sink=None, float? scale=None) "
+    "-> (Tensor out, Tensor lse)"
+)
 
 
 def implement(name: str, function: Callable[..., Any]) -> None:

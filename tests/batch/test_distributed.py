@@ -343,6 +343,27 @@ def check_jagged_attention(backend, cases):
         torch.testing.assert_close(step(partial(forward, **options), x[rows], offsets), expected)
 
 
+def check_sparse_attention():
+    mesh = mesh_of(context=dist.get_world_size())
+
+    def attend(x, offsets):
+        q, kv = x.unflatten(1, (2, 4)).split(1, dim=1)
+        indices = c128.positions(offsets, len(x))[:, None] + torch.tensor([30, 0, -50])
+        return c128.sparse_attention(q, kv[:, 0], indices, offsets=offsets).repeat(1, 1, 2)[:, 0]
+
+    def sliced(x, offsets):
+        return attend(x, c128.distributed.Slice(offsets, x.shape[0], mesh))
+
+    for lengths, cuts, *_ in CUTS.values():
+        (x, offsets), rows = draw(lengths), own_rows(cuts, mesh)
+        torch.testing.assert_close(step(sliced, x[rows], offsets), step(attend, x, offsets)[rows])
+
+
+@pytest.mark.slow
+def test_sparse_attention_on_slices_equals_one_process(ranks):
+    ranks.run(check_sparse_attention)
+
+
 def test_jagged_attention_on_slices_equals_one_process(ranks):
     ranks.run(check_jagged_attention, None, [*CUTS])
     if ranks.count == 2:

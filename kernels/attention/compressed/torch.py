@@ -1,11 +1,9 @@
 """Compressed attention in plain PyTorch."""
 
-import torch
 from torch import Tensor
 
 from c128_inductor.kernels.attention.compressed.inputs import Backward, Inputs
-from c128_inductor.kernels.attention.shared.torch_attention import Attention, Block
-from c128_inductor.kernels.common.formulas import add_rows, sum_rows
+from c128_inductor.kernels.attention.shared.torch_attention import Attention
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -22,25 +20,7 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
 
 @Backward.launcher
 def backward(inputs: Inputs, tensors: Backward) -> None:
-    """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
-    attention = _attention(inputs)
-    key_sum = torch.zeros_like(attention.keys)
-    entry_sum = torch.zeros_like(attention.entries)
-    sink_terms = key_sum.new_empty(tensors.lse.shape)
-    with torch.autocast(inputs.q.device.type, enabled=False):
-        for rows in attention.blocks():
-            block = Block(attention, rows)
-            tensors.grad_q[rows], of_gathered, of_entries, sink_terms[rows] = block.gradients(
-                tensors.grad_out[rows], None if tensors.grad_lse is None else tensors.grad_lse[rows]
-            )
-            add_rows(key_sum, block.key_rows, of_gathered)
-            entry_sum[block.entry_span] += of_entries
-    if inputs.indices is not None:
-        entry_sum = key_sum[len(inputs.kv) :]
-    grads = tensors.grad_kv, tensors.grad_entries, tensors.grad_sink
-    for grad, total in zip(grads, (key_sum, entry_sum, sum_rows(sink_terms)), strict=True):
-        if grad is not None:
-            grad.copy_(total[: grad.shape[0]])
+    _attention(inputs).backward(tensors, tensors.grad_kv, tensors.grad_entries)
 
 
 def _attention(inputs: Inputs) -> Attention:

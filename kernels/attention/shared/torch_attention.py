@@ -1,4 +1,4 @@
-"""The formula of compressed attention, which decode attention shares."""
+"""The formula of compressed attention, which decode and sparse attention share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,16 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._compat import is_traced
+from c128_inductor.kernels.attention.shared.backward import Tensors
 from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.attention.shared.torch_logits import Logits
 from c128_inductor.kernels.attention.shared.torch_softmax import Softmax, finite, sink_logits
-from c128_inductor.kernels.common.formulas import inverse_rms, rotate, widen
+from c128_inductor.kernels.common.formulas import add_rows, inverse_rms, rotate, sum_rows, widen
 from c128_inductor.kernels.common.table import Tokens, entry_bound, is_readable, require_entry_rows
 from c128_inductor.kernels.common.visible import Visible
 
 
 class Attention:
     """What all the blocks of a call share. The keys are in the dtype of the arithmetic.
+
+    Args:
+        visible: the entries that each token may see; by default those completed before it.
+        value_dim: a key's value is so many of its first channels; by default all.
 
     Attributes:
         keys: what tokens gather: kv, the entries if they are listed, and a zero row for no key.
@@ -26,12 +31,21 @@ class Attention:
     """
 
     def __init__(
-        self, q: Tensor, kv: Tensor, entries: Tensor | None, table: Tensor, options: Options
+        self,
+        q: Tensor,
+        kv: Tensor,
+        entries: Tensor | None,
+        table: Tensor,
+        options: Options,
+        visible: Visible | None = None,
+        value_dim: int | None = None,
     ) -> None:
         self.q, self.options, self.kv_rows = q, options, kv.shape[0]
+        self.tail = 0 if value_dim is None else q.shape[2] - value_dim
         gathered, self.entries = [kv], widen(kv[:0])
         if entries is not None:
-            require_entry_rows(table, options.ratio, entries.shape[0])
+            if visible is None:
+                require_entry_rows(table, options.ratio, entries.shape[0])
             if options.indices is None:
                 self.entries = self._padded(widen(entries))
             else:
@@ -39,13 +53,34 @@ class Attention:
         self.keys = F.pad(widen(torch.cat(gathered)), (0, 0, 0, 1))
         self.tokens = Tokens.of(table, q.shape[0])
         self.window_sizes = window_sizes(self.tokens, options.window)
-        self.visible_entries = Visible.entries(self.tokens, options.ratio)
+        self.visible_entries = visible or Visible.entries(self.tokens, options.ratio)
 
     def forward(self, out: Tensor, lse: Tensor) -> None:
         """Fill the results, a block of rows at a time."""
         with torch.autocast(self.q.device.type, enabled=False):
             for rows in self.blocks():
                 out[rows], lse[rows] = Block(self, rows).results()
+
+    def backward(
+        self, tensors: Tensors, grad_kv: Tensor | None, grad_entries: Tensor | None
+    ) -> None:
+        """Recomputes the softmax, which is more exact than reading the rounded `out` and `lse`."""
+        key_sum, entry_sum = torch.zeros_like(self.keys), torch.zeros_like(self.entries)
+        sink_terms, grad_lse = key_sum.new_empty(tensors.lse.shape), tensors.grad_lse
+        with torch.autocast(self.q.device.type, enabled=False):
+            for rows in self.blocks():
+                block = Block(self, rows)
+                tensors.grad_q[rows], of_gathered, of_entries, sink_terms[rows] = block.gradients(
+                    tensors.grad_out[rows], None if grad_lse is None else grad_lse[rows]
+                )
+                add_rows(key_sum, block.key_rows, of_gathered)
+                entry_sum[block.entry_span] += of_entries
+        if self.options.indices is not None:
+            entry_sum = key_sum[self.kv_rows :]
+        grads = grad_kv, grad_entries, tensors.grad_sink
+        for grad, total in zip(grads, (key_sum, entry_sum, sum_rows(sink_terms)), strict=True):
+            if grad is not None:
+                grad.copy_(total[: grad.shape[0]])
 
     def formula(self) -> tuple[Tensor, Tensor]:
         """The results, for all the rows at once."""
@@ -88,7 +123,7 @@ class Block:
 
     def __init__(self, attention: Attention, rows: slice) -> None:
         self.options = options = attention.options.for_rows(rows)
-        self.live = attention.tokens.live[rows][..., None]
+        self.live, self.tail = attention.tokens.live[rows][..., None], attention.tail
         self.key_rows, sees_gathered = self._find_gathered(attention, rows)
         visible = attention.visible_entries[rows]
         self.entry_span, sees_entries = visible.among(attention.entries.shape[0])
@@ -107,10 +142,12 @@ class Block:
 
     def results(self) -> tuple[Tensor, Tensor]:
         out = self._rotate(self._sum_keys(self.softmax.weights), -1)
+        out = out[..., : -self.tail] if self.tail else out
         return out.where(self.live, 0), self.softmax.lse().squeeze(-1)
 
     def gradients(self, grad_out: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, ...]:
         """Of the block's q, its gathered keys, its span of entries, and each query's sink."""
+        grad_out = F.pad(grad_out, (0, self.tail)) if self.tail else grad_out
         grad_out = self._rotate(widen(grad_out), +1)
         grad_lse = None if grad_lse is None else grad_lse[..., None]
         grad_dots, grad_sink = self.softmax.gradients(self._dot_keys(grad_out), grad_lse)

@@ -1,4 +1,4 @@
-"""The Triton kernels of compressed, jagged and decode attention, in the interpreter and compiled.
+"""The Triton kernels of compressed, sparse, jagged and decode attention, interpreted and compiled.
 
 On a GPU, the tests that take `target` run these kernels too.
 """
@@ -16,7 +16,7 @@ import c128_inductor as c128
 from c128_inductor.kernels.attention.compressed import triton as attention
 from c128_inductor.kernels.attention.shared.flash import launch
 from c128_inductor.kernels.common import pages
-from tests.support import jagged, reference
+from tests.support import jagged, reference, sparse
 from tests.support.decode import Step
 from tests.support.harness import (
     assert_matches,
@@ -243,6 +243,41 @@ def train_flash(lengths, dtype=BF16, channels=512, **options):
     run(partial(attend, lengths, window=128, **options), inputs)
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
+@pytest.mark.parametrize(
+    ("dtype", "heads", "channels", "value_dim"),
+    [(BF16, 3, 24, 17), slow(FP32, 1, 7, None), slow(FP16, 40, 50, 8), slow(BF16, 16, 576, 512)],
+    ids=str,
+)
+def test_sparse_attention_matches_the_formula(small_tiles, mode, dtype, heads, channels, value_dim):
+    inputs = sparse.inputs_for(11, 47, "cpu", dtype, heads, channels)
+    indices = random_indices(11, 20, "cpu", most=26)
+    with mode():
+        sparse.check([4, 0, 2, 4], [17, 4, 0, 24], indices, inputs, value_dim=value_dim)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, deterministic])
+@pytest.mark.parametrize("k", [0, 2])
+def test_sparse_attention_skips_padding_and_numbers_that_are_no_key(small_tiles, mode, k):
+    """There is no sink, and the second token sees no key."""
+    inputs = pick(sparse.inputs_for(3, 4, "cpu", FP32), "q", "kv")
+    inputs["kv"][3] = inputs["q"][2] = torch.nan
+    indices = torch.tensor([[2, 0], [2**40, -1], [0, 1]])[:, :k]
+    function = partial(sparse.packed, [2], [3], indices, value_dim=16)
+    with mode():
+        ours = run(function, inputs)
+    with c128.use_backend("torch"):
+        torch.testing.assert_close(ours, run(function, inputs))
+
+
+def train_latent(lengths):
+    inputs = sparse.inputs_for(*[sum(lengths)] * 2, "cpu", BF16, heads=64, channels=576)
+    indices = torch.zeros(sum(lengths), 2048, dtype=torch.int32)
+    for mode in contextlib.nullcontext, deterministic:
+        with mode():
+            run(partial(sparse.packed, lengths, lengths, indices, value_dim=512), inputs)
+
+
 def train_listed(lengths):
     for mode in contextlib.nullcontext, deterministic:
         with mode():
@@ -282,6 +317,7 @@ FLASH_WORK = train_flash, train_listed, decode_flash
         train_flash,
         train_jagged,
         slow(train_listed),
+        slow(train_latent),
         slow(decode_flash),
         slow(partial(train_jagged, dtype=FP16, channels=64), id="train_jagged-64"),
         slow(partial(train_jagged, channels=72), id="train_jagged-72"),

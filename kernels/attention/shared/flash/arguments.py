@@ -22,21 +22,28 @@ _NO_WINDOW = 2**31 - 1
 
 
 class Heads(NamedTuple):
-    """A tensor `[rows, heads, D]` whose channels are dense."""
+    """A tensor `[rows, heads, D]` whose channels are dense.
+
+    The *tail* is the last channels of a query or a key, which count in the logit and are no part of
+    the value. It is a block of its own, so 512 + 64 channels are not padded to 1024.
+    """
 
     data: Tensor
     row_stride: int
     head_stride: int
     ALIGNMENT: tl.constexpr  # divides both strides; Triton detects only multiples of 16
-    CHANNELS: tl.constexpr
+    CHANNELS: tl.constexpr  # before the tail
     WIDTH: tl.constexpr  # the channels, padded to a power of two
+    TAIL: tl.constexpr
+    TAIL_WIDTH: tl.constexpr
 
     @classmethod
-    def of(cls, x: Tensor) -> Self:
+    def of(cls, x: Tensor, tail: int = 0) -> Self:
         """`[rows, D]` is one head."""
         x = regular_rows(x)
         strides = x.stride(0), x.stride(1) if x.dim() == 3 and x.shape[1] > 1 else 0
-        sizes = math.gcd(*strides, 8), x.shape[-1], padded(x.shape[-1])
+        channels = x.shape[-1] - tail
+        sizes = math.gcd(*strides, 8), channels, padded(channels), tail, padded(tail)
         return cls(x, *strides, *map(tl.constexpr, sizes))
 
 
@@ -51,7 +58,7 @@ class Queries(NamedTuple):
     norm_eps: float | None
     GROUPS: tl.constexpr
     GROUP_HEADS: tl.constexpr
-    CHANNELS: tl.constexpr
+    CHANNELS: tl.constexpr  # before any tail, which goes with neither the norm nor RoPE
     WIDTH: tl.constexpr  # the channels, padded to a power of two
     PAIRS: tl.constexpr  # of rotary channels
 
@@ -67,8 +74,9 @@ class Queries(NamedTuple):
         cos: Tensor | None = None,
         sin: Tensor | None = None,
         norm_eps: float | None = None,
+        tail: int = 0,
     ) -> Self:
-        _, heads, channels = q.shape
+        heads, channels = q.shape[1], q.shape[2] - tail
         pairs = 0 if cos is None else cos.shape[1]
         rope = (dense_floats(cos), dense_floats(sin)) if pairs else (None, None)
         sizes = groups, heads // groups, channels, padded(channels), pairs

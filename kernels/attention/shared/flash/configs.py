@@ -13,7 +13,7 @@ from torch import Tensor
 
 from c128_inductor.kernels.runtime import triton_host
 from c128_inductor.kernels.runtime.device import DeviceProperties, properties_of
-from c128_inductor.kernels.runtime.triton_host import Config
+from c128_inductor.kernels.runtime.triton_host import Config, padded
 
 
 class _Candidate(NamedTuple):
@@ -64,13 +64,18 @@ _SMALLEST = _Candidate(1024, 0, 16, 16, 8, 2)
 _FP32_CANDIDATES = [_Candidate(64, 0, 32, 32, 8, 2), _Candidate(512, 0, 16, 16, 8, 1)]
 
 
-def declines(q: Tensor, *, values: Tensor | None) -> str | None:
+def declines(q: Tensor, *, values: Tensor | None, tail: int = 0) -> str | None:
     """The backward holds 16 rows each of the queries, their gradient, the keys and any values.
     These limits keep that within 99 KB."""
     most = (2048 if values is None else 1024) // q.itemsize
     for x in q, values:
         if x is not None and q.dtype in triton_host.DTYPES and x.shape[2] > most:
             return f"it takes heads of at most {most} channels in {q.dtype}, not {x.shape[2]}"
+    if tail and q.dtype in triton_host.DTYPES and padded(q.shape[2] - tail) + padded(tail) > most:
+        return (
+            f"it takes at most {most} channels in {q.dtype} once the value's and the rest are each "
+            f"padded to a power of two, not {q.shape[2] - tail} and {tail}"
+        )
     return triton_host.declines_dtype(q)
 
 

@@ -9,6 +9,7 @@ from c128_inductor.kernels.attention.shared.flash.arguments import Heads, Keys, 
 from c128_inductor.kernels.attention.shared.flash.keys import (
     dot,
     key_range_of,
+    read_tails,
     step_keys,
     where_seen,
 )
@@ -68,11 +69,11 @@ def attend(
         tl.zeros([ROWS, out.WIDTH], tl.float32),
     )
     softmax = _accumulate(
-        queries, keys, sequence, group, tile, query, softmax, 0, READ, SPLIT, KEYS
+        queries, q, keys, sequence, group, tile, query, softmax, 0, READ, SPLIT, KEYS
     )
     if HAS_MORE:
         softmax = _accumulate(
-            queries, more_keys, sequence, group, tile, query, softmax, 1, READ, SPLIT, KEYS
+            queries, q, more_keys, sequence, group, tile, query, softmax, 1, READ, SPLIT, KEYS
         )
 
     is_first = tl.program_id(1) == 0
@@ -90,6 +91,7 @@ def attend(
 @triton.jit
 def _accumulate(
     queries: Queries,
+    q: Heads,
     keys: Keys,
     sequence: Sequence,
     group: tl.tensor,
@@ -110,12 +112,17 @@ def _accumulate(
         stop = tl.minimum(stop, start + split_keys)
 
     row_max, row_sum, acc = softmax
+    if q.TAIL > 0:
+        query_tail = load_tile(q, tile, True)
     # From a computed start, Triton 3.8 would load an element at a time and not prefetch.
     for step in range(tl.cdiv(stop - start, KEYS)):
         first = start + step * KEYS
         key_index, seen = step_keys(keys, tile, key_range, first, KEYS)
         k, v = READ(queries, keys.storage, key_range.extent, group, key_index, seen)
         dots = dot(query, tl.trans(k.to(query.dtype)), None)
+        if q.TAIL > 0:
+            k_tail = read_tails(keys.storage, key_range.extent, group, key_index, seen)
+            dots = dot(query_tail, tl.trans(k_tail), dots)
         if queries.logits.HAS_MODS:
             pairs = pairs_of(sequence, tile, key_range.extent.number + key_index, 0)
             logits, keep = modded_logits(dots, pairs, queries.logits)

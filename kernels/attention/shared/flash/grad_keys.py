@@ -5,6 +5,8 @@ sequences in turn, and adds to each one's own rows. So a NaN stays in its sequen
 share keys, and no atomics are needed. Blocks are `[keys, rows]` here.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,7 +16,13 @@ from c128_inductor.kernels.attention.shared.flash.grad_queries import (
     PreparedTile,
     load_prepared,
 )
-from c128_inductor.kernels.attention.shared.flash.keys import Extent, dot, extent_of, read_rows
+from c128_inductor.kernels.attention.shared.flash.keys import (
+    Extent,
+    dot,
+    extent_of,
+    read_rows,
+    read_tails,
+)
 from c128_inductor.kernels.attention.shared.flash.logits import Pairs, logits_of, modded_gradients
 from c128_inductor.kernels.attention.shared.flash.queries import (
     Sequence,
@@ -28,6 +36,14 @@ from c128_inductor.kernels.common.triton_table import LENGTH, QUERY_ROW, cell, o
 
 _SCANNED = tl.constexpr(128)  # sequences that `_next_sequence` checks at a time
 _COMPARED = tl.constexpr(256)  # indices that `_is_listed` compares at a time
+
+
+class Gradients(NamedTuple):
+    """Of a tile of keys. The compiler drops those that a call does not have."""
+
+    k: tl.tensor
+    v: tl.tensor
+    tail: tl.tensor
 
 
 @triton.jit(do_not_specialize=["sequences", "key_rows"])
@@ -59,12 +75,15 @@ def grad_keys(
         own = (key_index >= 0) & (key_index < extent.size)
         k, v = read_rows(queries, keys.storage, extent, group, key_index, own)
         sequence = sequence_at(queries, number)
-        grad_k, grad_v = _sequence_gradients(
-            queries, keys, stored, sequence, group, extent, first, k, v, ROWS
+        k_tail = read_tails(keys.storage, extent, group, key_index, own) if sums.k.TAIL > 0 else k
+        grad_k, grad_v, grad_tail = _sequence_gradients(
+            queries, keys, stored, sequence, group, extent, first, k, v, k_tail, ROWS
         )
-        _add(sums.k, rows, group, own, grad_k)
+        _add(sums.k, rows, group, own, grad_k, False)
         if sums.v is not None:
-            _add(sums.v, rows, group, own, grad_v)
+            _add(sums.v, rows, group, own, grad_v, False)
+        if sums.k.TAIL > 0:
+            _add(sums.k, rows, group, own, grad_tail, True)
         tl.debug_barrier()  # the next sequence may add to the same rows
         number = _next_sequence(keys, number + 1, last, start, start + KEYS)
 
@@ -95,8 +114,9 @@ def _sequence_gradients(
     first: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    k_tail: tl.tensor,
     ROWS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> Gradients:
     """The gradients that one sequence gives the keys from its `first`."""
     TOKEN_ROWS: tl.constexpr = token_rows_of(queries.GROUP_HEADS, ROWS, keys.LISTED)
     key_index = first + tl.arange(0, k.shape[0])
@@ -118,12 +138,12 @@ def _sequence_gradients(
     start += (tl.program_id(1) + splits - start % splits) % splits
     steps = tl.cdiv(tl.cdiv(tl.max(end_token).to(tl.int64) * TOKEN_ROWS, ROWS) - start, splits)
 
-    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    grads = _zeros(keys.storage, k, v)
     for step in range(steps.to(tl.int32)):
         packed_row = (start + step * splits) * ROWS
         tile = tile_at(queries, sequence, group, packed_row, sequence.length, ROWS, TOKEN_ROWS)
         rows = load_prepared(queries, stored, tile)
-        scores = _scores(queries, k, rows)
+        scores = _scores(queries, keys.storage, k, k_tail, rows)
         if (packed_row < all_start) | (packed_row + ROWS > all_stop):
             index = tile.index[None, :]
             seen = (first_token[:, None] <= index) & (index < end_token[:, None])
@@ -132,8 +152,14 @@ def _sequence_gradients(
             listed = _is_listed(keys, sequence.query_row + packed_row // TOKEN_ROWS, key_index)
             scores = tl.where(listed[:, None], scores, float("-inf"))
         pairs = pairs_of(sequence, tile, extent.number + key_index, 1)
-        grad_k, grad_v = _step(queries, keys.storage, rows, scores, pairs, v, grad_k, grad_v)
-    return grad_k, grad_v
+        grads = _step(queries, keys.storage, rows, scores, pairs, v, grads)
+    return grads
+
+
+@triton.jit
+def _zeros(storage: Rows, k: tl.tensor, v: tl.tensor) -> Gradients:
+    grad_tail = tl.zeros([k.shape[0], storage.k.TAIL_WIDTH], tl.float32)
+    return Gradients(tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32), grad_tail)
 
 
 @triton.jit
@@ -147,10 +173,14 @@ def _is_listed(keys: Keys, token: tl.tensor, key_index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(queries: Queries, k: tl.tensor, rows: PreparedTile) -> tl.tensor:
+def _scores(
+    queries: Queries, storage: Rows, k: tl.tensor, k_tail: tl.tensor, rows: PreparedTile
+) -> tl.tensor:
     """What `_step` takes, with -inf for a hidden pair: the dot products if there are mods, and else
     the base-2 logarithms of the weights."""
     scores = dot(k, tl.trans(rows.query), None)
+    if storage.k.TAIL > 0:
+        scores = dot(k_tail, tl.trans(rows.query_tail), scores)
     if not queries.logits.HAS_MODS:
         scores = logits_of(scores, queries.logits) - rows.lse[None, :]
     return scores
@@ -164,9 +194,9 @@ def _step(
     scores: tl.tensor,
     pairs: Pairs | None,
     v: tl.tensor,
-    grad_k: tl.tensor,
-    grad_v: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
+    grads: Gradients,
+) -> Gradients:
+    grad_k, grad_v, grad_tail = grads
     grad_weights, delta = dot(v, tl.trans(rows.grad_acc), None), rows.delta[None, :]
     if queries.logits.HAS_MODS:
         weights, grad_scores = modded_gradients(
@@ -180,12 +210,21 @@ def _step(
         grad_k = dot(weights, rows.grad_acc, grad_k)
     else:
         grad_v = dot(weights, rows.grad_acc, grad_v)
-    return grad_k, grad_v
+    if storage.k.TAIL > 0:
+        grad_tail = dot(grad_scores * queries.logits.scale, rows.query_tail, grad_tail)
+    return Gradients(grad_k, grad_v, grad_tail)
 
 
 @triton.jit
-def _add(x: Heads, rows: tl.tensor, group: tl.tensor, own: tl.tensor, grad: tl.tensor) -> None:
-    pointers, mask = row_pointers(x, rows, group, own)
+def _add(
+    x: Heads,
+    rows: tl.tensor,
+    group: tl.tensor,
+    own: tl.tensor,
+    grad: tl.tensor,
+    OF_TAIL: tl.constexpr,
+) -> None:
+    pointers, mask = row_pointers(x, rows, group, own, OF_TAIL)
     tl.store(pointers, tl.load(pointers, mask, 0).to(tl.float32) + grad, mask)
 
 
@@ -208,21 +247,29 @@ def scatter_listed(
     column = tl.program_id(0) % STEPS * KEYS + tl.arange(0, KEYS)
     listing = (column < keys.LISTED) & (index < sequence.length)
     key_index = tl.load(keys.indices + token * keys.LISTED + column, listing, -1)
-    seen = (key_index >= 0) & (key_index < (sequence.position + index + 1) // keys.RATIO)
+    if keys.CAUSAL:
+        visible = (sequence.position + index + 1) // keys.RATIO
+    else:
+        visible = extent_of(keys, sequence.number).size
+    seen = (key_index >= 0) & (key_index < visible)
     if tl.max(seen.to(tl.int32)) > 0:
         extent = extent_of(keys, sequence.number)
         k, v = read_rows(queries, keys.storage, extent, group, key_index, seen)
-        grad = tl.zeros(k.shape, tl.float32)
+        k_tail = read_tails(keys.storage, extent, group, key_index, seen) if sums.TAIL > 0 else k
+        grads = _zeros(keys.storage, k, v)
         for head in range(0, queries.GROUP_HEADS, ROWS):
             packed_row = index * queries.GROUP_HEADS + head
             tile = tile_at(
                 queries, sequence, group, packed_row, index + 1, ROWS, queries.GROUP_HEADS
             )
             rows = load_prepared(queries, stored, tile)
-            scores = _scores(queries, k, rows)
-            grad, _ = _step(queries, keys.storage, rows, scores, None, v, grad, grad)
+            scores = _scores(queries, keys.storage, k, k_tail, rows)
+            grads = _step(queries, keys.storage, rows, scores, None, v, grads)
         pointers, mask = row_pointers(sums, extent.row + key_index, group, seen)
-        tl.atomic_add(pointers, grad, mask, sem="relaxed")
+        tl.atomic_add(pointers, grads.k, mask, sem="relaxed")
+        if sums.TAIL > 0:
+            pointers, mask = row_pointers(sums, extent.row + key_index, group, seen, True)
+            tl.atomic_add(pointers, grads.tail, mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["size", "splits"])

@@ -12,6 +12,7 @@ from c128_inductor.kernels.attention.shared.flash.keys import (
     dot,
     key_range_of,
     read_rows,
+    read_tails,
     step_keys,
     where_seen,
 )
@@ -41,6 +42,7 @@ class PreparedTile(NamedTuple):
     grad_acc: tl.tensor  # of the output before it is rotated back
     lse: tl.tensor
     delta: tl.tensor
+    query_tail: tl.tensor  # unused if there is no tail
 
 
 class PreparedTensors(NamedTuple):
@@ -100,11 +102,13 @@ def prepare(
 @triton.jit
 def load_prepared(queries: Queries, stored: PreparedTensors, tile: QueryTile) -> PreparedTile:
     """`lse` is in base 2. A row without a query gets no weights."""
+    query = load_tile(stored.query, tile)
     return PreparedTile(
-        load_tile(stored.query, tile),
+        query,
         load_tile(stored.grad_acc, tile),
         tl.load(stored.lse + tile.lse_offset, tile.live, _INFINITY) * LOG2_E,
         tl.load(stored.delta + tile.lse_offset, tile.live, 0),
+        load_tile(stored.query, tile, True) if stored.query.TAIL > 0 else query,
     )
 
 
@@ -126,9 +130,11 @@ def grad_queries(
     sequence, group, tile = program_tile(queries, sequences, tokens, ROWS, LISTED)
     rows = load_prepared(queries, stored, tile)
     grad = tl.zeros([ROWS, queries.WIDTH], tl.float32)
-    grad = _accumulate(queries, keys, sequence, group, tile, rows, grad, KEYS)
+    grad, grad_tail = _accumulate(queries, q, keys, sequence, group, tile, rows, grad, KEYS)
     if HAS_MORE:
-        grad = _accumulate(queries, more_keys, sequence, group, tile, rows, grad, KEYS)
+        grad, _ = _accumulate(queries, q, more_keys, sequence, group, tile, rows, grad, KEYS)
+    if q.TAIL > 0:
+        store_tile(grad_q, tile, grad_tail * queries.logits.scale, True)
 
     grad = rotated(queries, tile, grad * queries.logits.scale, -1)
     if queries.norm_eps is not None:
@@ -143,6 +149,7 @@ def grad_queries(
 @triton.jit
 def _accumulate(
     queries: Queries,
+    q: Heads,
     keys: Keys,
     sequence: Sequence,
     group: tl.tensor,
@@ -150,13 +157,18 @@ def _accumulate(
     rows: PreparedTile,
     grad: tl.tensor,
     KEYS: tl.constexpr,
-) -> tl.tensor:
+) -> tuple[tl.tensor, tl.tensor]:
+    """`grad` with these keys' terms, and the gradient of any tail."""
     key_range = key_range_of(keys, sequence, tile)
+    grad_tail = tl.zeros([grad.shape[0], q.TAIL_WIDTH], tl.float32)
     for step in range(tl.cdiv(key_range.stop - key_range.start, KEYS)):
         first = key_range.start + step * KEYS
         key_index, seen = step_keys(keys, tile, key_range, first, KEYS)
         k, v = read_rows(queries, keys.storage, key_range.extent, group, key_index, seen)
         dots = dot(rows.query, tl.trans(k), None)
+        if q.TAIL > 0:
+            k_tail = read_tails(keys.storage, key_range.extent, group, key_index, seen)
+            dots = dot(rows.query_tail, tl.trans(k_tail), dots)
         lse, delta = rows.lse[:, None], rows.delta[:, None]
         grad_weights = dot(rows.grad_acc, tl.trans(v), None)
         if queries.logits.HAS_MODS:
@@ -169,4 +181,6 @@ def _accumulate(
             grad_scores = tl.exp2(logits_of(dots, queries.logits) - lse) * (grad_weights - delta)
             grad_scores = where_seen(keys, key_range, first, seen, grad_scores, 0)
         grad = dot(grad_scores, k, grad)
-    return grad
+        if q.TAIL > 0:
+            grad_tail = dot(grad_scores, k_tail, grad_tail)
+    return grad, grad_tail

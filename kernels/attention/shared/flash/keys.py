@@ -131,6 +131,15 @@ def read_rows(
 
 
 @triton.jit
+def read_tails(
+    storage: Rows, extent: Extent, group: tl.tensor, key_index: tl.tensor, seen: tl.tensor
+) -> tl.tensor:
+    """The keys' tails `[keys, TAIL_WIDTH]`, with zeros for those not seen."""
+    pointers, mask = row_pointers(storage.k, extent.row + key_index, group, seen, True)
+    return tl.load(pointers, mask, 0)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """`acc + a @ b`, with `a` in the dtype of `b`. fp32 is not rounded to Triton's default tf32."""
     if b.dtype == tl.float32 and acc is not None:

@@ -31,16 +31,21 @@ MAX_SPLITS = 32
 
 
 class Attention:
-    """One softmax of `q` over one or two sets of keys. Only the second may be listed."""
+    """One softmax of `q` over one or two sets of keys. Only the last may be listed.
+
+    A `tail` needs a single set, in `Rows` whose keys are their own values.
+    """
 
     def __init__(
-        self, q: Tensor, queries: Queries, keys: Keys, more_keys: Keys | None = None
+        self, q: Tensor, queries: Queries, keys: Keys, more_keys: Keys | None = None, tail: int = 0
     ) -> None:
-        self.q, self.queries, self.device = Heads.of(q), queries, q.device
+        self.q, self.queries, self.device = Heads.of(q, tail), queries, q.device
+        self.tail = tail
         self.sequences, self.tokens = queries.table.shape[0], q.shape[0]
         self.key_sets = [keys] if more_keys is None else [keys, more_keys]
         values = getattr(keys.storage, "v", None)
         self.width = max(x.WIDTH.value for x in (self.q, values) if x is not None)
+        self.width = max(self.width, 2 * padded(tail) if tail else 0)
         self.listed = self.key_sets[-1].LISTED.value
         # Triton 3.6 cannot evaluate `more_keys is None` if the tuple holds a None, hence the flag.
         self.arguments = queries, self.q, keys, more_keys, more_keys is not None
@@ -91,7 +96,7 @@ class Attention:
         arguments = (
             *self.arguments,
             stored,
-            Heads.of(tensors.grad_q),
+            Heads.of(tensors.grad_q, self.tail),
             self.sequences,
             self.tokens,
             self.listed,
@@ -138,7 +143,8 @@ class Attention:
             return [-(-rows // config["KEYS"]) * self.queries.GROUPS.value, splits]
 
         configs = self._configs("grad_keys", keys.indices is not None)
-        arguments = self.queries, keys, stored, Rows(*map(Heads.of, sums)), self.sequences, rows
+        results = Rows(*[Heads.of(x, self.tail) for x in sums])
+        arguments = self.queries, keys, stored, results, self.sequences, rows
         launch(grad_keys, grid, configs, self.device, *arguments)
 
     def _gather_in_splits(self, keys: Keys, stored: PreparedTensors, grad: Tensor) -> None:
@@ -156,7 +162,7 @@ class Attention:
             return [self.tokens * -(-self.listed // config["KEYS"])]
 
         total = grad.new_zeros(grad.shape, dtype=torch.float32)
-        arguments = self.queries, keys, stored, Heads.of(total), self.sequences
+        arguments = self.queries, keys, stored, Heads.of(total, self.tail), self.sequences
         launch(scatter_listed, grid, self._configs("grad_keys", True), self.device, *arguments)
         grad.copy_(total)
 

@@ -105,26 +105,28 @@ def shifted(queries: Queries, tile: QueryTile, tokens: tl.tensor) -> QueryTile:
 
 @triton.jit
 def row_pointers(
-    x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor
+    x: Heads, rows: tl.tensor, head: tl.tensor, mask: tl.tensor, OF_TAIL: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to some rows of `x` and their mask, both `[rows, WIDTH]`."""
-    SKIPPED: tl.constexpr = x.WIDTH - x.CHANNELS
-    columns = tl.arange(0, x.WIDTH)[None, :]
+    """Pointers to some rows of `x` and their mask, both `[rows, WIDTH]` or `[rows, TAIL_WIDTH]`."""
+    WIDTH: tl.constexpr = x.TAIL_WIDTH if OF_TAIL else x.WIDTH
+    SKIPPED: tl.constexpr = WIDTH - (x.TAIL if OF_TAIL else x.CHANNELS)
+    SHIFT: tl.constexpr = SKIPPED - x.CHANNELS if OF_TAIL else SKIPPED
+    columns = tl.arange(0, WIDTH)[None, :]
     starts = (rows * x.row_stride + head.to(tl.int64) * x.head_stride)[:, None]
     starts = tl.multiple_of(starts, [x.ALIGNMENT, x.ALIGNMENT])
-    return x.data + starts + (columns - SKIPPED), mask[:, None] & (columns >= SKIPPED)
+    return x.data + starts + (columns - SHIFT), mask[:, None] & (columns >= SKIPPED)
 
 
 @triton.jit
-def load_tile(x: Heads, tile: QueryTile) -> tl.tensor:
-    pointers, mask = row_pointers(x, tile.token, tile.head, tile.live)
+def load_tile(x: Heads, tile: QueryTile, OF_TAIL: tl.constexpr = False) -> tl.tensor:
+    pointers, mask = row_pointers(x, tile.token, tile.head, tile.live, OF_TAIL)
     return tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def store_tile(x: Heads, tile: QueryTile, values: tl.tensor) -> None:
+def store_tile(x: Heads, tile: QueryTile, values: tl.tensor, OF_TAIL: tl.constexpr = False) -> None:
     """Store the tile's rows, with zeros for padding."""
-    pointers, mask = row_pointers(x, tile.token, tile.head, tile.stored)
+    pointers, mask = row_pointers(x, tile.token, tile.head, tile.stored, OF_TAIL)
     tl.store(pointers, tl.where(tile.live[:, None], values, 0), mask)
 
 

@@ -1,0 +1,1 @@
+"""Attention to the keys that each token lists."""
