@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from c128_inductor._checks import check_float, check_int, check_int32
+from c128_inductor._checks import check_flag, check_float, check_int, check_int32
 
 HEAVY = "heavily_compressed_attention"
 SPARSE = "compressed_sparse_attention"
@@ -12,6 +12,7 @@ SLIDING = "sliding_attention"
 
 # These may be of any size: the window is clamped, and the other never reaches a kernel.
 _UNBOUNDED = ("sliding_window", "max_position_embeddings")
+_OWN_FIELDS = ("layer_type", "train_indexer", "quantize_keys")  # which transformers' config lacks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +20,9 @@ class AttentionConfig:
     """The fields of transformers' `DeepseekV4Config`, with the defaults of DeepSeek-V4-Flash.
 
     `rope_parameters` is flat (YaRN's settings, for compressed layers alone), or nested under
-    `"main"` for sliding layers and `"compress"` for the others. `train_indexer` is not one of
-    transformers' fields. Without it a sparse layer's indexer is frozen.
+    `"main"` for sliding layers and `"compress"` for the others. Two fields are not
+    transformers'. Without `train_indexer` a sparse layer's indexer is frozen, and `quantize_keys`
+    rounds the keys as the serving engines do.
     """
 
     layer_type: str = HEAVY
@@ -36,6 +38,7 @@ class AttentionConfig:
     index_head_dim: int = 128
     index_topk: int = 512
     train_indexer: bool = False
+    quantize_keys: bool = False
     rms_norm_eps: float = 1e-6
     partial_rotary_factor: float = 64 / 512
     rope_theta: float = 10_000.0
@@ -60,6 +63,12 @@ class AttentionConfig:
                     f"compress_rates must be a dict that holds {self.layer_type!r}, got {rates!r}"
                 )
             check_int32(f"compress_rates[{self.layer_type!r}]", self._ratio, 1)
+        check_flag("quantize_keys", self.quantize_keys)
+        if self.quantize_keys and self._is_sparse and self.index_head_dim.bit_count() > 1:
+            raise ValueError(
+                "index_head_dim must be a power of two for the Hadamard matrix of quantize_keys, "
+                f"got {self.index_head_dim}"
+            )
         if self._width % self.o_groups:
             raise ValueError(
                 f"o_groups must divide num_attention_heads * head_dim = {self._width}, "
@@ -68,7 +77,7 @@ class AttentionConfig:
 
     @classmethod
     def _from_hf(cls, config: Any, layer_type: str, **overrides: Any) -> Self:
-        names = [x.name for x in fields(cls) if x.name not in ("layer_type", "train_indexer")]
+        names = [x.name for x in fields(cls) if x.name not in _OWN_FIELDS]
         sizes = {name: getattr(config, name) for name in names}
         return cls(layer_type=layer_type, **sizes | overrides)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -32,7 +33,11 @@ _SETTINGS = ("c128_cache_dtype", "c128_trains_indexer", "c128_has_warned")  # ke
 
 
 def patch(
-    model: Model, *, train_indexer: bool = False, cache_dtype: torch.dtype | None = None
+    model: Model,
+    *,
+    train_indexer: bool = False,
+    quantize_keys: bool = False,
+    cache_dtype: torch.dtype | None = None,
 ) -> Model:
     """Have `model` attend with our kernels, in place. Its weights and their names stay as they are.
 
@@ -41,12 +46,18 @@ def patch(
 
     Args:
         train_indexer: add the indexers' loss to DeepSeek-V4's. It reaches their parameters alone.
+        quantize_keys: round DeepSeek-V4's keys as the serving engines do.
         cache_dtype: the `dtype` of the `Cache` that DeepSeek-V4 makes for itself, as in `generate`.
     """
     check_flag("train_indexer", train_indexer)
+    check_flag("quantize_keys", quantize_keys)
     if not (bodies := _bodies(model)):
-        if train_indexer or cache_dtype is not None:
-            name = "train_indexer" if train_indexer else "cache_dtype"
+        options = {
+            "train_indexer": train_indexer,
+            "quantize_keys": quantize_keys,
+            "cache_dtype": cache_dtype is not None,
+        }
+        for name in filter(options.get, options):
             raise ValueError(f"{name} needs a DeepSeek-V4 model, got {type(model).__name__}")
         switch(model)
         return model
@@ -58,14 +69,16 @@ def patch(
         )
     attentions = [attention for body in bodies for attention in _attentions(body)]
     layers = {x: _layer_for(x) for x in attentions if not isinstance(x, PatchedAttention)}
-    check_dtype("cache_dtype", cache_dtype, [layers.get(x, x).config for x in attentions])
+    configs = [replace(layers.get(x, x).config, quantize_keys=quantize_keys) for x in attentions]
+    check_dtype("cache_dtype", cache_dtype, configs)
     for body in bodies if train_indexer else []:
         _check_trainable(model, body)
 
     for attention, layer in layers.items():  # every layer is accepted before any is changed
         _set_class(attention, PatchedAttention)
-        attention.original_config, attention.config = attention.config, layer.config
-        attention.rotary_emb = layer.rotary_emb
+        attention.original_config, attention.rotary_emb = attention.config, layer.rotary_emb
+    for attention, config in zip(attentions, configs, strict=True):
+        attention.config = config
     for body in bodies:
         body.c128_cache_dtype, body.c128_trains_indexer = cache_dtype, train_indexer
         _set_indexer_training(body, train_indexer)

@@ -24,6 +24,7 @@ from c128_inductor._functional.positions import apply_rope
 from c128_inductor.kernels.common.formulas import widen
 from c128_inductor.nn._parts import Compressor, GroupedLinear, Indexer, RMSNorm
 from c128_inductor.nn._rotary import RotaryEmbedding
+from c128_inductor.nn._rounding import rounded_for_indexer, rounded_keys
 from c128_inductor.nn._small_steps import project
 
 Rope = tuple[Tensor, Tensor]
@@ -207,6 +208,9 @@ class CompressedAttention(nn.Module):
             entry_rope = self._entry_rope(batch, ratio) if batch._may_close_groups() else None
             pooled = projections.pooled_kv, projections.pooled_score
             entries = self._entries(self.compressor, *pooled, batch, entry_rope).to(q.dtype)
+        if config.quantize_keys:
+            kv = rounded_keys(kv, 2 * rope[0].shape[1])
+            entries = None if entries is None else rounded_keys(entries, 2 * rope[0].shape[1])
         if projections.index_q is not None:
             indices, indexer = self._select(projections, batch, rope, entry_rope, indices)
 
@@ -253,6 +257,8 @@ class CompressedAttention(nn.Module):
         keys = self._entries(self.compressor.indexer, *pooled, batch, entry_rope).to(q.dtype)
         weights = widen(projections.index_weights) * (heads * channels) ** -0.5
         q = apply_rope(q, rope[0].unsqueeze(1), rope[1].unsqueeze(1))
+        if config.quantize_keys:
+            q, keys = rounded_for_indexer(q), rounded_for_indexer(keys)
         if indices is None:
             indices = index_topk(q, keys, weights, config.index_topk, ratio=ratio, offsets=batch)
         else:

@@ -359,3 +359,16 @@ def test_checkpointed_layers_compile_whole():
     for layer in ours.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_close(together(ours, packed(texts)), alone(model, texts))
+
+
+def test_quantize_keys_reaches_every_layer_until_the_model_is_patched_again():
+    model, ids = tiny_model(), documents([140])[0][None]
+    plain = model(ids).logits
+    c128.hf.patch(model, quantize_keys=True)
+    assert all(layer.self_attn.config.quantize_keys for layer in model.model.layers)
+    rounded = model(ids, use_cache=False).logits
+    assert not torch.allclose(rounded, plain, rtol=1e-3, atol=1e-3)
+    with torch.no_grad():
+        cache = getattr(model(ids[:, :-1], use_cache=True), CACHE)
+        assert_close(model(ids[:, -1:], **{CACHE: cache}).logits, rounded[:, -1:])
+    assert_close(c128.hf.patch(model)(ids).logits, plain)
