@@ -24,7 +24,7 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
-_HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
+HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
 _CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
 CACHE = next((name for name in _CACHE_NAMES if name in PARAMETERS), "cache")
 
@@ -38,8 +38,8 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     if not is_patched(body):  # unpatched, but another library's wrapper still calls this
         return inner(*args, **kwargs)
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
-    _check_options(body, arguments)
-    cache, step = _cache_of(arguments), arguments.get("c128_plan")
+    check_options(body, arguments)
+    cache, step = cache_of(arguments), arguments.get("c128_plan")
     if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
         step = _packed_plan(cache, arguments)
     elif step is None and cache is None:
@@ -68,12 +68,12 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     """Adds the indexers' loss, and takes a step back if the head fails after the body has run."""
     if not is_patched(body):
         return inner(*args, **kwargs)
-    arguments = dict(zip(_HEAD_PARAMETERS, args, strict=False)) | kwargs
-    cache, step, losses = _cache_of(arguments), arguments.get("c128_plan"), None
+    arguments = dict(zip(HEAD_PARAMETERS, args, strict=False)) | kwargs
+    cache, step = cache_of(arguments), arguments.get("c128_plan")
     if step is None and cache is not None and not isinstance(cache, Cache):
         step = kwargs["c128_plan"] = _cached_plan(body, cache, arguments)
-    if getattr(body, "c128_trains_indexer", False) and arguments.get("labels") is not None:
-        losses = kwargs["c128_losses"] = Losses()
+    if (losses := losses_for(body, arguments)) is not None:
+        kwargs["c128_losses"] = losses
     had_run = step is not None and step.has_run
     try:
         output = inner(*args, **kwargs)
@@ -88,7 +88,7 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
 def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Plan a cached call in a forward pre-hook, which runs before any compiled graph begins."""
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
-    cache = _cache_of(arguments)
+    cache = cache_of(arguments)
     is_planned = "c128_plan" in kwargs and torch.compiler.is_compiling()  # eager code checks it
     if cache is None or isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
         return None
@@ -99,7 +99,7 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     """Plan a `generate` step here, just before `forward` and so outside any compiled graph."""
     if not is_patched(body):
         return inner(*args, **kwargs)
-    if (cache := _cache_of(kwargs)) is None or isinstance(cache, Cache):
+    if (cache := cache_of(kwargs)) is None or isinstance(cache, Cache):
         return inner(*args, **kwargs)
     # The cache is left out, or a static one would have a 4-D mask built for it.
     inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in _CACHE_NAMES})
@@ -120,12 +120,18 @@ def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwa
     return static_cache(body, body.device, max_columns)
 
 
-def _cache_of(arguments: dict[str, Any]) -> Any:
+def losses_for(body: Any, arguments: dict[str, Any]) -> Losses | None:
+    """A collector, if this call of a head trains the indexers."""
+    trains = getattr(body, "c128_trains_indexer", False) and arguments.get("labels") is not None
+    return Losses() if trains else None
+
+
+def cache_of(arguments: dict[str, Any]) -> Any:
     given = [arguments.get(name) for name in _CACHE_NAMES]
     return given[1] if given[0] is None else given[0]
 
 
-def _check_options(body: Any, arguments: dict[str, Any]) -> None:
+def check_options(body: Any, arguments: dict[str, Any]) -> None:
     if arguments.get("output_attentions", body.config.output_attentions):
         fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
     if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
@@ -183,7 +189,7 @@ def _plan_for_layers(
             fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
         return step.located()
     layout = TokenLayout(arguments)
-    _warn_of_jumps(body, layout)
+    warn_of_jumps(body, layout)
     layers = [module for module in body.modules() if isinstance(module, PatchedAttention)]
     batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
     has_padding = layout.mask is not None or layout.bounds is not None
@@ -192,7 +198,7 @@ def _plan_for_layers(
     return plan
 
 
-def _warn_of_jumps(body: Any, layout: TokenLayout) -> None:
+def warn_of_jumps(body: Any, layout: TokenLayout) -> None:
     if (
         not is_traced(layout.positions)
         and "c128_has_warned" not in vars(body)

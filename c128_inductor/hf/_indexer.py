@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+from torch import Tensor, nn
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
+from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
+from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from c128_inductor._compat import fail
 
@@ -27,8 +29,8 @@ class Losses:
         return items or []
 
 
-class DeepseekV4DecoderLayer(modeling.DeepseekV4DecoderLayer):
-    """A sparse layer whose indexer trains. Its name is the one that sharding policies look for.
+class TrainsIndexer(nn.Module):
+    """A decoder layer whose indexer trains. Subclasses have the names that sharding looks for.
 
     A checkpoint gives a gradient only to what it returns. So `forward` returns the loss, and
     `__call__`, which is outside the checkpoint, takes it off again.
@@ -37,15 +39,40 @@ class DeepseekV4DecoderLayer(modeling.DeepseekV4DecoderLayer):
     def __call__(self, *args: Any, c128_losses: Losses | None = None, **kwargs: Any) -> Any:
         if c128_losses is None:
             return super().__call__(*args, **kwargs)
-        hidden_states, loss = super().__call__(*args, c128_returns_loss=True, **kwargs)
+        *outputs, loss = super().__call__(*args, c128_returns_loss=True, **kwargs)
         c128_losses.add(loss)
-        return hidden_states
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def forward(self, *args: Any, c128_returns_loss: bool = False, **kwargs: Any) -> Any:
         if not c128_returns_loss:
             return super().forward(*args, **kwargs)
         losses = Losses()
-        return super().forward(*args, c128_loss=losses, **kwargs), losses.take()[0]
+        outputs = super().forward(*args, c128_loss=losses, **kwargs)
+        return *(outputs if isinstance(outputs, tuple) else (outputs,)), losses.take()[0]
+
+
+class DeepseekV4DecoderLayer(TrainsIndexer, v4.DeepseekV4DecoderLayer):
+    pass
+
+
+class DeepseekV32DecoderLayer(TrainsIndexer, v32.DeepseekV32DecoderLayer):
+    pass
+
+
+class GlmMoeDsaDecoderLayer(TrainsIndexer, glm.GlmMoeDsaDecoderLayer):
+    pass
+
+
+TRAINING: dict[type, type] = {
+    v4.DeepseekV4DecoderLayer: DeepseekV4DecoderLayer,
+    v32.DeepseekV32DecoderLayer: DeepseekV32DecoderLayer,
+    glm.GlmMoeDsaDecoderLayer: GlmMoeDsaDecoderLayer,
+}
+
+
+def indexer_of(layer: Any) -> Any:
+    """A decoder layer's indexer, or None. DeepSeek-V4 keeps it in the compressor."""
+    return getattr(getattr(layer.self_attn, "compressor", layer.self_attn), "indexer", None)
 
 
 def with_losses(output: Any, losses: Losses, body: Any, arguments: dict[str, Any]) -> Any:
@@ -65,9 +92,9 @@ def with_losses(output: Any, losses: Losses, body: Any, arguments: dict[str, Any
 
 
 def _check_frozen(body: Any, items: list[Tensor]) -> None:
-    layers: Any = [x for x in body.modules() if isinstance(x, DeepseekV4DecoderLayer)]
+    layers: Any = [x for x in body.modules() if isinstance(x, TrainsIndexer)]
     for layer, loss in zip(layers, items, strict=False):
-        weights = layer.self_attn.compressor.indexer.parameters()
+        weights = indexer_of(layer).parameters()
         if not loss.requires_grad and any(x.requires_grad for x in weights):
             fail(
                 RuntimeError,

@@ -1,4 +1,4 @@
-"""Patches a model. DeepSeek-V4 gets our attention modules, and wrappers that plan each call."""
+"""Patches a model. A sparse one gets our attention modules, and wrappers that plan each call."""
 
 import functools
 from collections.abc import Callable
@@ -9,17 +9,13 @@ import torch
 import transformers
 from torch import nn
 from transformers import DeepseekV4Model
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
-    DeepseekV4Attention,
-    DeepseekV4DecoderLayer,
-)
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
 from c128_inductor._cache.settings import check_dtype
 from c128_inductor._checks import FLOATS, check_flag
-from c128_inductor._config import SPARSE
 from c128_inductor._old_names import find_moved
 from c128_inductor.hf import _forward as wrappers
-from c128_inductor.hf import _indexer
+from c128_inductor.hf import _indexer, _latent, _latent_plan
 from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._rotary import TransformersRotary
 from c128_inductor.hf._switch import switch, switch_back
@@ -41,25 +37,26 @@ def patch(
 ) -> Model:
     """Have `model` attend with our kernels, in place. Its weights and their names stay as they are.
 
-    `model` is a transformers model, or holds one, as PEFT's wrappers do. DeepSeek-V4 gets our
-    layers, and any other model that uses the attention interface `attn_implementation="c128"`.
+    `model` is a transformers model, or holds one, as PEFT's wrappers do. DeepSeek-V4,
+    DeepSeek-V3.2 and GLM-5 get our layers, and any other model that uses the attention interface
+    `attn_implementation="c128"`.
 
     Args:
-        train_indexer: add the indexers' loss to DeepSeek-V4's. It reaches their parameters alone.
+        train_indexer: add the indexers' loss to the model's. It reaches their parameters alone.
         quantize_keys: round DeepSeek-V4's keys as the serving engines do.
         cache_dtype: the `dtype` of the `Cache` that DeepSeek-V4 makes for itself, as in `generate`.
     """
     check_flag("train_indexer", train_indexer)
     check_flag("quantize_keys", quantize_keys)
     if not (bodies := _bodies(model)):
-        options = {
-            "train_indexer": train_indexer,
-            "quantize_keys": quantize_keys,
-            "cache_dtype": cache_dtype is not None,
-        }
-        for name in filter(options.get, options):
+        if quantize_keys or cache_dtype is not None:
+            name = "quantize_keys" if quantize_keys else "cache_dtype"
             raise ValueError(f"{name} needs a DeepSeek-V4 model, got {type(model).__name__}")
-        switch(model)
+        if latent := _bodies(model, _latent.BODIES):
+            _patch_latent(model, latent, train_indexer)
+        else:
+            _check_ordinary(model, train_indexer)
+            switch(model)
         return model
     needed = {"attention_mask", "position_ids", "use_cache", wrappers.CACHE}
     if missing := needed - {*wrappers.PARAMETERS}:
@@ -93,11 +90,14 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Restore transformers' own attention, in place."""
-    if not _bodies(model):
+    bodies = _bodies(model, (DeepseekV4Model, *_latent.BODIES))
+    if not bodies:
         switch_back(model)
-    for body in filter(wrappers.is_patched, _bodies(model)):
+    for body in bodies:
         _set_indexer_training(body, False)
-        for attention in _attentions(body):
+        for module in body.modules():
+            _restore_class(module, _latent.PATCHED)
+        for attention in _attentions(body) if wrappers.is_patched(body) else []:
             _set_class(attention, DeepseekV4Attention)
             attention.config = attention.original_config
             del attention.original_config, attention.rotary_emb
@@ -111,7 +111,48 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def _patch_latent(model: nn.Module, bodies: list[Any], train_indexer: bool) -> None:
+    attentions: list[Any] = [
+        x for body in bodies for x in body.modules() if isinstance(x, (*_latent.PATCHED,))
+    ]
+    for attention in attentions:
+        if type(attention) not in (*_latent.PATCHED, *_latent.PATCHED.values()):
+            raise ValueError(
+                f"the layout of {type(attention).__name__} is unknown: patch transformers' own "
+                "attention, before it is sharded"
+            )
+        if attention.attention_dropout:
+            raise ValueError(f"attention_dropout must be 0, got {attention.attention_dropout}")
+    for body in bodies if train_indexer else []:
+        _check_trainable(model, body)
+
+    for attention in attentions:
+        _set_class(attention, _latent.PATCHED.get(type(attention), type(attention)))
+    for body in bodies:
+        body.c128_trains_indexer = train_indexer
+        _set_indexer_training(body, train_indexer)
+        for module, name, wrapper in _wrapped_methods(model, body):
+            _wrap(module, name, wrapper, body)
+
+
+def _check_ordinary(model: nn.Module, train_indexer: bool) -> None:
+    for module in model.modules() if isinstance(model, nn.Module) else []:
+        if hasattr(module, "kv_b_proj") and getattr(module, "indexer", None) is not None:
+            raise ValueError(
+                f"{type(module).__name__} is not served: of the latent sparse models, patch takes "
+                "deepseek_v32 and glm_moe_dsa"
+            )
+    if train_indexer:
+        raise ValueError(
+            "train_indexer needs a DeepSeek-V4 model, a DeepSeek-V3.2 or a GLM-5, "
+            f"got {type(model).__name__}"
+        )
+
+
 def _wrapped_methods(model: nn.Module, body: nn.Module) -> list[tuple[Any, str, Any]]:
+    if isinstance(body, _latent.BODIES):
+        heads = [(x, _forward_name(x), _latent_plan.head_forward) for x in _heads(model, body)]
+        return [(body, _forward_name(body), _latent_plan.body_forward), *heads]
     methods: list[tuple[Any, str, Any]] = [(body, _forward_name(body), wrappers.body_forward)]
     for head in _heads(model, body):
         methods += [
@@ -123,15 +164,15 @@ def _wrapped_methods(model: nn.Module, body: nn.Module) -> list[tuple[Any, str, 
 
 
 def _sparse_layers(body: nn.Module) -> list[Any]:
-    layers = [module for module in body.modules() if isinstance(module, DeepseekV4DecoderLayer)]
-    return [layer for layer in layers if layer.self_attn.layer_type == SPARSE]
+    layers = [module for module in body.modules() if isinstance(module, (*_indexer.TRAINING,))]
+    return [layer for layer in layers if _indexer.indexer_of(layer) is not None]
 
 
 def _check_trainable(model: nn.Module, body: nn.Module) -> None:
     if not _heads(model, body):
         raise ValueError(f"train_indexer needs a model that has a loss, got {type(model).__name__}")
     for layer in _sparse_layers(body):
-        if type(layer) not in (DeepseekV4DecoderLayer, _indexer.DeepseekV4DecoderLayer):
+        if type(layer) not in (*_indexer.TRAINING, *_indexer.TRAINING.values()):
             raise ValueError(
                 f"train_indexer needs plain decoder layers, got {type(layer).__name__}: patch the "
                 "model before it is sharded"
@@ -142,17 +183,17 @@ def _set_indexer_training(body: nn.Module, trains: bool) -> None:
     """An indexer that is wholly frozen, as PEFT leaves it, is thawed."""
     for layer in _sparse_layers(body):
         if trains:
-            _set_class(layer, _indexer.DeepseekV4DecoderLayer)
-            weights = list(layer.self_attn.compressor.indexer.parameters())
+            _set_class(layer, _indexer.TRAINING.get(type(layer), type(layer)))
+            weights = list(_indexer.indexer_of(layer).parameters())
             for weight in [] if any(x.requires_grad for x in weights) else weights:
                 weight.requires_grad_(weight.dtype in FLOATS)
-        elif type(layer) is _indexer.DeepseekV4DecoderLayer:
-            _set_class(layer, DeepseekV4DecoderLayer)
+        else:
+            _restore_class(layer, _indexer.TRAINING)
 
 
-def _bodies(model: nn.Module) -> list[Any]:
+def _bodies(model: nn.Module, kinds: Any = DeepseekV4Model) -> list[Any]:
     modules = model.modules() if isinstance(model, nn.Module) else []
-    return [module for module in modules if isinstance(module, DeepseekV4Model)]
+    return [module for module in modules if isinstance(module, kinds)]
 
 
 def _heads(model: nn.Module, body: nn.Module) -> list[nn.Module]:
@@ -182,6 +223,12 @@ def _set_class(module: Any, kind: type) -> None:
     module.__class__ = kind
     if (name := _forward_name(module)) in vars(module):
         setattr(module, name, kind.forward.__get__(module))  # type: ignore[attr-defined]
+
+
+def _restore_class(module: nn.Module, replacements: dict[type, type]) -> None:
+    for original, ours in replacements.items():
+        if type(module) is ours:
+            _set_class(module, original)
 
 
 def _forward_name(module: nn.Module) -> str:
