@@ -103,6 +103,15 @@ def test_the_forward_follows_logits_that_rise_from_far_below_zero(hopper, channe
     check([700], [700], inputs, causal=True)
 
 
+@pytest.mark.parametrize("channels", [64, 128])
+def test_the_rows_before_a_partial_tile_of_keys_have_no_weight(hopper, channels):
+    """Their dots are zero, so beside logits this low their weights would be infinite."""
+    inputs = inputs_for(200, 200, hopper, BF16, channels=channels, sink=False)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 4, -600
+    results = run(partial(packed, [200], [200]), inputs)
+    assert all(x.isfinite().all() and x.any() for x in results.values())
+
+
 def test_more_sequences_than_the_planner_has_threads_match_the_formula(hopper):
     lengths = [1 + 37 * i % 90 for i in range(1100)]
     check(lengths, lengths, inputs_on(hopper, lengths, lengths), causal=True)

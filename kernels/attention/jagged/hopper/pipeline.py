@@ -128,9 +128,12 @@ class Pipeline:
         if low > 1 - rows or missing > 0:
             for r, c in T.Parallel(rows, size):
                 scores[r, c] = T.if_then_else(c >= T.max(r + low, missing), scores[r, c], hidden)
-        if high < size - 1:
+        # A missing held row spoils only its own results, unless a product sums over the held rows.
+        absent = tile.missing if self.config.parts else 0
+        if high < size - 1 or absent > 0:
             for r, c in T.Parallel(rows, size):
-                scores[r, c] = T.if_then_else(c <= r + high, scores[r, c], hidden)
+                last = T.if_then_else(r >= absent, r + high, -1)
+                scores[r, c] = T.if_then_else(c <= last, scores[r, c], hidden)
 
     @method
     def store(self, result: Any, tile: WorkTile, tensor: Any) -> None:
