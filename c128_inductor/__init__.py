@@ -18,7 +18,7 @@ from c128_inductor._functional.chunks import (
     prepare_lens,
 )
 from c128_inductor._functional.compress import compress
-from c128_inductor._functional.indexer import index_topk, indexer_loss
+from c128_inductor._functional.indexer import index_blocks, index_topk, indexer_loss
 from c128_inductor._functional.jagged import jagged_attention
 from c128_inductor._functional.paged import (
     compress_decode,
@@ -57,6 +57,7 @@ __all__ = [
     "entry_positions",
     "explain",
     "fake_quantize",
+    "index_blocks",
     "index_topk",
     "indexer_loss",
     "jagged_attention",

@@ -27,3 +27,5 @@ class SelectOptions:
     ratio: int
     k: int
     fp8: bool
+    block_size: int | None = None
+    candidates: Tensor | None = None

@@ -19,6 +19,7 @@ from c128_inductor._compat import fail
 Use = Literal[
     "compress",
     "compressed_attention",
+    "index_blocks",
     "index_topk",
     "indexer_loss",
     "jagged_attention",
@@ -36,6 +37,7 @@ _NO_SPARSE_CACHE = "sparse_attention takes no batch of a cache, which keeps only
 
 # The kinds of batch that each use does not serve, and why. It serves all the others.
 _NOT_SERVED: dict[Use, list[tuple[tuple[type, ...], str]]] = {
+    "index_blocks": [(_CACHED, "index_blocks takes no batch of a cache")],
     "indexer_loss": [
         (_CACHED, "the indexer's loss takes no batch of a cache, which has no gradients"),
     ],

@@ -35,6 +35,8 @@ def index_topk(
     offsets: Tensor | Batch | None = None,
     cache: LayerCache | None = None,
     fp8: bool = False,
+    candidates: Tensor | None = None,
+    block_size: int = 8,
 ) -> Tensor:
     """The `k` visible entries of each token with the highest scores.
 
@@ -49,6 +51,8 @@ def index_topk(
             new ones, which it stores.
         fp8: first round each row of `index_q` and `index_keys` to e4m3, with a scale that is a
             power of two. Hopper then multiplies in FP8. A cache of FP8 index keys implies it.
+        candidates: `[N, C]`, as `index_blocks` returns them: score only these blocks' entries.
+        block_size: as it was given to `index_blocks`.
 
     Returns:
         `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
@@ -57,10 +61,43 @@ def index_topk(
     offsets = bind("index_topk", offsets, cache)
     check_int32("k", k, 1)
     check_flag("fp8", fp8)
+    check_int32("block_size", block_size, 1)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
-    q, keys, weights = (x.detach() for x in inputs)
-    options = SelectOptions(ratio=ratio, k=k, fp8=fp8)
-    return form.unpack(form.batch._select(q, keys, weights, options))
+    size = None
+    if candidates is not None:
+        candidates, size = _pack_candidates(form, candidates, block_size, inputs[0]), block_size
+    options = SelectOptions(ratio=ratio, k=k, fp8=fp8, block_size=size, candidates=candidates)
+    return _select(form, inputs, options)
+
+
+def index_blocks(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    blocks: int,
+    *,
+    ratio: int,
+    block_size: int = 8,
+    offsets: Tensor | Batch | None = None,
+    fp8: bool = False,
+) -> Tensor:
+    """Each token's best `blocks` blocks of `block_size` consecutive entries.
+
+    A block scores as its best visible entry. The one that holds the token's last visible entry is
+    always taken. The other arguments are those of `index_topk`.
+
+    Returns:
+        `[N, blocks]` int32: blocks' numbers within their sequence in ascending order, then -1.
+        A tie goes to the lower number.
+    """
+    offsets = bind("index_blocks", offsets)
+    check_int32("blocks", blocks, 1)
+    check_int32("block_size", block_size, 1)
+    check_flag("fp8", fp8)
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    return _select(
+        form, inputs, SelectOptions(ratio=ratio, k=blocks, fp8=fp8, block_size=block_size)
+    )
 
 
 def indexer_loss(
@@ -140,6 +177,22 @@ def _pack(
     return form, [index_q, index_keys, form.pack("weights", weights, index_q.shape[1])]
 
 
+def _pack_candidates(form: Form, candidates: Tensor, block_size: int, q: Tensor) -> Tensor:
+    check_tensor("candidates", candidates, INDICES, q.device)
+    candidates = form.pack("candidates", candidates, "C")
+    check_int32("block_size times the columns of candidates", block_size * candidates.shape[1], 0)
+    before, after = candidates[:, :-1], candidates[:, 1:]
+    ascend = ((after < 0) | ((before >= 0) & (before < after))).all(1)
+    message = "each row of candidates must ascend and then hold -1, as index_blocks gives them"
+    torch.ops.c128.require(ascend | ~form.batch._locate()[1], message)
+    return candidates
+
+
+def _select(form: Form, inputs: list[Tensor], options: SelectOptions) -> Tensor:
+    q, keys, weights = (x.detach() for x in inputs)
+    return form.unpack(form.batch._select(q, keys, weights, options))
+
+
 def _divergence(target: Tensor, scores: Tensor) -> Tensor:
     """The KL divergence between the softmaxes of two sets of logits. A row may be all -inf."""
     lowest = torch.finfo(scores.dtype).min
@@ -151,5 +204,6 @@ def _loss_op(cos: Tensor | None, sin: Tensor | None, **arguments: Any) -> Tensor
     return indexer_loss(**arguments, rope=rope_of(cos, sin))
 
 
+composite.implement("index_blocks", index_blocks)
 composite.implement("index_topk", index_topk)
 composite.implement("indexer_loss", _loss_op)

@@ -27,7 +27,11 @@ _library.define(
 )
 _library.define(
     "index_topk(Tensor index_q, Tensor index_keys, Tensor weights, int k, int ratio, "
-    "Tensor? offsets=None, bool fp8=False) -> Tensor"
+    "Tensor? offsets=None, bool fp8=False, Tensor? candidates=None, int block_size=8) -> Tensor"
+)
+_library.define(
+    "index_blocks(Tensor index_q, Tensor index_keys, Tensor weights, int blocks, int ratio, "
+    "int block_size=8, Tensor? offsets=None, bool fp8=False) -> Tensor"
 )
 _library.define(
     "indexer_loss(Tensor index_q, Tensor index_keys, Tensor weights, Tensor indices, Tensor q, "

@@ -6,6 +6,7 @@ from torch import Tensor
 from c128_inductor._ops.flops import dot_flops, entry_pairs
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
+from c128_inductor.kernels.common.table import is_readable
 from c128_inductor.kernels.indexer.scores import torch as scores_torch
 from c128_inductor.kernels.indexer.scores.inputs import Inputs as ScoresInputs
 from c128_inductor.kernels.indexer.target import torch as target_torch
@@ -24,11 +25,21 @@ def _listed_product(inputs: ScoresInputs | TargetInputs) -> int:
     return dot_flops(inputs.q, entry_pairs(inputs, inputs.indices.shape[1], inputs.indices))
 
 
+def _topk_product(inputs: TopkInputs) -> int:
+    listed = None
+    if inputs.candidates is not None and inputs.block_size is not None:
+        if not is_readable(inputs.table):
+            return dot_flops(inputs.q, inputs.candidates.numel() * inputs.block_size)
+        listed = topk_torch.candidate_entries(inputs.candidates, inputs.block_size)
+    return dot_flops(inputs.q, entry_pairs(inputs, inputs.entry_rows, listed))
+
+
 @kernel_op(
     "topk",
     TopkInputs,
     "(Tensor q, Tensor keys, Tensor weights, Tensor table, Tensor? pages, int ratio, int k, "
-    "str? backend=None, bool fp8=False, int? longest=None) -> Tensor indices",
+    "str? backend=None, bool fp8=False, int? longest=None, int? block_size=None, "
+    "Tensor? candidates=None) -> Tensor indices",
     contiguous=["q"],
 )
 def topk(inputs: TopkInputs) -> Tensor:
@@ -36,7 +47,7 @@ def topk(inputs: TopkInputs) -> Tensor:
 
 
 topk.decomposition(topk_torch.formula)
-topk.flops(lambda inputs: dot_flops(inputs.q, entry_pairs(inputs, inputs.entry_rows)))
+topk.flops(_topk_product)
 
 
 @kernel_op("scores_forward", ScoresInputs, f"({_SCORES}) -> Tensor scores", contiguous=["q"])

@@ -27,6 +27,8 @@ _FP8_CHANNELS = 128  # other heads are rounded first, and multiplied in 16 bits
 
 def declines(inputs: Inputs) -> str | None:
     q, keys = inputs.q, inputs.keys
+    if inputs.block_size is not None:
+        return "it neither picks blocks nor searches within them"
     if keys.dtype not in (q.dtype, torch.uint8):
         return f"it takes pages of FP8 or of q's dtype, not {keys.dtype} beside {q.dtype}"
     return indexer.declines_query(q)

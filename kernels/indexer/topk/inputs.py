@@ -31,6 +31,14 @@ class Inputs:
     fp8: bool = False  # round each row of q and of the keys to FP8 first
     # If given, no sequence has more tokens, and each has whole pages of entry rows to itself.
     longest: int | None = None
+    # A *block* is so many consecutive entries. Without `candidates`, the result is the best blocks.
+    # One scores as its best visible entry, and that of the last visible entry is always taken.
+    block_size: int | None = None
+    candidates: Tensor | None = None  # [N, C]: the blocks to search, ascending and then negative
+
+    @property
+    def picks_blocks(self) -> bool:
+        return self.block_size is not None and self.candidates is None
 
     @property
     def entry_rows(self) -> int:

@@ -40,11 +40,38 @@ def table_of(*sequences):
     return torch.tensor([[q, n, p, q, e] for q, n, p, e in sequences], dtype=torch.int32)
 
 
-def assert_selects_as_torch(q, keys, weights, table, pages, k):
+def assert_selects_as_torch(q, keys, weights, table, pages, k, **blocks):
     ours, right = (
-        ops.topk(q, keys, weights, table, pages, RATIO, k, x) for x in ("triton", "torch")
+        ops.topk(q, keys, weights, table, pages, RATIO, k, x, **blocks) for x in ("triton", "torch")
     )
     assert_same_bits(ours, right)
+    return ours
+
+
+@pytest.mark.parametrize(
+    ("block_size", "paged"), [(4, False), pytest.param(1, True, marks=pytest.mark.slow), (16, True)]
+)
+def test_blocks_are_picked_and_searched_in_passes(interpreter, monkeypatch, block_size, paged):
+    monkeypatch.setattr(selection, "SCRATCH_RANKS", 200)
+    q, _, weights = indexer_inputs(14, "cpu", FP32, 3, 20, small_integers).values()
+    keys, pages = small_integers((3, 64, 20)).float(), torch.tensor([2, 0, 1], dtype=torch.int32)
+    given = (q, keys, weights) if paged else (q, keys.flatten(0, 1), weights)
+    given += table_of((0, 4, 1, 0), (4, 4, 10, 3), (8, 5, 395, 64)), pages if paged else None
+    candidates = assert_selects_as_torch(*given, 3, block_size=block_size)
+    assert_selects_as_torch(*given, 2, block_size=block_size, candidates=candidates)
+    assert_selects_as_torch(*given, 4, block_size=5, candidates=candidates.long())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+def test_the_two_levels_of_v41_fit_a_card_and_do_not_spill(architecture):
+    q, keys, weights = indexer_inputs(9, "cpu", BF16, 32, 128).values()
+    given = q, keys, weights, table_of((0, 9, 0, 0)), None, 1
+    with compiled_for(architecture) as launches:
+        candidates = ops.topk(*given, 2048, "triton", block_size=8)
+        ops.topk(*given, 512, "triton", block_size=8, candidates=candidates)
+    assert [x.name for x in launches] == ["_rank", "_select", "_rank_candidates", "_select"]
+    assert not any(x.spilled for x in launches)
 
 
 @pytest.mark.parametrize(
