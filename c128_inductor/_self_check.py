@@ -71,6 +71,7 @@ def _other_calls(x: Tensor, offsets: Tensor) -> list[Call]:
         layer(x[:1], cache.extend([0], [1]), cache=cache)
         c128.jagged_attention(heads, heads, heads, offsets=offsets)
         c128.sparse_attention(heads, x, offsets.new_zeros(len(x), 1), offsets=offsets)
+        c128.indexer_loss(heads, x, x[:, :1], None, heads, x, x[:, :1], ratio=1, offsets=offsets)
         c128.prepare_lens(offsets)
     listeners.remove(note)
     return list(calls.values())

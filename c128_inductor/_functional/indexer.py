@@ -19,10 +19,12 @@ from c128_inductor._checks import (
     check_no_tangent,
     check_tensor,
 )
+from c128_inductor._compat import fail
 from c128_inductor._functional.attention import pack_entries, query_options, rope_of
 from c128_inductor._functional.binding import bind
 from c128_inductor._ops import composite
-from c128_inductor._ops.indexer import scores_forward, target
+from c128_inductor._ops.indexer import divergence_forward, scores_forward, target
+from c128_inductor.kernels.indexer.divergence.torch import divergence
 
 
 def index_topk(
@@ -104,7 +106,7 @@ def indexer_loss(
     index_q: Tensor,
     index_keys: Tensor,
     weights: Tensor,
-    indices: Tensor,
+    indices: Tensor | None,
     q: Tensor,
     entries: Tensor,
     lse: Tensor,
@@ -118,8 +120,8 @@ def indexer_loss(
 ) -> Tensor:
     """Each token's KL divergence from attention's weights to the softmax of the indexer's scores.
 
-    Both are over the entries in `indices`. Attention's weights are summed over the heads and
-    normalised, and only the first three arguments get gradients.
+    Both are over the entries in `indices`, or with None over every visible entry. Attention's
+    weights are summed over the heads and normalised. Only the first three arguments get gradients.
 
     Args:
         index_q, index_keys, weights: as for `index_topk`.
@@ -132,36 +134,34 @@ def indexer_loss(
     """
     offsets = bind("indexer_loss", offsets)
     form, (index_q, index_keys, weights) = _pack(index_q, index_keys, weights, ratio, offsets)
-    check_tensor("indices", indices, INDICES, index_q.device)
     check_tensor("q", q, FLOATS, index_q.device)
     check_tensor("entries", entries, [q.dtype], index_q.device)
     check_tensor("lse", lse, FLOATS, index_q.device)
-    indices, q = form.pack("indices", indices, "K"), form.pack("q", q, "H", "D").detach()
+    q = form.pack("q", q, "H", "D").detach()
     entries = pack_entries(form, "entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
     check_no_tangent(index_q=index_q, index_keys=index_keys, weights=weights)
 
     table = form.batch._table(ratio)
+    attended = {"q": q, "entries": entries, "lse": lse, "cos": cos, "sin": sin, "table": table}
+    options = {"ratio": ratio, "scale": scale, "q_norm_eps": q_norm_eps}
+    if indices is None:
+        if head_mesh is not None:
+            fail(ValueError, "head_mesh must be None with indices=None, which needs all the heads")
+        indexer = {"index_q": index_q, "index_keys": index_keys, "weights": weights}
+        return form.unpack(divergence_forward(**indexer, **attended, **options))
+
+    check_tensor("indices", indices, INDICES, index_q.device)
+    indices = form.pack("indices", indices, "K")
     scores = scores_forward(
         q=index_q, keys=index_keys, weights=weights, indices=indices, table=table, ratio=ratio
     )
-    log_weights = target(
-        q=q,
-        entries=entries,
-        lse=lse,
-        indices=indices,
-        table=table,
-        cos=cos,
-        sin=sin,
-        ratio=ratio,
-        scale=scale,
-        q_norm_eps=q_norm_eps,
-    )
+    log_weights = target(indices=indices, **attended, **options)
     if head_mesh is not None:
         check_mesh(head_mesh)
         log_weights = gather(log_weights.unsqueeze(0), head_mesh).logsumexp(0)
-    return form.unpack(_divergence(log_weights.to(scores.dtype), scores))
+    return form.unpack(divergence(log_weights.to(scores.dtype), scores))
 
 
 def _pack(
@@ -191,13 +191,6 @@ def _pack_candidates(form: Form, candidates: Tensor, block_size: int, q: Tensor)
 def _select(form: Form, inputs: list[Tensor], options: SelectOptions) -> Tensor:
     q, keys, weights = (x.detach() for x in inputs)
     return form.unpack(form.batch._select(q, keys, weights, options))
-
-
-def _divergence(target: Tensor, scores: Tensor) -> Tensor:
-    """The KL divergence between the softmaxes of two sets of logits. A row may be all -inf."""
-    lowest = torch.finfo(scores.dtype).min
-    log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
-    return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)
 
 
 def _loss_op(cos: Tensor | None, sin: Tensor | None, **arguments: Any) -> Tensor:

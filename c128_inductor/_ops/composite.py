@@ -34,7 +34,7 @@ _library.define(
     "int block_size=8, Tensor? offsets=None, bool fp8=False) -> Tensor"
 )
 _library.define(
-    "indexer_loss(Tensor index_q, Tensor index_keys, Tensor weights, Tensor indices, Tensor q, "
+    "indexer_loss(Tensor index_q, Tensor index_keys, Tensor weights, Tensor? indices, Tensor q, "
     "Tensor entries, Tensor lse, int ratio, Tensor? offsets=None, float? scale=None, "
     "float? q_norm_eps=None, Tensor? cos=None, Tensor? sin=None) -> Tensor"
 )

@@ -1,4 +1,4 @@
-"""The inner ops of the indexer: its selection, and the two sides of its loss."""
+"""The inner ops of the indexer: its selection, and its loss."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,8 @@ from c128_inductor._ops.flops import dot_flops, entry_pairs
 from c128_inductor._ops.registry import kernel_op
 from c128_inductor.kernels.common.formulas import arithmetic_dtype
 from c128_inductor.kernels.common.table import is_readable
+from c128_inductor.kernels.indexer.divergence import torch as divergence_torch
+from c128_inductor.kernels.indexer.divergence.inputs import Inputs as DivergenceInputs
 from c128_inductor.kernels.indexer.scores import torch as scores_torch
 from c128_inductor.kernels.indexer.scores.inputs import Inputs as ScoresInputs
 from c128_inductor.kernels.indexer.target import torch as target_torch
@@ -16,6 +18,11 @@ from c128_inductor.kernels.indexer.topk.inputs import Inputs as TopkInputs
 
 _SCORES = (
     "Tensor q, Tensor keys, Tensor weights, Tensor indices, Tensor table, int ratio, "
+    "str? backend=None"
+)
+_DIVERGENCE = (
+    "Tensor index_q, Tensor index_keys, Tensor weights, Tensor q, Tensor entries, Tensor lse, "
+    "Tensor table, Tensor? cos, Tensor? sin, int ratio, float scale, float? q_norm_eps, "
     "str? backend=None"
 )
 
@@ -77,3 +84,23 @@ def target(inputs: TargetInputs) -> Tensor:
 
 target.decomposition(target_torch.formula)
 target.flops(_listed_product)
+
+
+@kernel_op("divergence_forward", DivergenceInputs, f"({_DIVERGENCE}) -> Tensor loss")
+def divergence_forward(inputs: DivergenceInputs) -> Tensor:
+    return inputs.q.new_empty(inputs.q.shape[0], dtype=arithmetic_dtype(inputs.index_q.dtype))
+
+
+def _divergence_products(inputs: DivergenceInputs, of_indexer: int) -> int:
+    """Attention's logits, and so many products of the indexer's."""
+    pairs = entry_pairs(inputs, inputs.entries.shape[0])
+    return dot_flops(inputs.q, pairs) + of_indexer * dot_flops(inputs.index_q, pairs)
+
+
+divergence_forward.decomposition(divergence_torch.formula)
+divergence_forward.flops(lambda inputs: _divergence_products(inputs, of_indexer=1))
+divergence_backward = divergence_forward.gradient(
+    f"(Tensor grad_loss, {_DIVERGENCE}) "
+    "-> (Tensor grad_index_q, Tensor grad_index_keys, Tensor grad_weights)",
+    flops=lambda inputs: _divergence_products(inputs, of_indexer=3),
+)

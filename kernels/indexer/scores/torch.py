@@ -28,10 +28,9 @@ def backward(
     key_sum = torch.zeros_like(lists.keys)
     for listed in lists.in_blocks(q.shape[1]):
         block, query = listed.block, widen(q[listed.block])
-        dots, grad = listed.dots(query), grad_scores[block, None]
-        active = listed.seen[:, None] & ~(dots <= 0)  # unlike `dots > 0`, this keeps a NaN
-        grad_dots = (grad * weights[block, :, None].to(dots.dtype)).where(active, 0)
-        grad_weights[block] = (grad * dots).where(active, 0).sum(2)
+        grad_dots, grad_weights[block] = gradients_of(
+            listed.dots(query), weights[block], listed.seen, grad_scores[block]
+        )
         grad_q[block] = grad_dots @ listed.keys
         add_rows(key_sum, listed.rows, grad_dots.mT @ query)
     grad_keys.copy_(key_sum[:-1])
@@ -43,5 +42,19 @@ def _lists(inputs: Inputs) -> Lists:
 
 def _scores(inputs: Inputs, listed: Listed) -> Tensor:
     q, weights = widen(inputs.q[listed.block]), inputs.weights[listed.block]
-    scores = (listed.dots(q).relu() * weights.to(q.dtype)[..., None]).sum(1)
-    return scores.where(listed.seen, -torch.inf)
+    return scores_of(listed.dots(q), weights, listed.seen)
+
+
+def scores_of(dots: Tensor, weights: Tensor, seen: Tensor) -> Tensor:
+    """`[n, K]`, from the dot products `[n, H, K]`."""
+    return (dots.relu() * weights.to(dots.dtype)[..., None]).sum(1).where(seen, -torch.inf)
+
+
+def gradients_of(
+    dots: Tensor, weights: Tensor, seen: Tensor, grad_scores: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of the dot products and of the weights."""
+    grad = grad_scores[:, None]
+    active = seen[:, None] & ~(dots <= 0)  # unlike `dots > 0`, this keeps a NaN
+    grad_dots = (grad * weights[..., None].to(dots.dtype)).where(active, 0)
+    return grad_dots, (grad * dots).where(active, 0).sum(2)

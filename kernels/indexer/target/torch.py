@@ -6,7 +6,7 @@ from torch import Tensor
 from c128_inductor.kernels.attention.shared.torch_logits import logits_of
 from c128_inductor.kernels.common.formulas import inverse_rms, rotate, widen
 from c128_inductor.kernels.indexer.shared.torch_listed import Listed, Lists
-from c128_inductor.kernels.indexer.target.inputs import Inputs
+from c128_inductor.kernels.indexer.target.inputs import Attended, Inputs
 
 
 def declines(inputs: Inputs) -> str | None:
@@ -27,10 +27,15 @@ def _lists(inputs: Inputs) -> Lists:
 
 
 def _target(inputs: Inputs, listed: Listed) -> Tensor:
-    block, q = listed.block, widen(inputs.q[listed.block])
+    return log_weights_of(inputs, listed.block, listed.keys, listed.seen)
+
+
+def log_weights_of(inputs: Attended, block: slice, keys: Tensor, seen: Tensor) -> Tensor:
+    """`[n, K]`, for a block's own keys `[n, K, D]` or for shared ones `[K, D]`."""
+    q = widen(inputs.q[block])
     if inputs.q_norm_eps is not None:
         q = q * inverse_rms(q, inputs.q_norm_eps)
     if inputs.cos is not None and inputs.sin is not None:
         q = rotate(q, inputs.cos[block, None].to(q.dtype), inputs.sin[block, None].to(q.dtype))
-    log_weights = logits_of(listed.dots(q), inputs) - inputs.lse[block, :, None]
-    return log_weights.logsumexp(1).where(listed.seen, -torch.inf)
+    log_weights = logits_of(q @ keys.mT, inputs) - inputs.lse[block, :, None]
+    return log_weights.logsumexp(1).where(seen, -torch.inf)

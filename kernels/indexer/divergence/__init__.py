@@ -1,0 +1,1 @@
+"""The indexer's loss over every visible entry."""
