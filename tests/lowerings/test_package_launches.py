@@ -103,6 +103,22 @@ def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
         assert [*given, "64", "64"] == re.findall(r"\.param \.[a-z](\d+)", entry)
 
 
+@pytest.mark.slow
+def test_two_levels_of_selection_and_sparse_attention_are_traced_for_any_sizes():
+    def model(x, offsets):
+        q, options = x.unflatten(1, (2, 32)), {"ratio": 1, "offsets": offsets}
+        scored = q, q[:, 0], q[..., 0]
+        blocks = c128.index_blocks(*scored, 4, **options)
+        indices = c128.index_topk(*scored, 16, candidates=blocks, **options)
+        return c128.sparse_attention(q, q[:, 1], indices, offsets=offsets, value_dim=16)
+
+    batch = batch_of([130, 5, 265], BF16)
+    program = torch.export.export(Function(model), batch, dynamic_shapes=((ROWS, ROWS),))
+    with compiled_for("sm_90") as kernels:
+        calls_of(program)
+    assert {"_rank", "_rank_candidates", "_select", "attend"} <= {x.name for x in kernels}
+
+
 @needs_nvcc
 def test_an_op_in_a_subgraph_is_packaged_and_the_program_is_left_alone():
     def table(x, offsets):
