@@ -19,10 +19,12 @@ from c128_inductor._checks import (
     check_no_tangent,
     check_tensor,
 )
+from c128_inductor._compat import fail
 from c128_inductor._functional.attention import pack_entries, query_options, rope_of
 from c128_inductor._functional.binding import bind
 from c128_inductor._ops import composite
-from c128_inductor._ops.indexer import scores_forward, target
+from c128_inductor._ops.indexer import divergence_forward, scores_forward, target
+from c128_inductor.kernels.indexer.divergence.torch import divergence
 
 
 def index_topk(
@@ -35,6 +37,8 @@ def index_topk(
     offsets: Tensor | Batch | None = None,
     cache: LayerCache | None = None,
     fp8: bool = False,
+    candidates: Tensor | None = None,
+    block_size: int = 8,
 ) -> Tensor:
     """The `k` visible entries of each token with the highest scores.
 
@@ -49,6 +53,8 @@ def index_topk(
             new ones, which it stores.
         fp8: first round each row of `index_q` and `index_keys` to e4m3, with a scale that is a
             power of two. Hopper then multiplies in FP8. A cache of FP8 index keys implies it.
+        candidates: `[N, C]`, as `index_blocks` returns them: score only these blocks' entries.
+        block_size: as it was given to `index_blocks`.
 
     Returns:
         `[N, k]` int32: entries' numbers within their sequence in ascending order, then -1.
@@ -57,17 +63,50 @@ def index_topk(
     offsets = bind("index_topk", offsets, cache)
     check_int32("k", k, 1)
     check_flag("fp8", fp8)
+    check_int32("block_size", block_size, 1)
     form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
-    q, keys, weights = (x.detach() for x in inputs)
-    options = SelectOptions(ratio=ratio, k=k, fp8=fp8)
-    return form.unpack(form.batch._select(q, keys, weights, options))
+    size = None
+    if candidates is not None:
+        candidates, size = _pack_candidates(form, candidates, block_size, inputs[0]), block_size
+    options = SelectOptions(ratio=ratio, k=k, fp8=fp8, block_size=size, candidates=candidates)
+    return _select(form, inputs, options)
+
+
+def index_blocks(
+    index_q: Tensor,
+    index_keys: Tensor,
+    weights: Tensor,
+    blocks: int,
+    *,
+    ratio: int,
+    block_size: int = 8,
+    offsets: Tensor | Batch | None = None,
+    fp8: bool = False,
+) -> Tensor:
+    """Each token's best `blocks` blocks of `block_size` consecutive entries.
+
+    A block scores as its best visible entry. The one that holds the token's last visible entry is
+    always taken. The other arguments are those of `index_topk`.
+
+    Returns:
+        `[N, blocks]` int32: blocks' numbers within their sequence in ascending order, then -1.
+        A tie goes to the lower number.
+    """
+    offsets = bind("index_blocks", offsets)
+    check_int32("blocks", blocks, 1)
+    check_int32("block_size", block_size, 1)
+    check_flag("fp8", fp8)
+    form, inputs = _pack(index_q, index_keys, weights, ratio, offsets)
+    return _select(
+        form, inputs, SelectOptions(ratio=ratio, k=blocks, fp8=fp8, block_size=block_size)
+    )
 
 
 def indexer_loss(
     index_q: Tensor,
     index_keys: Tensor,
     weights: Tensor,
-    indices: Tensor,
+    indices: Tensor | None,
     q: Tensor,
     entries: Tensor,
     lse: Tensor,
@@ -81,8 +120,8 @@ def indexer_loss(
 ) -> Tensor:
     """Each token's KL divergence from attention's weights to the softmax of the indexer's scores.
 
-    Both are over the entries in `indices`. Attention's weights are summed over the heads and
-    normalised, and only the first three arguments get gradients.
+    Both are over the entries in `indices`, or with None over every visible entry. Attention's
+    weights are summed over the heads and normalised. Only the first three arguments get gradients.
 
     Args:
         index_q, index_keys, weights: as for `index_topk`.
@@ -95,36 +134,34 @@ def indexer_loss(
     """
     offsets = bind("indexer_loss", offsets)
     form, (index_q, index_keys, weights) = _pack(index_q, index_keys, weights, ratio, offsets)
-    check_tensor("indices", indices, INDICES, index_q.device)
     check_tensor("q", q, FLOATS, index_q.device)
     check_tensor("entries", entries, [q.dtype], index_q.device)
     check_tensor("lse", lse, FLOATS, index_q.device)
-    indices, q = form.pack("indices", indices, "K"), form.pack("q", q, "H", "D").detach()
+    q = form.pack("q", q, "H", "D").detach()
     entries = pack_entries(form, "entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
     check_no_tangent(index_q=index_q, index_keys=index_keys, weights=weights)
 
     table = form.batch._table(ratio)
+    attended = {"q": q, "entries": entries, "lse": lse, "cos": cos, "sin": sin, "table": table}
+    options = {"ratio": ratio, "scale": scale, "q_norm_eps": q_norm_eps}
+    if indices is None:
+        if head_mesh is not None:
+            fail(ValueError, "head_mesh must be None with indices=None, which needs all the heads")
+        indexer = {"index_q": index_q, "index_keys": index_keys, "weights": weights}
+        return form.unpack(divergence_forward(**indexer, **attended, **options))
+
+    check_tensor("indices", indices, INDICES, index_q.device)
+    indices = form.pack("indices", indices, "K")
     scores = scores_forward(
         q=index_q, keys=index_keys, weights=weights, indices=indices, table=table, ratio=ratio
     )
-    log_weights = target(
-        q=q,
-        entries=entries,
-        lse=lse,
-        indices=indices,
-        table=table,
-        cos=cos,
-        sin=sin,
-        ratio=ratio,
-        scale=scale,
-        q_norm_eps=q_norm_eps,
-    )
+    log_weights = target(indices=indices, **attended, **options)
     if head_mesh is not None:
         check_mesh(head_mesh)
         log_weights = gather(log_weights.unsqueeze(0), head_mesh).logsumexp(0)
-    return form.unpack(_divergence(log_weights.to(scores.dtype), scores))
+    return form.unpack(divergence(log_weights.to(scores.dtype), scores))
 
 
 def _pack(
@@ -140,16 +177,26 @@ def _pack(
     return form, [index_q, index_keys, form.pack("weights", weights, index_q.shape[1])]
 
 
-def _divergence(target: Tensor, scores: Tensor) -> Tensor:
-    """The KL divergence between the softmaxes of two sets of logits. A row may be all -inf."""
-    lowest = torch.finfo(scores.dtype).min
-    log_p, log_q = (x.clamp(min=lowest).log_softmax(1) for x in (target, scores))
-    return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)
+def _pack_candidates(form: Form, candidates: Tensor, block_size: int, q: Tensor) -> Tensor:
+    check_tensor("candidates", candidates, INDICES, q.device)
+    candidates = form.pack("candidates", candidates, "C")
+    check_int32("block_size times the columns of candidates", block_size * candidates.shape[1], 0)
+    before, after = candidates[:, :-1], candidates[:, 1:]
+    ascend = ((after < 0) | ((before >= 0) & (before < after))).all(1)
+    message = "each row of candidates must ascend and then hold -1, as index_blocks gives them"
+    torch.ops.c128.require(ascend | ~form.batch._locate()[1], message)
+    return candidates
+
+
+def _select(form: Form, inputs: list[Tensor], options: SelectOptions) -> Tensor:
+    q, keys, weights = (x.detach() for x in inputs)
+    return form.unpack(form.batch._select(q, keys, weights, options))
 
 
 def _loss_op(cos: Tensor | None, sin: Tensor | None, **arguments: Any) -> Tensor:
     return indexer_loss(**arguments, rope=rope_of(cos, sin))
 
 
+composite.implement("index_blocks", index_blocks)
 composite.implement("index_topk", index_topk)
 composite.implement("indexer_loss", _loss_op)
