@@ -1,6 +1,7 @@
 """What a backward launcher of attention takes beside its inputs."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -27,6 +28,9 @@ class Tensors:
         def launch(inputs: Any, **tensors: Any) -> None:
             backward(inputs, cls(**tensors))
 
+        first = inspect.Parameter("inputs", inspect.Parameter.POSITIONAL_ONLY)
+        named = inspect.signature(cls).parameters.values()
+        launch.__signature__ = inspect.Signature([first, *named])  # type: ignore[attr-defined]
         return launch
 
     def new_sink_terms(self) -> Tensor | None:
