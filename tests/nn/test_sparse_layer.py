@@ -65,7 +65,7 @@ def test_training_the_indexer_raises_its_overlap_with_the_best_entries(device):
 
     def overlap():
         x = torch.randn(8, 64, 8, generator=torch.Generator().manual_seed(1)).to(device)
-        with mock.patch.object(_indexer, "_divergence", wraps=_indexer._divergence) as divergence:
+        with mock.patch.object(_indexer, "divergence", wraps=_indexer.divergence) as divergence:
             layer(x, indices=every_entry, return_indexer_loss=True)
         best = divergence.call_args.args[0].view(8, 64, -1)[:, 32:].topk(4).indices
         chosen = layer(x, return_indices=True)[1][:, 32:]
