@@ -82,7 +82,7 @@ def compressed_attention(
 
     form = form_of("q", q, ["H", "D"], offsets, ratio)
     q = form.pack("q", q, "H", "D")
-    heads, channels = q.shape[1:]
+    _, heads, channels = q.shape
     kv = form.pack("kv", kv, channels)
     if entries is not None and ratio is not None:
         check_tensor("entries", entries, [q.dtype], q.device)

@@ -115,16 +115,17 @@ def attend(
     form, kv_form = forms_of(q, "k", k, ["H_kv", "D"], offsets, kv_offsets)
     shared = offsets is not None and kv_offsets is None
     q = form.pack("q", q, "H", "D")
-    heads, channels = q.shape[1:]
+    _, heads, channels = q.shape
     check_int("the channel count of q", channels, 1)
     k = kv_form.pack("k", k, "H_kv", channels)
-    v = kv_form.pack("v", v, k.shape[1], "D_v")
+    key_heads = k.shape[1]
+    v = kv_form.pack("v", v, key_heads, "D_v")
     check_int("the channel count of v", v.shape[2], 1)
-    if not (expect_true(k.shape[1] > 0) and expect_true(heads % k.shape[1] == 0)):
+    if not (expect_true(key_heads > 0) and expect_true(heads % key_heads == 0)):
         fail(
             ValueError,
             f"k must have a head count that divides the {as_text(heads)} of q, "
-            f"got {as_text(k.shape[1])}",
+            f"got {as_text(key_heads)}",
         )
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
@@ -162,14 +163,14 @@ def causal_and_window(left: int, right: int) -> tuple[bool, Any]:
     return False, None if left < 0 and right < 0 else (left, right)
 
 
-def _in_one_dtype(*tensors: Tensor) -> tuple[Tensor, ...]:
+def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     """Under autocast a model's RoPE may leave q and k in fp32 beside a narrow v."""
-    q = tensors[0]
-    if not all(isinstance(x, Tensor) and x.dtype in FLOATS[:3] for x in tensors):
-        return tensors
-    if all(x.dtype == q.dtype for x in tensors) or not torch.is_autocast_enabled(q.device.type):
-        return tensors
-    return tuple([x.to(torch.get_autocast_dtype(q.device.type)) for x in tensors])
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor)) or q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    kind = q.device.type
+    if not torch.is_autocast_enabled(kind) or any(x.dtype not in FLOATS[:3] for x in (q, k, v)):
+        return q, k, v
+    return tuple([x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v)])
 
 
 def _reach(causal: bool, window: Any) -> tuple[int | None, int | None]:

@@ -43,8 +43,9 @@ _FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
 
 
 def _results(q: Tensor, channels: int) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty(q.shape[:2], dtype=arithmetic_dtype(q.dtype))
-    return q.new_empty(*q.shape[:2], channels), lse
+    rows, heads, _ = q.shape
+    lse = q.new_empty(rows, heads, dtype=arithmetic_dtype(q.dtype))
+    return q.new_empty(rows, heads, channels), lse
 
 
 @kernel_op(

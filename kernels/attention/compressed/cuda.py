@@ -3,6 +3,7 @@
 A library is built for each dtype and head size, with `indices` and without.
 """
 
+import functools
 import math
 from pathlib import Path
 
@@ -73,8 +74,12 @@ def backward(inputs: Inputs, tensors: Backward) -> None:
 
 
 def library(inputs: Inputs) -> Library:
-    q = inputs.q
-    return nvcc.library(SOURCE, **defines(q.dtype, q.shape[2], inputs.indices is not None))
+    return _library(inputs.q.dtype, int(inputs.q.shape[2]), inputs.indices is not None)
+
+
+@functools.cache
+def _library(dtype: torch.dtype, channels: int, listed: bool) -> Library:
+    return nvcc.library(SOURCE, **defines(dtype, channels, listed))
 
 
 def _record(inputs: Inputs) -> Record:

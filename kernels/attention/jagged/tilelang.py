@@ -110,18 +110,18 @@ def _launch(
     has_optional: bool,
     captured: Captured,
 ) -> None:
-    q = inputs.q
+    device = inputs.q.device
     window = min(inputs.window or _NO_WINDOW, _NO_WINDOW) if inputs.causal else 0
-    multiprocessors = properties_of(q.device).multiprocessors
+    multiprocessors = properties_of(device).multiprocessors
     numbers = int(has_optional), window, float(inputs.scale), multiprocessors
-    kernels = _library(direction, inputs, captured).load(q.device).main
-    with torch.cuda.device(q.device):
+    kernels = _library(direction, inputs, captured).load(device).main
+    with torch.cuda.device(device.index):
         kernels(*tensors, *numbers, *arguments_of(captured))
 
 
 def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
     """The inputs as the kernels read them, and room for a plan. `lse` stands in for no sink."""
-    q, k, v = (_aligned_heads(_nonempty(x)) for x in (inputs.q, inputs.k, inputs.v))
+    q, k, v = map(_aligned_heads, map(_nonempty, (inputs.q, inputs.k, inputs.v)))
     table, kv_table = dense(_nonempty(inputs.table)), dense(_nonempty(inputs.kv_table))
     plan = table.new_empty(plan_shape(max(q.shape[0], k.shape[0]), table.shape[0]))
     sink = lse[0] if inputs.sink is None else dense(inputs.sink.float())
