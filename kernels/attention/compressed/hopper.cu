@@ -2,12 +2,12 @@
 // scratch.
 #include <algorithm>
 
-#include "attention/compressed/hopper/forward.cuh"
 #include "attention/compressed/hopper/grad_keys.cuh"
 #include "attention/compressed/hopper/plan.cuh"
+#include "attention/shared/hopper/forward.cuh"
 
 #if C128_LISTED
-#include "attention/compressed/hopper/grad_listed.cuh"
+#include "attention/shared/hopper/grad_listed.cuh"
 #else
 #include "attention/compressed/hopper/grad_q.cuh"
 #endif

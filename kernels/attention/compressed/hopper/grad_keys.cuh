@@ -6,7 +6,7 @@
 // a partial result, and `reduce` adds those in order.
 #pragma once
 
-#include "attention/compressed/hopper/scratch.cuh"
+#include "attention/shared/hopper/scratch.cuh"
 #include "attention/shared/hopper/tile.cuh"
 
 namespace c128::attention::grad_keys {

@@ -5,7 +5,7 @@
 // shared memory, by the keys, and the weights that it hands to PV are the logits' gradient.
 #pragma once
 
-#include "attention/compressed/hopper/backward.cuh"
+#include "attention/shared/hopper/backward.cuh"
 #include "attention/shared/hopper/mask.cuh"
 #include "attention/shared/hopper/roles.cuh"
 

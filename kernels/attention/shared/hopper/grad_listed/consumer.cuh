@@ -4,7 +4,7 @@
 // For the logits each takes half of the tile's rows, and for grad_q every other slice of channels.
 #pragma once
 
-#include "attention/compressed/hopper/grad_listed/block.cuh"
+#include "attention/shared/hopper/grad_listed/block.cuh"
 
 namespace c128::attention::grad_listed {
 

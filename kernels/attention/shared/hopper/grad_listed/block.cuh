@@ -1,8 +1,8 @@
 // What the warps of `grad_listed`'s block share: its arguments, its shared memory and its barriers.
 #pragma once
 
-#include "attention/compressed/hopper/grad_listed/query_rows.cuh"
 #include "attention/shared/hopper/gather.cuh"
+#include "attention/shared/hopper/grad_listed/query_rows.cuh"
 #include "attention/shared/hopper/scheduler.cuh"
 #include "common/sm90/scatter_add.cuh"
 

@@ -13,7 +13,7 @@
 //               the entries' gradient
 #pragma once
 
-#include "attention/compressed/hopper/grad_listed/consumer.cuh"
+#include "attention/shared/hopper/grad_listed/consumer.cuh"
 
 namespace c128::attention::grad_listed {
 

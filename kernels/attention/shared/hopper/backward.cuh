@@ -1,8 +1,8 @@
 // What the backward's first kernel takes, whichever of the two it is: `grad_q` or `grad_listed`.
 #pragma once
 
-#include "attention/compressed/hopper/scratch.cuh"
 #include "attention/shared/hopper/params.cuh"
+#include "attention/shared/hopper/scratch.cuh"
 #include "common/sm90/logit.cuh"
 
 namespace c128::attention {

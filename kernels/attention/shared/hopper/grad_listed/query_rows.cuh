@@ -5,7 +5,7 @@
 // logits and that same row's grad_out · keys, and a warp's wgmma reads only the warp's own 8 rows.
 #pragma once
 
-#include "attention/compressed/hopper/backward.cuh"
+#include "attention/shared/hopper/backward.cuh"
 
 namespace c128::attention::grad_listed {
 
