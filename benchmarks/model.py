@@ -72,7 +72,7 @@ def _model() -> Any:
     return flash_model(**_SMALL_MLP, use_cache=False).train()
 
 
-def _step(model: Any, lengths: list[int]) -> Callable[[], torch.Tensor]:
+def training_step(model: Any, lengths: list[int]) -> Callable[[], torch.Tensor]:
     ids = torch.randint(model.config.vocab_size, (1, sum(lengths)), device=DEVICE)
     positions = c128.positions(offsets_of(lengths), sum(lengths))[None].long()
 
@@ -91,7 +91,7 @@ def _measure(patched: bool, packed: bool, checkpointed: bool) -> Measurement:
     model = c128.hf.patch(_model()) if patched else _model()
     if checkpointed:
         model.gradient_checkpointing_enable()
-    step = _step(model, lengths)
+    step = training_step(model, lengths)
     torch.cuda.empty_cache()
     timed = measured(step, not_finite, 0, median_us)
     return replace(timed, peak_gib=peak_gib(step), figures={"tokens": sum(lengths)})
@@ -103,7 +103,7 @@ def _measure_flash(is_compiled: bool) -> Measurement:
         del model.model.layers[2:]
     for layer in model.model.layers if is_compiled else []:
         layer.compile(dynamic=False)
-    step = _step(model, lengths)
+    step = training_step(model, lengths)
     timed = measured(step, not_finite, 0, median_us)
     return replace(timed, peak_gib=peak_gib(step), figures={"tokens": sum(lengths)})
 
@@ -115,7 +115,7 @@ def _longest() -> int:
     def overflows(length: int) -> bool:
         torch.cuda.empty_cache()
         try:
-            _step(model, [length])()
+            training_step(model, [length])()
         except torch.OutOfMemoryError:
             return True
         return False

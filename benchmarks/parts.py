@@ -11,6 +11,7 @@ from benchmarks import (
     decode,
     indexer,
     jagged,
+    latent,
     layer,
     llama,
     model,
@@ -32,6 +33,7 @@ class Part(NamedTuple):
 PARTS = {
     "attention": Part(attention.cases, "kernels"),
     "sparse": Part(attention.sparse_cases, "kernels"),
+    "latent": Part(latent.cases, "kernels"),
     "indexer": Part(indexer.cases, "kernels"),
     "loss": Part(indexer.loss_cases, "kernels"),
     "jagged": Part(jagged.cases, "kernels"),
@@ -48,6 +50,7 @@ PARTS = {
     "context": Part(context.cases, "context"),
     "cpu": Part(cpu.cases, "cpu"),
     "model": Part(model.cases, "model"),
+    "glm": Part(latent.model_cases, "model"),
     "llama": Part(llama.cases, "model"),
     "host": Part(serving.host_cases, "serving"),
     "steps": Part(serving.step_cases, "serving"),

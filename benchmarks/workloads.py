@@ -21,6 +21,7 @@ _LENGTHS = {
     "ragged": [37, 90, 127, 128, 129, 255, 411, 640,
                1000, 1337, 1900, 2500, 3333, 4096, 6500, 10285],
     "ragged 16k": [37, 90, 127, 128, 129, 255, 401, 411, 640, 1000, 1337, 1900, 2500, 3333, 4096],
+    "16k": [16384],
     "32k": [32768],
     "4x8k": [8192] * 4,
     "256x16..512": [16 + 37 * i % 497 for i in range(256)],
@@ -48,14 +49,14 @@ def query_key_pairs(lengths: list[int], ratio: int = RATIO) -> int:
     return int((seen.clamp(max=WINDOW) + entries).sum())
 
 
-def random_selection(lengths: list[int], ratio: int) -> Tensor:
-    """`TOP` of each token's visible entries, drawn uniformly, as `index_topk` would list them."""
+def random_selection(lengths: list[int], ratio: int, top: int = TOP) -> Tensor:
+    """`top` of each token's visible entries, drawn uniformly, as `index_topk` would list them."""
     lists = []
     for length in lengths:
-        entries = torch.arange(max(length // ratio, TOP), device=DEVICE)
+        entries = torch.arange(max(length // ratio, top), device=DEVICE)
         for seen in (torch.arange(1, length + 1, device=DEVICE)[:, None] // ratio).split(4096):
             draws = torch.rand(len(seen), len(entries), device=DEVICE)
-            chosen = draws.masked_fill_(entries >= seen, -1).topk(TOP).indices.sort().values
+            chosen = draws.masked_fill_(entries >= seen, -1).topk(top).indices.sort().values
             lists.append(chosen.where(chosen < seen, -1).int())
     return torch.cat(lists)
 

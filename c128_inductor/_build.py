@@ -45,6 +45,8 @@ def work_of(file: Path) -> list[Work]:
     if text.model_type == "deepseek_v4":
         configs = [AttentionConfig._from_hf(text, kind) for kind in set(text.layer_types)]
         return [partial(_run_layer, x, dtype) for x in configs]
+    if hasattr(text, "kv_lora_rank") and hasattr(text, "index_topk"):
+        return [partial(_attend_to_latents, text, dtype)]
     softcap = getattr(text, "attn_logit_softcapping", None)
     return [partial(_attend, _head_sizes(text), dtype, softcap=softcap)]
 
@@ -111,6 +113,19 @@ def _head_sizes(config: Any) -> tuple[int, int]:
 def _attend(widths: tuple[int, int], dtype: torch.dtype, softcap: float | None = None) -> None:
     k, v = (torch.zeros(8, 1, width, dtype=dtype) for width in widths)
     c128.jagged_attention(k, k, v, offsets=_OFFSETS, kv_offsets=_OFFSETS.clone(), softcap=softcap)
+
+
+def _attend_to_latents(config: Any, dtype: torch.dtype) -> None:
+    """The ops of a patched DeepSeek-V3.2 or GLM-5."""
+    width = config.kv_lora_rank + config.qk_rope_head_dim
+    q = torch.zeros(8, config.num_attention_heads, width, dtype=dtype)
+    index_q = q.new_zeros(8, config.index_n_heads, config.index_head_dim)
+    scored, kv = (index_q, index_q[:, 0], index_q[..., 0]), q[:, 0]
+    indices = c128.index_topk(*scored, config.index_topk, ratio=1, offsets=_OFFSETS)
+    _, lse = c128.sparse_attention(
+        q, kv, indices, offsets=_OFFSETS, value_dim=config.kv_lora_rank, return_lse=True
+    )
+    c128.indexer_loss(*scored, indices, q, kv, lse, ratio=1, offsets=_OFFSETS)
 
 
 def _run_layer(config: AttentionConfig, dtype: torch.dtype) -> None:

@@ -94,6 +94,16 @@ def test_a_gpu_gives_the_same_logits_and_gradients(gpu):
         assert_trains_alike(patched(plain), plain, padded(texts, "left"), texts)
 
 
+def test_hopper_serves_the_real_head_sizes(fast_gpu):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 32}
+    exact, texts = latent_model(**sizes).to(fast_gpu), [x.to(fast_gpu) for x in documents(LENGTHS)]
+    plain = copy.deepcopy(exact).bfloat16()
+    ours, batch = patched(plain), packed(texts)
+    logits = [torch.cat([model(x[None]).logits[0] for x in texts]) for model in (plain, exact)]
+    error, plain_error = ((x - logits[1]).norm() for x in (ours(**batch).logits[0], logits[0]))
+    assert error < 2 * plain_error
+
+
 @pytest.mark.slow
 def test_the_triton_kernels_train_and_continue_a_cache(interpreter):
     plain, texts = latent_model(), documents(LENGTHS)

@@ -89,6 +89,19 @@ def test_every_cuda_launcher_of_a_layer_is_traced_for_any_sizes():
     ]  # fmt: skip
 
 
+@needs_nvcc
+@pytest.mark.slow
+def test_latent_attentions_cuda_launcher_is_traced_for_any_sizes():
+    def model(x, offsets):
+        q, indices = x[:, :2, None].expand(-1, -1, 576), x[:, :8].int()
+        return c128.sparse_attention(q, q[:, 1], indices, offsets=offsets, value_dim=512)
+
+    batch = batch_of([130, 5, 265], BF16)
+    program = torch.export.export(Function(model), batch, dynamic_shapes=((ROWS, ROWS),))
+    with hopper():
+        assert "sparse_hopper" in calls_of(program)
+
+
 @pytest.mark.slow
 def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
     program = sparse_layer_with_its_loss()

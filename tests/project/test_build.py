@@ -45,6 +45,12 @@ def test_another_model_needs_ordinary_attention_at_its_head_size(tmp_path, field
     assert jagged == [(direction, dtype, widths, None) for direction in ("forward", "backward")]
 
 
+def test_a_latent_sparse_model_needs_sparse_attention_and_the_indexer(tmp_path):
+    names = {x.name for x in libraries_for(tmp_path, {"model_type": "glm_moe_dsa"})}
+    assert {"sparse_hopper", "topk_hopper", "scores_hopper", "plan"} <= names
+    assert not any(name.startswith("jagged") for name in names)
+
+
 def test_another_gpu_gets_no_hopper_kernel(tmp_path):
     assert {x.name for x in libraries_for(tmp_path, LLAMA, arch="80")} == {"runtime_probe", "plan"}
 

@@ -6,7 +6,7 @@ import torch
 
 import c128_inductor as c128
 from c128_inductor.kernels.common import pages
-from tests.support import jagged
+from tests.support import jagged, sparse
 from tests.support.decode import Step
 from tests.support.harness import SMALL, offsets_of, pipeline, random_indices, random_inputs, run
 from tests.support.serving import SPARSE
@@ -23,6 +23,12 @@ def results():
             yield from run(partial(pipeline, offsets=offsets, indices=indices), inputs).values()
         step = Step([(1500, 1), (0, 0), (62, 3)], pages.FP8, "cuda", listed=heads == 12, **sizes)
         yield from step.decode("cuda").values()
+
+    inputs = sparse.inputs_for(ROWS, ROWS, "cuda", BF16, heads=12, channels=576)
+    indices = random_indices(ROWS, 70, "cuda", most=310)
+    yield from run(
+        partial(sparse.packed, LENGTHS, LENGTHS, indices, value_dim=512), inputs
+    ).values()
 
     inputs = jagged.inputs_for(ROWS, ROWS, "cuda", BF16, channels=128)
     yield from run(partial(jagged.packed, LENGTHS, LENGTHS, causal=True), inputs).values()

@@ -11,8 +11,14 @@ import torch
 from torch import Tensor
 
 from c128_inductor.kernels.attention.compressed.inputs import Backward, Inputs
-from c128_inductor.kernels.attention.shared.cuda import defines, record_of
-from c128_inductor.kernels.common.layout import aligned_rows, dense, dense_floats
+from c128_inductor.kernels.attention.shared.cuda import (
+    backward_record,
+    defines,
+    new_tiles,
+    record_of,
+    tile_count,
+)
+from c128_inductor.kernels.common.layout import aligned_rows, dense
 from c128_inductor.kernels.common.sm90.launch import (
     CHUNK,
     TILE_ROWS,
@@ -27,8 +33,6 @@ from c128_inductor.kernels.runtime.library import Library
 
 SOURCE = Path(__file__).with_name("hopper.cu")
 NEEDS_HOPPER = True
-
-_TILE_INTS = 16  # the size of the kernels' Tile
 
 # The backward works in passes that fit this much scratch. A smaller one means more launches.
 _SCRATCH_BYTES = 1 << 30
@@ -56,13 +60,8 @@ def backward(inputs: Inputs, tensors: Backward) -> None:
             **_record(inputs),
             **_scratch(inputs),
             **scatter_sums(grad_keys[key_rows:], ordered=ordered),
-            "grad_out": dense(tensors.grad_out),
-            "grad_lse": dense_floats(tensors.grad_lse),
-            "out": dense(tensors.out),
-            "lse": dense_floats(tensors.lse),
-            "grad_q": tensors.grad_q,
+            **backward_record(tensors, sink_terms),
             "grad_keys": grad_keys,
-            "sink_terms": sink_terms,
         }
         library(inputs).load(tensors.out.device).backward(dense(inputs.q), record)
     tensors.grad_kv.copy_(grad_keys[:key_rows])
@@ -89,13 +88,8 @@ def _record(inputs: Inputs) -> Record:
         "entries": None if inputs.entries is None else aligned_rows(inputs.entries),
         "table": inputs.table,
         "window": torch.sym_min(inputs.window, inputs.kv.shape[0] + 1),
-        "tiles": inputs.table.new_empty(_tile_count(inputs), _TILE_INTS),
+        "tiles": new_tiles(inputs.q, inputs.table),
     }
-
-
-def _tile_count(inputs: Inputs) -> int:
-    tokens, heads, _ = inputs.q.shape
-    return tokens * heads // TILE_ROWS + (inputs.table.shape[0] + 1 if heads % TILE_ROWS else 0)
 
 
 def _window_keys(inputs: Inputs, tiles: int) -> int:
@@ -131,7 +125,7 @@ def _scratch(inputs: Inputs) -> Record:
     runs = max(1, _SCRATCH_BYTES // run_bytes)
     # A run takes a block for each 128 channels. A pass is whole waves of those, if one wave fits.
     wave = properties_of(q.device).multiprocessors * 128 // channels
-    runs = min(runs // wave * wave or runs, -(-_tile_count(inputs) // run_tiles))
+    runs = min(runs // wave * wave or runs, -(-tile_count(q, inputs.table) // run_tiles))
     tensors = {
         name: q.new_empty(runs * rows, *rest, dtype=dtype)
         for name, ((rows, *rest), dtype) in of_a_run.items()

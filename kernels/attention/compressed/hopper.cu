@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "attention/compressed/hopper/grad_keys.cuh"
-#include "attention/compressed/hopper/plan.cuh"
+#include "attention/compressed/hopper/planner.cuh"
 #include "attention/shared/hopper/forward.cuh"
 
 #if C128_LISTED
@@ -15,59 +15,30 @@
 namespace c128::attention {
 namespace {
 
-// What the forward and the backward both take.
-struct Call {
-  Call(const Tensor& q, const Record& r)
-      : stream(q),
+// What the forward and the backward both take. Making one plans the tiles.
+struct Call : plan::Batch {
+  Call(const Tensor& q, const Record& r, const plan::Cleared& cleared)
+      : Batch(q, r),
+        stream(q),
         kv(r.tensor("kv")),
         entry_rows(r.size("entries", 0, -1)),
-        entries(entry_rows > 0 ? r.tensor("entries") : kv),
-        tiles(reinterpret_cast<Tile*>(r.data<int32_t>("tiles"))),
-        tile_count(r.tensor("tiles").size(0)),
-        params(Params::from(r, q.size(1), {tiles, 0, tile_count})),
-        tokens(q.size(0)),
-        table(as_table(r.tensor("table"))) {
-    C128_CHECK(r.tensor("tiles").size(1) * sizeof(int32_t) == sizeof(Tile), ValueError,
-               "a row of `tiles` must hold one Tile");
-  }
-
-  Matrix entry_matrix() const {
-    return {data<const Element>(entries), uint32_t(entries.stride(0) * sizeof(Element))};
+        entries(entry_rows > 0 ? r.tensor("entries") : kv) {
+    plan::run(stream, *this, Planner{int(kv.size(0)), entry_rows}, cleared);
   }
 
   // A persistent kernel's blocks, for so many tiles.
   unsigned blocks(int count) const { return std::min(count, stream.multiprocessors()); }
 
-  void plan(Element* rows_to_clear, float* numbers_to_clear) const {
-    const plan::Arguments arguments{.table = table,
-                                    .geometry = params.geometry,
-                                    .tokens = tokens,
-                                    .key_rows = int(kv.size(0)),
-                                    .entry_rows = entry_rows,
-                                    .tiles = tiles,
-                                    .tile_count = tile_count,
-                                    .rows_to_clear = rows_to_clear,
-                                    .numbers_to_clear = numbers_to_clear};
-    stream.launch(plan::kernel, {ceil_div(tile_count, plan::kThreads / 32), plan::kThreads},
-                  arguments);
-  }
-
   Stream stream;
   Tensor kv;
   int entry_rows;  // -1 without entries
   Tensor entries;  // or kv in their place, if there are none to load
-  Tile* tiles;
-  int tile_count;
-  Params params;
-  int tokens;
-  Table table;
 };
 
 void run_forward(Tensor q, Record::Fields fields) {
   using HalfMap = ForwardArguments::HalfMap;
   const Record r{fields};
-  const Call call(q, r);
-  call.plan(r.data<Element>("out"), r.data<float>("lse"));
+  const Call call(q, r, {r.tensor("out"), r.data<float>("lse")});
   call.stream.launch(
       kernel<Forward>, {call.blocks(call.tile_count), kThreads, sizeof(Forward::Shared)},
       Forward::Arguments{.q = map_of<SlotMap>(q),
@@ -75,7 +46,7 @@ void run_forward(Tensor q, Record::Fields fields) {
                          .half_keys = {map_of<HalfMap>(call.kv), map_of<HalfMap>(call.entries)},
                          .out = map_of<Accumulator::WarpMap>(r.tensor("out")),
                          .params = call.params,
-                         .entries = call.entry_matrix(),
+                         .entries = Matrix::of(call.entries),
                          .q_rows = data<const Element>(q),
                          .lse = r.data<float>("lse")});
 }
@@ -83,16 +54,11 @@ void run_forward(Tensor q, Record::Fields fields) {
 // Returns a function that launches the backward's first kernel on a pass of tiles.
 auto first_kernel(const Call& call, const Tensor& q, const Record& r,
                   const BackwardArguments& common) {
-  const Tensor grad_out = r.tensor("grad_out"), factors = r.tensor("factors");
+  const Tensor factors = r.tensor("factors");
 #if C128_LISTED
   using namespace grad_listed;
-  Arguments a{common,
-              {map_of<QueryRows::Map>(q), map_of<QueryRows::Map>(grad_out)},
-              map_of<SliceMap>(call.kv),
-              map_of<SliceMap>(r.tensor("grad_q")),
-              map_of<FactorMap>(factors),
-              call.entry_matrix(),
-              scatter::Sums::from(r)};
+  Arguments a = Arguments::from(q, r, common, call.entries);
+  a.kv = map_of<SliceMap>(call.kv), a.factors = map_of<ChunkMap>(factors);
   return [&call, a](const Tiles& tiles) mutable {
     a.params.tiles = tiles;
     const Grid grid{call.blocks(tiles.end - tiles.begin), grad_listed::kThreads, sizeof(Shared)};
@@ -104,7 +70,7 @@ auto first_kernel(const Call& call, const Tensor& q, const Record& r,
                      map_of<GradQ::HalfMap>(q),
                      map_of<GradQ::HalfMap>(r.tensor("out")),
                      {map_of<GradQ::Map>(call.kv), map_of<GradQ::Map>(call.entries)},
-                     map_of<GradQ::TileMap>(grad_out),
+                     map_of<GradQ::TileMap>(r.tensor("grad_out")),
                      map_of<RowMap<GradQ::kKeys, 1> >(factors),
                      r.data<Element>("grad_q")};
   return [&call, a](const Tiles& tiles) mutable {
@@ -132,8 +98,7 @@ void launch_grad_keys(const Stream& stream, const grad_keys::Arguments& a) {
 // `partials` [runs, rows, D] and `partial_keys` [runs, 4].
 void run_backward(Tensor q, Record::Fields fields) {
   const Record r{fields};
-  const Call call(q, r);
-  call.plan(r.data<Element>("grad_q"), r.data<float>("sink_terms"));
+  const Call call(q, r, {r.tensor("grad_q"), r.data<float>("sink_terms")});
 
   const Tensor grad_out = r.tensor("grad_out"), factors = r.tensor("factors");
   const Tensor partials = r.tensor("partials");
@@ -144,15 +109,7 @@ void run_backward(Tensor q, Record::Fields fields) {
       .lines = int(factors.size(2)),
       .changed = r.data<Element>("changed"),
       .changed_chunks = {r.number("changed_of_q"), r.number("changed_of_grad_out")}};
-  auto launch_first = first_kernel(call, q, r,
-                                   {.params = call.params,
-                                    .scratch = scratch,
-                                    .q_rows = data<const Element>(q),
-                                    .grad_out_rows = data<const Element>(grad_out),
-                                    .out_rows = r.data<const Element>("out"),
-                                    .lse = r.data<const float>("lse"),
-                                    .grad_lse = r.data<const float>("grad_lse"),
-                                    .sink_terms = r.data<float>("sink_terms")});
+  auto launch_first = first_kernel(call, q, r, BackwardArguments::from(q, r, call.params, scratch));
   grad_keys::Arguments of_keys{
       .right = {map_of<grad_keys::Map>(q), map_of<grad_keys::Map>(grad_out)},
       .factors = map_of<grad_keys::Map>(factors),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from c128_inductor.kernels.attention.shared.backward import Tensors
-from c128_inductor.kernels.attention.shared.options import LogitOptions
+from c128_inductor.kernels.attention.shared.options import LogitOptions, Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,19 @@ class Inputs(LogitOptions):
     kv_table: Tensor  # the same, of the keys, whose `position` is 0
     sink: Tensor | None  # [H], any floating dtype
     value_dim: int  # a key's value is so many of its first channels
+
+    def options(self) -> Options:
+        """Those with which compressed attention would see the keys as its listed entries."""
+        return Options(
+            scale=self.scale,
+            sink=self.sink,
+            cos=None,
+            sin=None,
+            ratio=1,
+            window=0,
+            q_norm_eps=None,
+            indices=self.indices,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from c128_inductor.kernels.attention.shared.options import Options
 from c128_inductor.kernels.attention.shared.torch_attention import Attention
 from c128_inductor.kernels.attention.sparse.inputs import Backward, Inputs
 from c128_inductor.kernels.common.table import Sequences, Tokens, table_of
@@ -36,15 +35,5 @@ def visible_keys(inputs: Inputs) -> Visible:
 
 
 def _attention(inputs: Inputs) -> Attention:
-    options = Options(
-        scale=inputs.scale,
-        sink=inputs.sink,
-        cos=None,
-        sin=None,
-        ratio=1,
-        window=0,
-        q_norm_eps=None,
-        indices=inputs.indices,
-    )
     q, kv, visible = inputs.q, inputs.kv, visible_keys(inputs)
-    return Attention(q, kv[:0], kv, inputs.table, options, visible, inputs.value_dim)
+    return Attention(q, kv[:0], kv, inputs.table, inputs.options(), visible, inputs.value_dim)

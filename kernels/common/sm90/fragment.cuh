@@ -8,11 +8,20 @@
 #include "common/sm90/shared_memory.cuh"
 #include "common/sm90/wgmma.cuh"
 
+#ifndef C128_TAIL
+#define C128_TAIL 0
+#endif
+
 namespace c128::sm90 {
 
 // A library is built for one dtype and one head size.
 using Element = C128_ELEMENT;
 constexpr int kChannels = C128_CHANNELS;
+
+// In latent attention q and the keys have one more chunk, the tail, which is no part of a value.
+constexpr bool kHasTail = C128_TAIL > 0;
+constexpr int kKeyChannels = kChannels + C128_TAIL, kKeyChunks = kKeyChannels / kChunk;
+static_assert(C128_TAIL == 0 || C128_TAIL == kChunk);
 
 constexpr int kTileRows = 64;  // the rows of one wgmma
 constexpr int kChunks = kChannels / kChunk;

@@ -30,9 +30,11 @@ def declines_heads(q: Tensor, cos: Tensor | None, scale: float) -> str | None:
         return f"it takes heads of 128, 256 or 512 channels, not {q.shape[2]}"
     if cos is not None and 2 * cos.shape[1] > CHUNK:
         return f"it takes at most {CHUNK} rotary channels, not {2 * cos.shape[1]}"
-    if scale <= 0:
-        return f"it takes a positive scale, not {scale}"
-    return declines(q)
+    return declines_scale(scale) or declines(q)
+
+
+def declines_scale(scale: float) -> str | None:
+    return None if scale > 0 else f"it takes a positive scale, not {scale}"
 
 
 def defines(dtype: torch.dtype, channels: int) -> dict[str, nvcc.Define]:

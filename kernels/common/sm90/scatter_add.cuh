@@ -62,7 +62,7 @@ class Add {
     asm volatile(
         "{ .reg .pred exists; setp.ge.s32 exists, %5, 0;\n"
         "@exists red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-            total_ + int64_t(row) * kChannels + channel),
+            total_ + int64_t(row) * kKeyChannels + channel),
         "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(row)
         : "memory");
   }
@@ -86,7 +86,7 @@ class FindPeaks {
       const float size = isnan(values[i]) ? INFINITY : fabsf(values[i]);
       largest_[row_half(i)] = fmaxf(largest_[row_half(i)], size);
     }
-    if (channel + kWidth < kChannels) return;
+    if (channel + kWidth < kKeyChannels) return;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int bits = __float_as_int(row_max(largest_[h]));
@@ -117,7 +117,7 @@ class AddExactly {
     for (int h = 0; h < 2; ++h) {
       if (rows_[h] < 0) continue;
       const double coarse = powers_[h] * (1.5 * (1 << 22));  // whose last bit is the step
-      double* target = exact_ + int64_t(rows_[h]) * kChannels + channel;
+      double* target = exact_ + int64_t(rows_[h]) * kKeyChannels + channel;
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) {
         atomicAdd(target + 4 * i, (values[i / 2 * 4 + 2 * h + i % 2] + coarse) - coarse);
@@ -144,8 +144,8 @@ __device__ void with_mode(const Sums& sums, int row, Body body) {
 }
 
 // Moves the exact sums to the total. Each block takes one row.
-__global__ void __launch_bounds__(kChannels) settle(const Sums sums) {
-  const int64_t first = int64_t(blockIdx.x) * kChannels + threadIdx.x / 16 * 16;
+__global__ void __launch_bounds__(kKeyChannels) settle(const Sums sums) {
+  const int64_t first = int64_t(blockIdx.x) * kKeyChannels + threadIdx.x / 16 * 16;
   const int place = threadIdx.x % 16;
   if (!__syncthreads_or(sums.peaks[blockIdx.x] != 0)) return;
   sums.total[first + place % 4 * 4 + place / 4] += sums.exact[first + place];
@@ -160,7 +160,7 @@ void run(const Stream& stream, Sums& sums, unsigned rows, Launch launch) {
     sums.mode = mode;
     launch();
   }
-  stream.launch(settle, {rows, kChannels}, sums);
+  stream.launch(settle, {rows, kKeyChannels}, sums);
 }
 
 }  // namespace c128::sm90::scatter

@@ -33,6 +33,8 @@ template <int kRows, int kChunks>
 struct RowMap {
   static constexpr int kBytes = kRows * kChunks * kLineBytes;
 
+  RowMap() = default;  // for an argument that a variant does not use
+
   RowMap(const void* data, int64_t rows, int64_t channels, int64_t row_stride) {
     const cuuint64_t pitch = row_stride * 2;
     const cuuint64_t sizes[] = {kChunk, kFar, cuuint64_t(channels / kChunk), cuuint64_t(rows + 1),

@@ -75,9 +75,12 @@ struct PtxType<__half> {
 // clang-format off
 #define C128_LIST_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define C128_LIST_64 \
+#define C128_LIST_48 \
   C128_LIST_32 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define C128_LIST_64 \
+  C128_LIST_48 \
+  ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define C128_LIST_128 \
   C128_LIST_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49," \
@@ -93,6 +96,7 @@ struct PtxType<__half> {
   "%126, %127"
 #define C128_BIND_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define C128_BIND_32(i) C128_BIND_8(i), C128_BIND_8(i + 4), C128_BIND_8(i + 8), C128_BIND_8(i + 12)
+#define C128_BIND_48(i) C128_BIND_32(i), C128_BIND_8(i + 16), C128_BIND_8(i + 20)
 #define C128_BIND_64(i) C128_BIND_32(i), C128_BIND_32(i + 16)
 #define C128_BIND_128(i) C128_BIND_64(i), C128_BIND_64(i + 32)
 #define C128_BIND_192(i) C128_BIND_128(i), C128_BIND_64(i + 64)
@@ -108,8 +112,9 @@ struct PtxType<__half> {
 template <class T, int N, Lines kA, int kGroupA, Lines kB, int kGroupB>
 __device__ void wgmma(float* d, Operand<kA, kGroupA> a, Operand<kB, kGroupB> b, int k, bool add) {
 #define C128_INPUTS "l"(a[k]), "l"(b[k]), "n"(int(kA)), "n"(int(kB))
-  static_assert(N == 32 || N == 64 || N == 128 || N == 192 || N == 256);
+  static_assert(N == 32 || N == 48 || N == 64 || N == 128 || N == 192 || N == 256);
   if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "%18, %19, add, 1, 1, %20, %21", C128_INPUTS);
+  if constexpr (N == 48) C128_WGMMA(48, "%24", "%25", "%26, %27, add, 1, 1, %28, %29", C128_INPUTS);
   if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "%34, %35, add, 1, 1, %36, %37", C128_INPUTS);
   if constexpr (N == 128) C128_WGMMA(128, "%64", "%65", "%66, %67, add, 1, 1, %68, %69", C128_INPUTS);
   if constexpr (N == 192) C128_WGMMA(192, "%96", "%97", "%98, %99, add, 1, 1, %100, %101", C128_INPUTS);
@@ -121,8 +126,9 @@ __device__ void wgmma(float* d, Operand<kA, kGroupA> a, Operand<kB, kGroupB> b, 
 template <class T, int N, Lines kB, int kGroupB>
 __device__ void wgmma(float* d, uint4 a, Operand<kB, kGroupB> b, int k, bool add) {
 #define C128_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b[k]), "n"(int(kB))
-  static_assert(N == 32 || N == 64);
+  static_assert(N == 32 || N == 48 || N == 64);
   if constexpr (N == 32) C128_WGMMA(32, "%16", "%17", "{%18, %19, %20, %21}, %22, add, 1, 1, %23", C128_INPUTS);
+  if constexpr (N == 48) C128_WGMMA(48, "%24", "%25", "{%26, %27, %28, %29}, %30, add, 1, 1, %31", C128_INPUTS);
   if constexpr (N == 64) C128_WGMMA(64, "%32", "%33", "{%34, %35, %36, %37}, %38, add, 1, 1, %39", C128_INPUTS);
 #undef C128_INPUTS
 }

@@ -6,6 +6,7 @@ import torch
 from c128_inductor.kernels.attention.compressed import cuda as attention
 from c128_inductor.kernels.attention.decode import cuda as decode
 from c128_inductor.kernels.attention.shared import cuda as hopper
+from c128_inductor.kernels.attention.sparse import cuda as sparse
 from c128_inductor.kernels.common.sm90 import launch as sm90
 from c128_inductor.kernels.compressor.compress import cuda as compress
 from c128_inductor.kernels.compressor.paged import cuda as paged
@@ -81,6 +82,17 @@ HEADS = [(dtype, size) for dtype in sm90.DTYPES for size in sm90.CHANNELS[::-1]]
 def test_attention_builds(dtype, channels, listed):
     defines = hopper.defines(dtype, channels, listed)
     assert_builds(attention, HOPPER, ["forward", "backward"], **defines)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "value_dim"),
+    first_fast(*((dtype, *widths) for dtype in sm90.DTYPES for widths in sparse.WIDTHS[::-1])),
+)
+def test_sparse_attention_builds_with_its_products_pipelined(dtype, channels, value_dim):
+    library = sparse.library_for(dtype, channels, value_dim).build(HOPPER)
+    report = library.with_suffix(".log").read_text()
+    assert "grad_listed" in report
+    assert "serialized" not in report
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,7 @@ struct GradQ {
       wgmma<Element, kTileRows>(products, left, right, k % 4, k > 0);
     }
     wgmma_commit();
-    const float2 norm = q.factors(p.norm, gain);
+    const float2 norm = q.factors(p, gain);
     float lse[2], grad_lse[2], sink[2], dot[2] = {};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

@@ -52,7 +52,7 @@ class Accumulator {
   }
 
   __device__ void rotate_back(const Tile& tile, const Params& p) {
-    if (half() == 1 && p.rope.pairs > 0) {
+    if (half() == 1 && p.rotates()) {
       attention::rotate_back(sum_ + (kWidth - kChunk) / 2, p.rope, tile, p.geometry);
     }
   }

@@ -52,7 +52,9 @@ struct Attend {
   using Arguments = PassArguments;
   static constexpr int kProducers = kProducerWarps;
   static constexpr bool kDequantizes = !std::is_void_v<Dequantize>;
-  static constexpr int kKeys = 64;
+  // With their tails, only 48 keys fit a slot. Their weights lie behind them, which frees the room
+  // for q's tail.
+  static constexpr int kKeys = kHasTail ? 48 : 64, kFewKeys = 32;
   static constexpr int kSlots = std::min(6, kRingBytes / SlotMap::kBytes);
 
   // What QK hands to PV with a block of weights, for two rows. `max_logit` and `total` are set only
@@ -63,7 +65,7 @@ struct Attend {
 
   struct Shared {
     Stages<kSlots, SlotMap::kBytes> slots;
-    Stages<2, kKeys * kLineBytes> weights;
+    Stages<2, kHasTail ? 0 : kKeys * kLineBytes> weights;
     Query::SharedChunks shared_q;
     TileScheduler<Work> scheduler;
     KeyMask key_mask[kSlots];
@@ -97,10 +99,16 @@ struct Attend {
     return {shared.slots[slot], shared.key_mask[slot % kSlots], shared.slot_ring.full(slot)};
   }
 
+  __device__ uint32_t weights() const {
+    return kHasTail ? shared.slots[slot] + kKeyChunks * kKeys * kLineBytes
+                    : shared.weights[weight_step];
+  }
+
   // Computes the softmax weights of each block of keys, and hands them to PV.
   __device__ void run_qk(const Work& tile, uint32_t tile_step, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
     const float sinks[2] = {p.sink_of(tile.row + tile_row(0)), p.sink_of(tile.row + tile_row(1))};
+    if constexpr (kHasTail) Query::load_tail(a.q_rows, tile, shared.shared_q);
     shared.slot_ring.wait_full(slot);
     Query q({shared.slots[slot], shared.slots[slot] + SlotMap::kBytes / 2}, angles,
             shared.shared_q);
@@ -123,14 +131,14 @@ struct Attend {
         }
         wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < kSteps; ++k) {
+        for (int k = 0; k < kKeyChannels / 16; ++k) {
           q.dot(dots, AlongSum(shared.slots[slot], kWidth * kLineBytes), k);
         }
         wgmma_commit();
         // The previous block is handed over only now, so that PV's products queue behind this one
         // and keep the tensor cores busy during the softmax.
         shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
-        if (i == 0) softmax.set_scale(q.factors(p.norm), p.scale);
+        if (i == 0) softmax.set_scale(q.factors(p), p.scale);
         shared.weight_ring.wait_empty(weight_step);
         const KeyMask& key_mask = shared.key_mask[slot % kSlots];
         const bool all_see = tile.template all_see<kWidth>(block),
@@ -139,9 +147,8 @@ struct Attend {
         if (!all_see) mask_unseen<kWidth>(dots, -INFINITY, tile, block, p.geometry);
         if (!all_present) key_mask.mask_absent<kWidth>(dots, -INFINITY);
         RowStats& stats = shared.row_stats[weight_step % 2][writer.row_pair];
-        stats.rescale = softmax.add(dots, i == 0, [&](int k, const float* weights) {
-          writer.store(shared.weights[weight_step], k, weights);
-        });
+        stats.rescale = softmax.add(
+            dots, i == 0, [&](int k, const float* eight) { writer.store(weights(), k, eight); });
         if (i == blocks - 1) {
           stats.max_logit = {softmax.max_logit[0], softmax.max_logit[1]};
           stats.total = softmax.total();
@@ -168,7 +175,7 @@ struct Attend {
       const float2 rescale = stats.rescale;
       if (i > 0 && __any_sync(kWholeWarp, rescale.x != 1 || rescale.y != 1)) out.scale(rescale);
       with_width(block, [&]<int kWidth>() {
-        out.start_on_slot<kWidth>(shared.weights[weight_step], shared.slots[slot]);
+        out.start_on_slot<kWidth>(weights(), shared.slots[slot]);
         dequantize(keys.block<kKeys>(i + 2), ahead, weight_step + 2);
         out.wait();
       });
@@ -190,7 +197,7 @@ struct Attend {
       float base = largest * (1 / kLog2e);
       if (fabsf(largest) > 64) {  // base 2 would visibly round a sink this large
         const float sink = p.sink_of(tile.row + row);
-        if (largest == sink * kLog2e) base = sink;
+        if (largest == fmaxf(sink * kLog2e, -FLT_MAX)) base = sink;
       }
       results.lse[results.row + row] = base + __logf(h ? last.total.y : last.total.x);
     }
@@ -204,7 +211,7 @@ struct Attend {
       if (block.count <= 0) return;
       shared.slot_ring.wait_empty(own);  // PV skips q's phases, so it could be one early
       shared.slot_ring.wait_full(own);
-      Dequantize::apply(shared.slots[own], block.count > kKeys / 2 ? kKeys : kKeys / 2);
+      Dequantize::apply(shared.slots[own], block.count > kFewKeys ? kKeys : kFewKeys);
       fence_async();
       shared.dequantized_ring.full(step).arrive();
       ++own;
@@ -215,13 +222,13 @@ struct Attend {
     return shared.row_stats[step % 2][thread_in_group() / 4];
   }
 
-  // A block that is at most half full takes half the work.
+  // A block with few keys takes less work.
   template <class Body>
   __device__ static void with_width(const KeyBlock& block, Body body) {
-    if (block.count > kKeys / 2) {
+    if (block.count > kFewKeys) {
       body.template operator()<kKeys>();
     } else {
-      body.template operator()<kKeys / 2>();
+      body.template operator()<kFewKeys>();
     }
   }
 };

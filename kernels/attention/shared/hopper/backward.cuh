@@ -17,6 +17,18 @@ __device__ inline float gain_of(float norm, bool is_live) {
 }
 
 struct BackwardArguments {
+  static BackwardArguments from(const Tensor& q, const Record& r, const Params& params,
+                                const Scratch& scratch = {}) {
+    return {.params = params,
+            .scratch = scratch,
+            .q_rows = data<const Element>(q),
+            .grad_out_rows = r.data<const Element>("grad_out"),
+            .out_rows = r.data<const Element>("out"),
+            .lse = r.data<const float>("lse"),
+            .grad_lse = r.data<const float>("grad_lse"),
+            .sink_terms = r.data<float>("sink_terms")};
+  }
+
   // Brings a tile's small inputs into L1. A whole warp calls this.
   __device__ void prefetch(const Tile& tile) const {
     prefetch_angles(params.rope, tile, params.geometry);

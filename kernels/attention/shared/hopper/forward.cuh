@@ -33,7 +33,7 @@ struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++slot) {
       if (producer == 0 && i == max(0, blocks - 3)) {
-        prefetch_rows(a.q_rows, shared.scheduler.peek(tile_step + 1));
+        prefetch_rows<kKeyChannels>(a.q_rows, shared.scheduler.peek(tile_step + 1));
       }
       const KeyBlock block = keys.block<kKeys>(i);
       if (tile.is_gathered(block)) {
@@ -41,7 +41,7 @@ struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
         shared.slot_ring.wait_empty(slot);
         with_width(block,
                    [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
-      } else if (block.count > kKeys / 2) {
+      } else if (block.count > kFewKeys) {
         load_range(a.keys[block.of_entries], keys.row(block), block.count, producer);
       } else {
         load_range(a.half_keys[block.of_entries], keys.row(block), block.count, producer);

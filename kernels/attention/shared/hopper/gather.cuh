@@ -13,6 +13,10 @@ struct Destination {
 };
 
 struct Matrix {
+  static Matrix of(const Tensor& rows) {
+    return {data<const Element>(rows), uint32_t(rows.stride(0) * sizeof(Element))};
+  }
+
   const Element* first;
   uint32_t row_bytes;
 };
@@ -30,10 +34,10 @@ class Gather {
   }
 
   // Starts the copy of kCount chunks of a block. `row` is that of this lane's key, or -1 for none.
-  template <int kWidth, int kCount = kChunks>
+  template <int kWidth, int kCount = kKeyChunks>
   __device__ void copy(const Matrix& matrix, int row, const Destination& to) const {
     const char* first = reinterpret_cast<const char*>(matrix.first) + unsigned(lane()) % 8 * 16;
-    for_pieces<kWidth, kCount == kChunks ? 1 : 2>(row, to.lines, [&](uint32_t target, int own) {
+    for_pieces<kWidth, kCount == kKeyChunks ? 1 : 2>(row, to.lines, [&](uint32_t target, int own) {
       const char* source = first + uint64_t(unsigned(own)) * matrix.row_bytes;
 #pragma unroll
       for (int chunk = 0; chunk < kCount; ++chunk) {

@@ -25,7 +25,7 @@ struct Producer : Role {
     const Keys keys = keys_of(tile);
     const int blocks = keys.blocks<kKeys>();
 #pragma unroll 1
-    for (int i = 0; i < blocks; ++i) {
+    for (int i = 0; i < blocks; ++i, ++factor_step) {
       const KeyBlock block = block_at(keys, i);
       if (block.of_entries) {
         gather(listed, listed.next_row(block));
@@ -42,6 +42,11 @@ struct Producer : Role {
   }
 
   __device__ void gather(const Gather<kKeys, kProducers>& keys, int row) {
+    if constexpr (kHasTail) {
+      const Matrix tails{a.entries.first + kChannels, a.entries.row_bytes};
+      shared.tail_ring.wait_empty(factor_step);
+      keys.copy<kKeys, 1>(tails, row, {key_tail(), key_mask(), shared.tail_ring.full(factor_step)});
+    }
 #pragma unroll 1
     for (int slice = 0; slice < kSlices; ++slice, ++slot_step) {
       const Matrix channels{a.entries.first + slice * kSliceWidth, a.entries.row_bytes};
@@ -63,19 +68,35 @@ struct Producer : Role {
 
 struct Mover : Role {
   __device__ void run(const Tile& tile, uint32_t tile_step) {
+    kWindowed ? run_with_window(tile, tile_step) : run_without_window(tile, tile_step);
+  }
+
+  // The scatterer needs the rows until after the result is written, so the next wait in L2.
+  __device__ void run_without_window(const Tile& tile, uint32_t tile_step) {
+    prefetch_rows<kKeyChannels>(a.q_rows, tile);
+    prefetch_rows(a.grad_out_rows, tile), prefetch_rows(a.out_rows, tile);
+    load_rows(tile, tile_step, kOfValue), load_rows(tile, tile_step, kOfKey);
+    slot_step += kSlices * keys_of(tile).blocks<kKeys>();
+    store_result(tile);
+  }
+
+  __device__ void run_with_window(const Tile& tile, uint32_t tile_step) {
     if (tile_step == 0) load_rows(tile, tile_step, kOfValue);
-    if (tile_step == 0 || p.norm.enabled) load_rows(tile, tile_step, kOfKey);
+    if (tile_step == 0 || p.normalizes()) load_rows(tile, tile_step, kOfKey);
     store_factors(tile);
     // The next rows arrive while the result is written, unless the norm's derivative needs q.
     if (const Tile& next = shared.scheduler.peek(tile_step + 1); next.rows > 0) {
       load_rows(next, tile_step + 1, kOfValue);
-      if (!p.norm.enabled) load_rows(next, tile_step + 1, kOfKey);
+      if (!p.normalizes()) load_rows(next, tile_step + 1, kOfKey);
     }
     store_result(tile);
   }
 
   __device__ void load_rows(const Tile& tile, uint32_t tile_step, int term) const {
-    Barrier& done = shared.row_ring.expect(kTerms * tile_step + term);
+    const bool has_tail = kHasTail && term == kOfKey;
+    Barrier& done = shared.row_ring.expect(kTerms * tile_step + term,
+                                           QueryRows::kTermBytes + has_tail * ChunkMap::kBytes);
+    if (has_tail) a.q_tail.load<Use::kLast>(q_tail(), done, tile.row, 0, tile.rows, kChunks);
 #pragma unroll 1
     for (int group = 0; group < QueryRows::kGroups; ++group) {
       const int first = group * QueryRows::kGroupRows;
@@ -136,24 +157,29 @@ struct Scatterer : Role {
         for (int term = 0; term < kTerms; ++term) release_rows(term, block.first == 0);
       }
     }
+    if constexpr (!kWindowed) release_rows(kOfValue), release_rows(kOfKey);
   }
 
   // Hands each part of the keys' gradient to `add`, while the next is multiplied. The factors are
   // read into registers once, since shared memory is nearly saturated.
   template <class Add>
   __device__ void multiply(Add add) const {
-    constexpr int kWidth = scatter::kWidth, kParts = kChannels / kWidth;
+    constexpr int kWidth = scatter::kWidth, kParts = kKeyChannels / kWidth;
     const Chunk left[kTerms] = {Chunk::load(factors(kOfKey)), Chunk::load(factors(kOfValue))};
     float values[2][kWidth / 2];
     const auto start = [&](int part) {
-      wgmma_begin(values[part % 2]);
-#pragma unroll
-      for (int term = 0; term < kTerms; ++term) {
-        const auto right = shared.rows.of_term(term).after_columns(part * kWidth);
+      const auto add_term = [&](int term, auto right) {
 #pragma unroll
         for (int k = 0; k < kTileRows / 16; ++k) {
           wgmma<Element, kWidth>(values[part % 2], left[term].steps[k], right, k, term + k > 0);
         }
+      };
+      wgmma_begin(values[part % 2]);
+      if (const int channel = part * kWidth; channel < kChannels) {
+        add_term(kOfKey, shared.rows.of_term(kOfKey).after_columns(channel));
+        add_term(kOfValue, shared.rows.of_term(kOfValue).after_columns(channel));
+      } else {
+        add_term(kOfKey, AcrossSum(q_tail(), 0).after_columns(channel - kChannels));
       }
       wgmma_commit();
     };
@@ -162,7 +188,9 @@ struct Scatterer : Role {
     for (int part = 0; part < kParts; ++part) {
       wgmma_wait(values[part % 2]);
       if (part + 1 < kParts) start(part + 1);
-      if (part == kParts - 1) shared.factor_ring.empty(factor_step).arrive();
+      // Either way the consumers can be one block ahead.
+      if (part == (kFactorStages > 1 ? kParts - 1 : 0))
+        shared.factor_ring.empty(factor_step).arrive();
       add(values[part % 2], part * kWidth);
     }
   }

@@ -23,16 +23,17 @@ __device__ void mask_unseen(float* logits, float value, const Tile& tile, const 
 struct KeyMask {
   template <int kKeys>
   __device__ bool is_full() const {
-    return (kKeys > 32 ? words[0] & words[1] : words[0]) == ~0u;
+    constexpr uint32_t kSpare = uint32_t(~0ull << (kKeys - 32));  // of the second word
+    return (words[0] & (words[1] | kSpare)) == ~0u;
   }
 
   template <int kKeys>
   __device__ void mask_absent(float* logits, float value) const {
 #pragma unroll
-    for (int word = 0; word < kKeys / 32; ++word) {
+    for (int word = 0; word < ceil_div(kKeys, 32); ++word) {
       const uint32_t own = words[word] >> first_column();
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
+      for (int i = 0; i < 16 && 16 * word + i < kKeys / 2; ++i) {
         if (!(own >> column(i) & 1)) logits[16 * word + i] = value;
       }
     }

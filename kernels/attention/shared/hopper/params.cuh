@@ -24,6 +24,9 @@ struct Params {
             .sink = r.data<const float>("sink")};
   }
 
+  __device__ bool normalizes() const { return kWindowed && norm.enabled; }
+  __device__ bool rotates() const { return kWindowed && rope.pairs > 0; }
+
   __device__ float sink_of(int row) const {
     return sink ? sink[row - row / geometry.heads * geometry.heads.value] : -INFINITY;
   }

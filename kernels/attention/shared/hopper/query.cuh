@@ -43,13 +43,34 @@ struct TileRows {
   uint32_t halves[2];
 };
 
+// The last chunk of the warp's rows of q, from global memory.
+__device__ inline Chunk read_last_chunk(const Element* q_rows, const Tile& tile) {
+  Chunk chunk;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int64_t row = tile.row + min(tile_row(h), tile.rows - 1);
+    const Element* first = q_rows + (row + 1) * kKeyChannels - kChunk + first_column();
+#pragma unroll
+    for (int j = 0; j < kChunk / 8; ++j) {
+      chunk[2 * j + h] = __ldg(reinterpret_cast<const uint32_t*>(first + 8 * j));
+    }
+  }
+  return chunk;
+}
+
 // The left operand of the logits. Holding it in registers halves the shared memory traffic, and
 // frees its slot for the next load at once. The last chunks do not fit, and stay in shared memory.
 class Query {
  public:
   static constexpr int kInShared = kChunks > 6 ? kChunks - 6 : 1,
                        kInRegisters = kChunks - kInShared;
-  using SharedChunks = uint8_t[kInShared][kTileChunkBytes];
+  using SharedChunks = uint8_t[kInShared + kHasTail][kTileChunkBytes];
+
+  // A slot has no room for the tail. Call this before the constructor.
+  __device__ static void load_tail(const Element* q_rows, const Tile& tile,
+                                   SharedChunks& shared_q) {
+    read_last_chunk(q_rows, tile).store(shared_address(shared_q) + kInShared * kTileChunkBytes);
+  }
 
   __device__ Query(const TileRows& source, const Angles& angles, SharedChunks& shared_q)
       : shared_(shared_address(shared_q)) {
@@ -59,7 +80,7 @@ class Query {
 #pragma unroll
     for (int i = 0; i < kInShared; ++i) {
       add_squares(passing[i]);
-      (i < kInShared - 1 ? passing[i] : angles.rotate(passing[i]))
+      (i < kInShared - 1 || !kWindowed ? passing[i] : angles.rotate(passing[i]))
           .store(shared_ + i * kTileChunkBytes);
     }
     pin(squares_);  // or ptxas sums after the next loads, and runs out of registers
@@ -71,12 +92,12 @@ class Query {
   __device__ uint32_t rotated_chunk() const { return shared_ + (kInShared - 1) * kTileChunkBytes; }
 
   // The norm's factor of each row. It takes some 400 cycles, so call it once, while a product runs.
-  __device__ float2 factors(const Norm& norm, float2 gain = {1, 1}) {
-    if (!norm.enabled) return {1, 1};
+  __device__ float2 factors(const Params& p, float2 gain = {1, 1}) {
+    if (!p.normalizes()) return {1, 1};
 #pragma unroll
     for (Chunk& chunk : registers_) add_squares(chunk);
     const auto of_row = [&](int h) {
-      return norm.factor(row_sum(squares_[h] + squares_[2 + h]), h ? gain.y : gain.x);
+      return p.norm.factor(row_sum(squares_[h] + squares_[2 + h]), h ? gain.y : gain.x);
     };
     return {of_row(0), of_row(1)};
   }

@@ -62,9 +62,10 @@ class TileScheduler {
   Ring<kDepth, sizeof(Work)> ring_;
 };
 
-__device__ inline void prefetch_rows(const Element* matrix, const Tile& tile) {
+template <int kWidth = kChannels>
+__device__ void prefetch_rows(const Element* matrix, const Tile& tile) {
   if (tile.rows > 0 && elect_one()) {
-    prefetch_bytes(matrix + int64_t(tile.row) * kChannels, tile.rows * kChannels * sizeof(Element));
+    prefetch_bytes(matrix + int64_t(tile.row) * kWidth, tile.rows * kWidth * sizeof(Element));
   }
 }
 

@@ -16,6 +16,9 @@ using namespace sm90;
 
 constexpr bool kListed = C128_LISTED;  // whether a token sees only the entries in its list
 
+// Sparse attention is not windowed. It has only the lists, with no causal rule, norm or RoPE.
+constexpr bool kWindowed = C128_WINDOWED;
+
 // Division of 0 <= n < 2^31 by a number that the host knows.
 struct Divisor {
   explicit Divisor(int value) : value(value) {
@@ -109,6 +112,7 @@ struct alignas(16) Tile {
   int tiles_before;    // in its sequence
   int tiles_left;      // in its sequence, itself included
   int number;          // in the batch
+  int sequence_keys;   // how many a list may choose from, unless kWindowed
 
   // Rows past the end count as the last token, so that they index nothing outside a tensor.
   __device__ int token(int tile_row, const Geometry& geometry) const {
@@ -133,7 +137,7 @@ struct alignas(16) Tile {
   }
 
   __device__ int entries_of(int token, const Geometry& geometry) const {
-    return (token + position_shift + 1) / geometry.ratio;
+    return kWindowed ? (token + position_shift + 1) / geometry.ratio : sequence_keys;
   }
 
   // The entry that is listed at a place of the tile's range.
@@ -148,7 +152,9 @@ struct alignas(16) Tile {
     return unsigned(entry) < entries_of(owner, geometry) ? keys.entry_row + entry : -1;
   }
 
-  __device__ static bool is_gathered(const KeyBlock& block) { return kListed && block.of_entries; }
+  __device__ static bool is_gathered(const KeyBlock& block) {
+    return !kWindowed || (kListed && block.of_entries);
+  }
   __device__ static bool takes_sink() { return true; }
 };
 

@@ -1,17 +1,24 @@
 // The two warpgroups of `grad_listed` that compute the logits' gradient and multiply it by the
 // keys.
 //
-// For the logits each takes half of the tile's rows, and for grad_q every other slice of channels.
+// For the logits each takes half of the tile's rows, and for grad_q every other slice of channels
+// and half of the tail.
 #pragma once
 
 #include "attention/shared/hopper/grad_listed/block.cuh"
+#include "attention/shared/hopper/query.cuh"
 
 namespace c128::attention::grad_listed {
 
 struct Consumer : Role {
   int warp;
 
-  using Gradient = float[kSlices / 2][kSliceWidth / 2];
+  static constexpr int kTailWidth = kChunk / 2;
+
+  struct Gradient {
+    float slices[kSlices / 2][kSliceWidth / 2];
+    float tail[kTailWidth / 2];  // no wgmma's accumulator, so that it can spill beside the dots
+  };
 
   __device__ int half() const { return warp / 4; }
   __device__ int own_row() const { return QueryRows::kGroupRows * warp + lane() / 4; }
@@ -28,23 +35,25 @@ struct Consumer : Role {
     for (int i = 0; i < blocks; ++i, slot_step += kSlices, ++factor_step) {
       // Elements 4j and 4j + 1 are q · keys, and the next two are grad_out · keys.
       float dots[kKeys / 2];
+      if constexpr (kHasTail) multiply_tails(dots);
       start_dots(dots);
       const uint64_t seen = seen_keys(tile, block_at(keys, i));
       wait_for_stores();  // of the changed chunks, before their rows are released
       wgmma_wait(dots);
       release_rows(kOfValue, i == blocks - 1);
-      release_rows(kOfKey, i == blocks - 1 && !p.norm.enabled);
+      release_rows(kOfKey, i == blocks - 1 && !p.normalizes());
 
       uint32_t pairs[kTerms][kKeys / 8];
       along_q += differentiate(dots, row, seen, pairs);
       shared.factor_ring.wait_empty(factor_step);
-      if (i == blocks - 1) {
+      if (kWindowed && i == blocks - 1) {
         const float total = row_sum(along_q);
-        if (lane() % 4 == 0) projection.along_q = p.norm.enabled ? projection.along_q * total : 0;
+        if (lane() % 4 == 0) projection.along_q = p.normalizes() ? projection.along_q * total : 0;
       }
       publish(pairs);
       accumulate(grad);
     }
+    if constexpr (kHasTail) write_tail(grad, tile);
     write(grad, tile, tile_step);
   }
 
@@ -64,20 +73,19 @@ struct Consumer : Role {
     const RowGroup q(shared.rows.group(warp, kOfKey)), grad_out(shared.rows.group(warp, kOfValue));
     shared.row_ring.wait_full(kTerms * tile_step + kOfValue);
     const float delta = grad_out.dot(out) - grad_lse;
-    if (p.rope.pairs > 0) grad_out.rotate(angles);
+    if (p.rotates()) grad_out.rotate(angles);
 
     shared.row_ring.wait_full(kTerms * tile_step + kOfKey);
     float norm = 1, gain = 1;
-    if (p.norm.enabled) {
+    if (p.normalizes()) {
       norm = p.norm.factor(q.sum_of_squares());
       gain = gain_of(norm, own_row() < tile.rows);
       if constexpr (kIsHalf) q.scale(gain);
     }
     __syncwarp();
-    if (p.rope.pairs > 0) q.rotate(angles);
+    if (p.rotates()) q.rotate(angles);
     fence_async();
-    keep_changed(tile, kOfKey, q);
-    keep_changed(tile, kOfValue, grad_out);
+    if constexpr (kWindowed) keep_changed(tile, kOfKey, q), keep_changed(tile, kOfValue, grad_out);
 
     // Rows past the tile's end get no weights. An eps of 0 makes their norm's factor infinite.
     if (own_row() >= tile.rows) return RowLogits::none();
@@ -99,6 +107,23 @@ struct Consumer : Role {
     }
   }
 
+  // grad_out has no tail, so its rows are zeros here, and the left operand is made in registers.
+  // There are only enough of those for one step. The waits hide behind the slices' gather.
+  __device__ void multiply_tails(float (&dots)[kKeys / 2]) const {
+    shared.tail_ring.wait_full(factor_step);
+    fence_async();
+    const AlongSum keys(key_tail(), 0);
+    const int line = QueryRows::kGroupRows * warp + lane() % 8;
+#pragma unroll
+    for (int k = 0; k < kChunk / 16; ++k) {
+      const uint4 q = load_matrices(q_tail() + swizzled(line, 2 * k + lane() / 16));
+      wgmma_begin();
+      wgmma<Element, kKeys>(dots, uint4{q.x, 0, q.z, 0}, keys, k, k > 0);
+      wgmma_commit();
+      wgmma_wait(dots);
+    }
+  }
+
   __device__ void start_dots(float (&dots)[kKeys / 2]) const {
     const auto rows = shared.rows.interleaved(half());
 #pragma unroll
@@ -110,7 +135,7 @@ struct Consumer : Role {
 #pragma unroll
       for (int k = 0; k < kSliceWidth / 16; ++k) {
         wgmma<Element, kKeys>(dots, rows.after_chunks(slice * kSliceChunks), keys, k,
-                              slice + k > 0);
+                              kHasTail || slice + k > 0);
       }
       wgmma_commit();
     }
@@ -165,47 +190,65 @@ struct Consumer : Role {
   // Adds grad_logits · keys, and frees each slice as soon as its product is done.
   __device__ void accumulate(Gradient& grad) const {
     const auto step_of = [&](int own) { return slot_step + 2 * own + half(); };
-    for (auto& slice : grad) pin(slice);
+    float tail[kTailWidth / 2];
+    for (auto& slice : grad.slices) pin(slice);
     wgmma_begin();
+    if constexpr (kHasTail) {
+      const auto keys = AcrossSum(key_tail(), 0).after_columns(half() * kTailWidth);
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) {
+        wgmma<Element, kTailWidth>(tail, AcrossSum(factors(kOfKey), 0), keys, k, k > 0);
+      }
+      wgmma_commit();
+    }
 #pragma unroll
     for (int own = 0; own < kSlices / 2; ++own) {
       const AcrossSum keys(shared.slots[step_of(own)], kKeys * kLineBytes);
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) {
-        wgmma<Element, kSliceWidth>(grad[own], AcrossSum(factors(kOfKey), 0), keys, k, true);
+        wgmma<Element, kSliceWidth>(grad.slices[own], AcrossSum(factors(kOfKey), 0), keys, k, true);
       }
       wgmma_commit();
+    }
+    if constexpr (kHasTail) {
+      wgmma_wait<kSlices / 2>();
+      shared.tail_ring.empty(factor_step).arrive();
     }
     if constexpr (kSlices > 2) {
       wgmma_wait<1>();
       shared.slot_ring.empty(step_of(0)).arrive();
     }
     wgmma_wait();
-    for (auto& slice : grad) pin(slice);
+    for (auto& slice : grad.slices) pin(slice);
     shared.slot_ring.empty(step_of(kSlices / 2 - 1)).arrive();
     shared.factor_ring.empty(factor_step).arrive();
+    if constexpr (kHasTail) {
+      pin(tail);
+#pragma unroll
+      for (int i = 0; i < kTailWidth / 2; ++i) grad.tail[i] += tail[i];
+    }
   }
 
   // Rotates the gradient back, applies the norm's derivative, and leaves it in the result's slots.
   __device__ void write(Gradient& grad, const Tile& tile, uint32_t tile_step) {
     const Projection* projections = shared.projections[tile_step % 2];
     const Projection of_row[2] = {projections[tile_row(0)], projections[tile_row(1)]};
-    const bool has_rotary = half() == 1 && p.rope.pairs > 0;
-    Chunk unrotated = {};
-    if (has_rotary && p.norm.enabled) unrotated = read_last_chunk(tile);
+    const bool has_rotary = half() == 1 && p.rotates();
+    Chunk unrotated = {};  // the rows in shared memory are rotated there
+    if (has_rotary && p.normalizes()) unrotated = read_last_chunk(a.q_rows, tile);
 #pragma unroll
     for (int own = 0; own < kSlices / 2; ++own, slot_step += 2, ++result_step) {
       // Both slots, since a warp that skipped a phase could mistake an older one for the next.
       shared.slot_ring.wait_full(slot_step), shared.slot_ring.wait_full(slot_step + 1);
 #pragma unroll
       for (int number = 0; number < kSliceChunks; ++number) {
-        float* sums = grad[own] + number * kChunk / 2;
+        float* sums = grad.slices[own] + number * kChunk / 2;
         const bool is_rotary = has_rotary && own == kSlices / 2 - 1 && number == kSliceChunks - 1;
         Chunk q = {};
         if (is_rotary) {
           rotate_back(sums, p.rope, tile, p.geometry);
           q = unrotated;
-        } else if (p.norm.enabled) {
+        } else if (p.normalizes()) {
           q = shared.rows.load_chunk(kOfKey, (2 * own + half()) * kSliceChunks + number);
         }
         project(sums, q, of_row, is_rotary)
@@ -215,22 +258,19 @@ struct Consumer : Role {
       shared.result_ring.wait_empty(result_step);
       shared.result_ring.full(result_step).arrive();
     }
-    release_rows(kOfKey, p.norm.enabled);
+    release_rows(kOfKey, p.normalizes());
   }
 
-  // The rows in shared memory are rotated there, so these come from global memory.
-  __device__ Chunk read_last_chunk(const Tile& tile) const {
-    Chunk chunk;
+  __device__ void write_tail(const Gradient& grad, const Tile& tile) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int64_t row = tile.row + min(tile_row(h), tile.rows - 1);
-      const Element* first = a.q_rows + (row + 1) * kChannels - kChunk + first_column();
-#pragma unroll
-      for (int j = 0; j < kChunk / 8; ++j) {
-        chunk[2 * j + h] = __ldg(reinterpret_cast<const uint32_t*>(first + 8 * j));
+    for (int i = 0; i < kTailWidth / 2; i += 2) {
+      const int row = tile_row(row_half(i));
+      const int channel = kChannels + half() * kTailWidth + first_column() + column(i);
+      Element* target = a.grad_q_rows + int64_t(tile.row + row) * kKeyChannels + channel;
+      if (row < tile.rows) {
+        *reinterpret_cast<uint32_t*>(target) = pack(grad.tail[i], grad.tail[i + 1]);
       }
     }
-    return chunk;
   }
 
   // A chunk of grad_q. Unless it `is_raw`, `q` holds the gain already.
@@ -239,7 +279,7 @@ struct Consumer : Role {
 #pragma unroll
     for (int i = 0; i < Chunk::kPairs; ++i) {
       const float gain = kIsHalf ? of_row[i % 2].gain : 1;
-      const float along_q = of_row[i % 2].along_q * (is_raw ? gain : 1);
+      const float along_q = kWindowed ? of_row[i % 2].along_q * (is_raw ? gain : 1) : 0;
       const float2 x = unpack(q[i]);
       q[i] = pack(gain * sums[2 * i] - along_q * x.x, gain * sums[2 * i + 1] - along_q * x.y);
     }
