@@ -53,10 +53,9 @@ def test_the_best_blocks_hold_the_last_entry_and_bound_the_search(size):
     assert_same_bits(two_levels(*batch, size), by_sorting(LENGTHS, *batch[:3], size))
 
 
-def test_triton_serves_both_levels_on_a_gpu(gpu):
-    batch = batch_of([700, *LENGTHS], dtype=torch.bfloat16)
-    with c128.use_backend("triton"):
-        results = two_levels(*[x.to(gpu) for x in batch], 8)
+def test_every_backend_serves_both_levels(target):
+    batch = batch_of([700, *LENGTHS], dtype=target.dtype)
+    results = two_levels(*[x.to(target.device) for x in batch], 8)
     assert_same_bits([x.cpu() for x in results], by_sorting([700, *LENGTHS], *batch[:3], 8))
 
 
@@ -80,9 +79,10 @@ def test_fp8_rounds_both_levels_first():
     assert_same_bits(two_levels(q, keys, weights, offsets, fp8=True), expected)
 
 
-def test_no_candidates_give_no_entries():
-    *given, offsets = batch_of([20])
-    for candidates in torch.full((22, 2), -1), torch.zeros(22, 0).int(), torch.full((22, 1), 2**62):
+def test_no_candidates_give_no_entries(target):
+    *given, offsets = (x.to(target.device) for x in batch_of([60], dtype=target.dtype))
+    for blocks in torch.full((62, 2), -1), torch.zeros(62, 0).int(), torch.full((62, 1), 2**62):
+        candidates = blocks.to(target.device)
         entries = c128.index_topk(*given, K, ratio=RATIO, offsets=offsets, candidates=candidates)
         assert (entries == -1).all()
 

@@ -103,6 +103,19 @@ def test_every_triton_launch_has_the_parameters_that_its_cubin_takes():
         assert [*given, "64", "64"] == re.findall(r"\.param \.[a-z](\d+)", entry)
 
 
+@needs_nvcc
+def test_hopper_is_traced_for_blocks_and_candidates_of_any_sizes():
+    def model(x, offsets):
+        scored, options = (x[:, None], x, x[:, :1]), {"ratio": 1, "offsets": offsets}
+        blocks = c128.index_blocks(*scored, 4, **options)
+        return c128.index_topk(*scored, 16, candidates=blocks, **options)
+
+    batch = batch_of([130, 5, 265], BF16)
+    program = torch.export.export(Function(model), batch, dynamic_shapes=((ROWS, ROWS),))
+    with hopper():
+        assert calls_of(program).count("topk_hopper") == 2
+
+
 @pytest.mark.slow
 def test_two_levels_of_selection_and_sparse_attention_are_traced_for_any_sizes():
     def model(x, offsets):

@@ -134,6 +134,20 @@ __device__ inline void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool a
                "%65, %66, add, 1, 1; }"
                : C128_BIND_128(0) : "r"(int(add)), "l"(a[k]), "l"(b[k]));
 }
+
+// The same for fewer columns.
+template <int N>
+__device__ void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool add) {
+#define C128_WGMMA_FP8(N, ADD, OPERANDS)                                                       \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0;\n"                              \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" C128_LIST_##N "}, " \
+               OPERANDS ", add, 1, 1; }"                                                       \
+               : C128_BIND_##N(0) : "r"(int(add)), "l"(a[k]), "l"(b[k]))
+  static_assert(N == 32 || N == 64);
+  if constexpr (N == 32) C128_WGMMA_FP8(32, "%16", "%17, %18");
+  if constexpr (N == 64) C128_WGMMA_FP8(64, "%32", "%33, %34");
+#undef C128_WGMMA_FP8
+}
 // clang-format on
 
 // Keeps the compiler from moving a use of these registers across this point.

@@ -14,6 +14,7 @@ constexpr int kHeads = C128_HEADS, kBlockKeys = 64;
 constexpr int kDots = kBlockKeys * kHeads / kWarpgroup;  // of a thread
 
 using ChunkMap = RowMap<64, 1>;
+using HeadMap = RowMap<kHeads, 1>;
 
 // `count` rows of the entries, from `first`.
 struct Visible {

@@ -28,7 +28,7 @@ __global__ void check(const Batch batch) { batch.check(); }
 // A token's heads in shared memory.
 struct Heads {
   // Starts the load of `count` rows of q, from `row`. The whole block calls it.
-  __device__ void load(const ChunkMap& q, int row, int count, Barrier& loaded) const {
+  __device__ void load(const HeadMap& q, int row, int count, Barrier& loaded) const {
     if (threadIdx.x == 0) loaded.init(1);
     fence_async();
     __syncthreads();
@@ -39,13 +39,15 @@ struct Heads {
 
   __device__ uint32_t chunk(int number) const { return shared_address(bytes[number]); }
 
-  uint8_t bytes[kChunks][kTileChunkBytes];
+  uint8_t bytes[kChunks][HeadMap::kBytes];
 };
 
 // A stage holds a slice of the channels of a block of keys, with zeros for a key that is not seen.
-template <int kStages>
+// With kFp8, a key and a head are each one line of e4m3.
+template <int kStages, bool kFp8 = false>
 class ListedKeys {
-  static constexpr int kSliceChunks = std::min(kChunks, 2), kSlices = kChunks / kSliceChunks;
+  static constexpr int kLines = kFp8 ? 1 : kChunks;  // of a key
+  static constexpr int kSliceChunks = std::min(kLines, 2), kSlices = kLines / kSliceChunks;
   static constexpr int kAhead = (kSlices + kStages - 2) / kSlices;  // blocks that copies run ahead
 
  public:
@@ -53,10 +55,12 @@ class ListedKeys {
 
   // Starts the first copies.
   __device__ ListedKeys(const Lists& lists, int token, const Room& room)
-      : lists_(lists),
-        room_(room),
-        list_(lists.indices + int64_t(token) * lists.slots),
-        visible_(lists.batch.visible(token)) {
+      : ListedKeys(lists, lists.indices + int64_t(token) * lists.slots, lists.batch.visible(token),
+                   room) {}
+
+  // The same for any `list` of lists.slots numbers among the `visible` rows.
+  __device__ ListedKeys(const Lists& lists, const int32_t* list, Visible visible, const Room& room)
+      : lists_(lists), room_(room), list_(list), visible_(visible) {
 #pragma unroll
     for (int block = 0; block <= kAhead; ++block) entries_[block + 1] = read(block);
     int end = 0;
@@ -83,11 +87,15 @@ class ListedKeys {
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
       fence_async();
       const AlongSum keys(room_[step], kTileChunkBytes);
-      const AlongSum query(heads.chunk(slice * kSliceChunks), kTileChunkBytes);
+      const AlongSum query(heads.chunk(slice * kSliceChunks), HeadMap::kBytes);
       wgmma_begin(dots);
 #pragma unroll
-      for (int k = 0; k < kSteps / kSlices; ++k) {
-        wgmma<Element, kHeads>(dots, keys, query, k, slice + k > 0);
+      for (int k = 0; k < 4 * kSliceChunks; ++k) {
+        if constexpr (kFp8) {
+          wgmma_fp8<kHeads>(dots, keys, query, k, k > 0);
+        } else {
+          wgmma<Element, kHeads>(dots, keys, query, k, slice + k > 0);
+        }
       }
       wgmma_commit();
       if (slice == 0) entries_[kAhead + 1] = read(block + kAhead + 1);
@@ -138,7 +146,8 @@ class ListedKeys {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int key = 4 * i + lane() / 8, row = __shfl_sync(kWholeWarp, row_of(entry), key);
-        const Element* source = lists_.keys + int64_t(max(row, 0)) * kChannels + first_channel;
+        const Element* source =
+            lists_.keys + int64_t(max(row, 0)) * (kLines * kChunk) + first_channel;
         const uint32_t target = room_[step] + swizzled(16 * warp_in_group() + key, piece);
 #pragma unroll
         for (int chunk = 0; chunk < kSliceChunks; ++chunk) {

@@ -4,12 +4,14 @@ A library is built for each dtype and head size, for up to 32 heads or 64, and w
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from c128_inductor.kernels.common.layout import dense, dense_floats
+from c128_inductor.kernels.common.layout import dense, dense_floats, dense_int32
 from c128_inductor.kernels.common.pages import PAGE_ROWS
+from c128_inductor.kernels.common.sm90.launch import Record
 from c128_inductor.kernels.indexer.shared import cuda as indexer
 from c128_inductor.kernels.indexer.shared import key_pages
 from c128_inductor.kernels.indexer.topk.inputs import Inputs
@@ -19,7 +21,8 @@ from c128_inductor.kernels.runtime.library import Library
 SOURCE = Path(__file__).with_name("hopper.cu")
 NEEDS_HOPPER = True
 
-# 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries.
+# 256 MiB. The host knows no sequence's length, so a token has room for all the batch's entries, or
+# for those of its candidates.
 SCRATCH_RANKS = 1 << 26
 _VECTOR = 4  # ranks that are read at once
 _FP8_CHANNELS = 128  # other heads are rounded first, and multiplied in 16 bits
@@ -27,8 +30,6 @@ _FP8_CHANNELS = 128  # other heads are rounded first, and multiplied in 16 bits
 
 def declines(inputs: Inputs) -> str | None:
     q, keys = inputs.q, inputs.keys
-    if inputs.block_size is not None:
-        return "it neither picks blocks nor searches within them"
     if keys.dtype not in (q.dtype, torch.uint8):
         return f"it takes pages of FP8 or of q's dtype, not {keys.dtype} beside {q.dtype}"
     return indexer.declines_query(q)
@@ -40,15 +41,11 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
     if inputs.q.shape[2] != _FP8_CHANNELS:
         inputs = inputs.rounded()
     q, entry_rows = inputs.q, inputs.entry_rows
-    pitch = (entry_rows // _VECTOR + 1) * _VECTOR
-    tokens = torch.sym_max(1, torch.sym_min(q.shape[0], SCRATCH_RANKS // pitch))
-    if inputs.longest is not None:  # the sequences share the rows, so one pass serves them all
-        tokens = torch.sym_min(q.shape[0], max(inputs.longest, 1))
     rounded = None
     if inputs.fp8 and not inputs.has_fp8_pages:
         shape = -(-entry_rows // PAGE_ROWS), key_pages.page_bytes(_FP8_CHANNELS)
         rounded = q.new_empty(shape, dtype=torch.uint8)
-    record = {
+    record = _scratch(inputs) | {
         "keys": dense(inputs.keys),
         "weights": dense_floats(inputs.weights),
         "table": inputs.table,
@@ -56,11 +53,30 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
         "ratio": inputs.ratio,
         "entry_rows": entry_rows,
         "rounded": rounded,
-        "ranks": q.new_empty(tokens, pitch, dtype=torch.int32),
-        "shares_rows": inputs.longest is not None,
+        "block_size": inputs.block_size,
+        "candidates": None if inputs.candidates is None else dense_int32(inputs.candidates),
         "indices": indices,
     }
     library(inputs).load(q.device).forward(dense(q), record)
+
+
+def _scratch(inputs: Inputs) -> Record:
+    """Room for the ranks of one pass. Blocks need those of their entries besides their own."""
+    q, entries, size = inputs.q, inputs.entry_rows, inputs.block_size
+    columns: dict[str, Any]
+    if size is None:
+        columns = {"ranks": entries}
+    elif inputs.candidates is None:
+        columns = {"ranks": (entries + size - 1) // size, "entry_ranks": entries}
+    else:
+        columns = {"ranks": torch.sym_min(entries, inputs.candidates.shape[1] * size)}
+    pitches = {name: (count // _VECTOR + 1) * _VECTOR for name, count in columns.items()}
+    tokens = torch.sym_max(1, torch.sym_min(q.shape[0], SCRATCH_RANKS // sum(pitches.values())))
+    longest = inputs.longest if size is None else None
+    if longest is not None:  # the sequences share the rows, so one pass serves them all
+        tokens = torch.sym_min(q.shape[0], max(longest, 1))
+    rooms = {name: q.new_empty(tokens, pitch, dtype=torch.int32) for name, pitch in pitches.items()}
+    return {**rooms, "shares_rows": longest is not None}
 
 
 def library(inputs: Inputs) -> Library:

@@ -14,6 +14,10 @@ constexpr int kRowThreads = 8;
 constexpr int kScaleBytes = kBlockKeys * sizeof(float);
 constexpr int kPageLines = kBlockKeys + kScaleBytes / kLineBytes;
 
+__device__ inline const float* scales_of(const uint8_t* pool, int64_t page) {
+  return reinterpret_cast<const float*>(pool + (page * kPageLines + kBlockKeys) * kLineBytes);
+}
+
 // A thread's 16 channels of a row.
 struct Piece {
   __device__ static Piece load(const Element* row) {

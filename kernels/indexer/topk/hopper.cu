@@ -1,6 +1,9 @@
 // The host's side of the indexer's selection on Hopper. `cuda.py` sizes the scratch.
 #include <optional>
+#include <utility>
 
+#include "indexer/topk/blocks.cuh"
+#include "indexer/topk/candidates.cuh"
 #include "indexer/topk/rank.cuh"
 #include "indexer/topk/select.cuh"
 
@@ -11,17 +14,19 @@ constexpr int kBlocksPerSm = 8;  // at least, since tiles differ in their work
 
 // In FP8 the kernel reads a pool of `key_pages.py`. Other keys are first rounded into `rounded`.
 rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record& r) {
-  const auto with = [&](const ChunkMap& keys, const int32_t* pages, const uint8_t* pool) {
-    return rank::Arguments{.q = map_of<rank::HeadMap>(q),
+  const auto with = [&](const ChunkMap& keys, const int32_t* pages, const void* pool) {
+    return rank::Arguments{.q = map_of<HeadMap>(q),
                            .keys = keys,
                            .weights = r.data<const float>("weights"),
                            .heads = int(q.size(1)),
                            .pages = pages,
                            .q_rows = data<const Element>(q),
-                           .key_pool = pool};
+                           .key_pool = static_cast<const uint8_t*>(pool)};
   };
   const int32_t* pages = r.data<const int32_t>("pages");
-  if (!rank::kFp8) return with(map_of<ChunkMap>(r.tensor("keys")), pages, nullptr);
+  if (!rank::kFp8) {
+    return with(map_of<ChunkMap>(r.tensor("keys")), pages, r.data<const Element>("keys"));
+  }
 
   const Tensor pool = r.tensor(r.has("rounded") ? "rounded" : "keys");
   if (r.has("rounded")) {
@@ -34,52 +39,86 @@ rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record
   return with(ChunkMap(bytes, pool.size(0) * fp8::kPageLines, kChunk, kChunk), pages, bytes);
 }
 
+void launch_rank(const Stream& stream, const rank::Arguments& a, select::Entries) {
+  const Pass& pass = a.pass;
+  const int tokens = pass.stop - pass.start;
+  const int tiles = tokens / rank::kTokens + pass.batch.table.size + 1;
+  // The sequences of a decode are alike, so a few blocks too many would take a wave more.
+  const int blocks = kBlocksPerSm * stream.multiprocessors(), busy = std::min(tiles, tokens);
+  const int splits =
+      std::min(pass.shares_rows ? std::max(blocks / busy, 1) : ceil_div(blocks, busy),
+               ceil_div(pass.batch.entry_rows, rank::kLeastShare * kBlockKeys));
+  stream.launch(rank::kernel, {dim3(tiles, splits), rank::kThreads, sizeof(rank::Shared)}, a);
+}
+
+void launch_rank(const Stream& stream, rank::Arguments a, const blocks::Columns& columns) {
+  const Pass pass = std::exchange(a.pass, columns.of_entries(a.pass));
+  launch_rank(stream, a, select::Entries{});
+  const int tokens = pass.stop - pass.start;
+  const int splits = std::min(ceil_div(kBlocksPerSm * stream.multiprocessors(), tokens),
+                              ceil_div(columns.most(pass.batch.entry_rows), blocks::kThreads));
+  stream.launch(blocks::kernel, {dim3(tokens, splits), blocks::kThreads}, pass, a.pass, columns);
+}
+
+void launch_rank(const Stream& stream, const rank::Arguments& a,
+                 const candidates::Columns& columns) {
+  const int shares = ceil_div(columns.most(a.pass.batch.entry_rows), candidates::kShare);
+  const dim3 grid(a.pass.stop - a.pass.start, shares);
+  stream.launch(candidates::kernel, {grid, kWarpgroup, sizeof(candidates::Shared)}, a, columns);
+}
+
 // Small blocks spend less on their scans. But few of them would leave the card idle, and so many of
 // them run at once that long rows would not stay in L2 between the scans.
-void launch_select(const Stream& stream, const Pass& pass, int32_t* indices) {
+template <class Columns>
+void launch_select(const Stream& stream, const Pass& pass, int32_t* indices,
+                   const Columns& columns) {
   const unsigned tokens = pass.stop - pass.start;
   if (tokens <= 4 * stream.multiprocessors()) {
-    stream.launch(select::kernel<1024>, {tokens, 1024}, pass, indices);
-  } else if (pass.batch.entry_rows / std::max(pass.batch.table.size, 1) > 8192) {
-    stream.launch(select::kernel<256>, {tokens, 256}, pass, indices);
+    stream.launch(select::kernel<1024, Columns>, {tokens, 1024}, pass, indices, columns);
+  } else if (columns.most(pass.batch.entry_rows / std::max(pass.batch.table.size, 1)) > 8192) {
+    stream.launch(select::kernel<256, Columns>, {tokens, 256}, pass, indices, columns);
   } else {
-    stream.launch(select::kernel<128>, {tokens, 128}, pass, indices);
+    stream.launch(select::kernel<128, Columns>, {tokens, 128}, pass, indices, columns);
   }
 }
 
+uint32_t* as_ranks(const Tensor& scratch) {
+  return reinterpret_cast<uint32_t*>(data<int32_t>(scratch));
+}
+
 // It works in passes of as many tokens as `ranks` has room for.
-void run(Tensor q, Record::Fields fields) {
-  const Record r{fields};
+template <class Columns>
+void choose_among(const Columns& columns, const Tensor& q, const Record& r) {
   const Stream stream(q);
   const Tensor ranks = r.tensor("ranks"), indices = r.tensor("indices");
   const Batch batch{as_table(r.tensor("table")), r.number("ratio"), r.number("entry_rows")};
-  const int k = indices.size(1);
-  std::optional<rank::Arguments> ranking;  // none if every token takes all that it sees
-  if (batch.entry_rows > k) ranking = arguments_of(stream, q, r);
+  const int k = indices.size(1), rows = ranks.size(0), pitch = ranks.size(1);
+  std::optional<rank::Arguments> ranking;  // none if every token takes all that it has
+  if (columns.most(batch.entry_rows) > k) ranking = arguments_of(stream, q, r);
   const bool shares_rows = r.number<bool>("shares_rows");
-  const int64_t room = shares_rows ? q.size(0) : ranks.size(0);
+  const int64_t room = shares_rows ? q.size(0) : rows;
 
   for (int start = 0; start < q.size(0); start += room) {
-    const int tokens = std::min(room, q.size(0) - start);
-    const Pass pass{batch,
-                    start,
-                    start + tokens,
-                    k,
-                    reinterpret_cast<uint32_t*>(data<int32_t>(ranks)),
-                    int(ranks.size(0)),
-                    int(ranks.size(1)),
-                    shares_rows};
+    const int stop = std::min(start + room, q.size(0));
+    const Pass pass{batch, start, stop, k, as_ranks(ranks), rows, pitch, shares_rows};
     if (ranking) {
-      const int tiles = tokens / rank::kTokens + batch.table.size + 1;
-      // The sequences of a decode are alike, so a few blocks too many would take a wave more.
-      const int blocks = kBlocksPerSm * stream.multiprocessors(), busy = std::min(tiles, tokens);
-      const int splits = std::min(shares_rows ? std::max(blocks / busy, 1) : ceil_div(blocks, busy),
-                                  ceil_div(batch.entry_rows, rank::kLeastShare * kBlockKeys));
       ranking->pass = pass;
-      stream.launch(rank::kernel, {dim3(tiles, splits), rank::kThreads, sizeof(rank::Shared)},
-                    *ranking);
+      launch_rank(stream, *ranking, columns);
     }
-    launch_select(stream, pass, data<int32_t>(indices));
+    launch_select(stream, pass, data<int32_t>(indices), columns);
+  }
+}
+
+void run(Tensor q, Record::Fields fields) {
+  const Record r{fields};
+  if (!r.has("block_size")) return choose_among(select::Entries{}, q, r);
+  const int size = r.number("block_size");
+  if (r.has("candidates")) {
+    const Tensor blocks = r.tensor("candidates");
+    choose_among(candidates::Columns{data<const int32_t>(blocks), int(blocks.size(1)), size}, q, r);
+  } else {
+    const Tensor scratch = r.tensor("entry_ranks");
+    choose_among(blocks::Columns{{}, size, as_ranks(scratch), int(scratch.size(1))}, q, r);
   }
 }
 

@@ -47,8 +47,6 @@ constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the loa
 // spare, the warp that issues them need not wait for the other warpgroup.
 constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
 
-using HeadMap = RowMap<kHeads, 1>;
-
 struct Arguments {
   HeadMap q;
   ChunkMap keys;
@@ -57,7 +55,7 @@ struct Arguments {
   int heads;
   const int32_t* pages;     // or null
   const Element* q_rows;    // for FP8
-  const uint8_t* key_pool;  // for FP8
+  const uint8_t* key_pool;  // what `keys` describes
 };
 
 struct Shared {
@@ -98,11 +96,12 @@ __device__ inline float fold(float a, float b, int bit) {
   return (keeps_b ? b : a) + __shfl_xor_sync(kWholeWarp, keeps_b ? a : b, bit);
 }
 
-// Rounds a warpgroup's heads into shared memory. relu(s · x) is s · relu(x), so a head's scale goes
-// into its weight. token(t) is the group's token t.
-template <class Token>
-__device__ void round_queries(const Arguments& a, Shared& shared, int group, Token token) {
-  constexpr int kAtOnce = kWarpgroup / fp8::kRowThreads, kTurns = kColumns / kAtOnce;
+// A warpgroup rounds the heads of token(0), token(1) and so on into kCount `lines` of shared
+// memory. relu(s · x) is s · relu(x), so a head's scale goes into its weight.
+template <int kCount, class Token>
+__device__ void round_queries(const Arguments& a, Token token, uint32_t lines,
+                              float (&scaled_weights)[kCount]) {
+  constexpr int kAtOnce = kWarpgroup / fp8::kRowThreads, kTurns = kCount / kAtOnce;
   const int thread = threadIdx.x % kWarpgroup, first = thread / fp8::kRowThreads;
   fp8::Piece pieces[kTurns] = {};
   float weights[kTurns] = {};
@@ -117,13 +116,10 @@ __device__ void round_queries(const Arguments& a, Shared& shared, int group, Tok
   for (int turn = 0; turn < kTurns; ++turn) {
     const int column = turn * kAtOnce + first;
     const float scale = pieces[turn].scale();
-    store_shared(shared.queries[group] + swizzled(column, thread % fp8::kRowThreads),
-                 pieces[turn].bytes(scale));
-    if (thread % fp8::kRowThreads == 0) shared.weights[group][column] = weights[turn] * scale;
+    store_shared(lines + swizzled(column, thread % fp8::kRowThreads), pieces[turn].bytes(scale));
+    if (thread % fp8::kRowThreads == 0) scaled_weights[column] = weights[turn] * scale;
   }
   fence_async();
-  static_assert(kGroups == 2);
-  group == 0 ? sync_group<kWarpgroup, 1>() : sync_group<kWarpgroup, 2>();
 }
 
 // Starts the load of the 64 keys from entry row `first`, of which `count` are wanted.
@@ -183,7 +179,11 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
     }
   }
   for (int step = 0; step < kAhead; ++step) load_step(step);
-  if constexpr (kFp8) round_queries(a, shared, group, token);
+  if constexpr (kFp8) {
+    round_queries(a, token, shared.queries[group], shared.weights[group]);
+    static_assert(kGroups == 2);
+    group == 0 ? sync_group<kWarpgroup, 1>() : sync_group<kWarpgroup, 2>();
+  }
 
   PerHead weights[kGroupTokens];
 #pragma unroll

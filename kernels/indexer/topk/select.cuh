@@ -1,6 +1,6 @@
-// Lists the entries with a token's k lowest ranks. A block serves one token.
+// Lists the columns with a token's k lowest ranks. A block serves one token.
 //
-// Histograms of the ranks' digits narrow an interval that holds the k-th. The entries below that
+// Histograms of the ranks' digits narrow an interval that holds the k-th. The columns below that
 // interval are chosen, and as many of the first within it as make k.
 #pragma once
 
@@ -9,6 +9,21 @@
 namespace c128::indexer::select {
 
 constexpr int kDigitBits = 10, kBins = 1 << kDigitBits;  // 11 is 20% slower on short rows
+
+// What the scratch's columns stand for. The other kinds are in `blocks.cuh` and `candidates.cuh`.
+struct Entries {
+  // The most columns that a token can have if it sees so many entries.
+  __host__ __device__ int most(int visible) const { return visible; }
+
+  // How many it has. A whole block calls this and the next.
+  template <int kThreads>
+  __device__ int count(int token, int visible) const {
+    return visible;
+  }
+
+  // Turns the columns that were just chosen into the numbers that the result holds.
+  __device__ void renumber(int token, int32_t* chosen, int count) const {}
+};
 
 struct Interval {
   uint32_t low, span;  // from low to low + span
@@ -22,11 +37,11 @@ struct Ranks {
   int count;
 
   // Those past the end rank after any score.
-  __device__ uint4 four_from(int entry) const {
+  __device__ uint4 four_from(int column) const {
     constexpr uint32_t kLast = UINT32_MAX;
-    const int left = count - entry;
+    const int left = count - column;
     if (left <= 0) return {kLast, kLast, kLast, kLast};
-    const uint4 x = __ldg(reinterpret_cast<const uint4*>(values + entry));
+    const uint4 x = __ldg(reinterpret_cast<const uint4*>(values + column));
     return {x.x, left > 1 ? x.y : kLast, left > 2 ? x.z : kLast, left > 3 ? x.w : kLast};
   }
 };
@@ -117,24 +132,28 @@ __device__ void list(int32_t* indices, const Interval& interval, const Ranks& ra
   }
 }
 
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads) kernel(const Pass pass, int32_t* all_indices) {
+template <int kThreads, class Columns>
+__global__ void __launch_bounds__(kThreads)
+    kernel(const Pass pass, int32_t* all_indices, const Columns columns) {
   if (blockIdx.x == 0) pass.batch.check();
   const int token = pass.stop - 1 - blockIdx.x;
   const Sequence sequence = pass.batch.owner(token);
   C128_DEVICE_ASSERT(!pass.shares_rows || sequence.length <= pass.rows,
                      "a sequence has more tokens than longest");
-  const Ranks ranks{pass.ranks_of(sequence, token), pass.batch.visible(sequence, token).count};
+  const Ranks ranks{
+      pass.ranks_of(sequence, token),
+      columns.template count<kThreads>(token, pass.batch.visible(sequence, token).count)};
   int32_t* indices = all_indices + int64_t(token) * pass.k;
   if (ranks.count <= pass.k) {
     for (int i = threadIdx.x; i < pass.k; i += kThreads) indices[i] = i < ranks.count ? i : -1;
-    return;
+    return columns.renumber(token, indices, ranks.count);
   }
   Interval interval{0, UINT32_MAX, ranks.count, pass.k};
   for (int bits = 32; bits > 0 && interval.held > interval.wanted; bits -= kDigitBits) {
     interval = narrow<kThreads>(interval, max(bits - kDigitBits, 0), ranks);
   }
   list<kThreads>(indices, interval, ranks);
+  columns.renumber(token, indices, pass.k);
 }
 
 }  // namespace c128::indexer::select
