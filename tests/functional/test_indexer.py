@@ -76,6 +76,19 @@ def test_the_loss_and_its_gradients_match_the_formula(target, lengths):
     assert_matches(ours, partial(plain_loss, lengths, constants), inputs)
 
 
+@pytest.mark.parametrize(("heads", "index_heads"), [(64, 32), (128, 64)])
+def test_the_loss_takes_the_shapes_of_latent_attention(target, heads, index_heads):
+    device, dtype = target.device, torch.bfloat16
+    lengths, k = ([9, 30], 6) if device == "cpu" else ([9, 1100], 2048)
+    rows = sum(lengths) + 2
+    indices = random_indices(rows, k, device, most=k + 1)
+    constants = attention_results(lengths, rows, indices, dtype, heads=heads, channels=576)
+    inputs = indexer_inputs(rows, device, dtype, index_heads, 128)
+    inputs["weights"] /= (index_heads * 128) ** 0.5
+    ours = partial(loss, offsets_of(lengths, device), **constants)
+    assert_matches(ours, partial(plain_loss, lengths, constants), inputs)
+
+
 def test_the_loss_passes_gradcheck_and_trains_the_indexer_alone(device):
     indices = random_indices(18, 3, device, most=4)
     constants = attention_results([17], 18, indices, torch.float64, heads=2, channels=4, pairs=1)

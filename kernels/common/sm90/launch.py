@@ -24,10 +24,13 @@ def declines(q: Tensor) -> str | None:
     return None if q.dtype in DTYPES else f"it takes bfloat16 and float16, not {q.dtype}"
 
 
-def declines_heads(q: Tensor, cos: Tensor | None, scale: float) -> str | None:
+def declines_heads(
+    q: Tensor, cos: Tensor | None, scale: float, channels: tuple[int, ...] = CHANNELS
+) -> str | None:
     """The same for a kernel that computes attention's logits."""
-    if q.shape[2] not in CHANNELS:
-        return f"it takes heads of 128, 256 or 512 channels, not {q.shape[2]}"
+    if q.shape[2] not in channels:
+        sizes = f"{', '.join(map(str, channels[:-1]))} or {channels[-1]}"
+        return f"it takes heads of {sizes} channels, not {q.shape[2]}"
     if cos is not None and 2 * cos.shape[1] > CHUNK:
         return f"it takes at most {CHUNK} rotary channels, not {2 * cos.shape[1]}"
     if scale <= 0:

@@ -47,7 +47,7 @@ struct Heads {
 template <int kStages, bool kFp8 = false>
 class ListedKeys {
   static constexpr int kLines = kFp8 ? 1 : kChunks;  // of a key
-  static constexpr int kSliceChunks = std::min(kLines, 2), kSlices = kLines / kSliceChunks;
+  static constexpr int kSliceChunks = kLines % 2 ? 1 : 2, kSlices = kLines / kSliceChunks;
   static constexpr int kAhead = (kSlices + kStages - 2) / kSlices;  // blocks that copies run ahead
 
  public:

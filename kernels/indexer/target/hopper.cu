@@ -8,7 +8,9 @@
 namespace c128::indexer {
 namespace {
 
-using Entries = ListedKeys<3>;  // all the stages that leave room for two blocks at 512 channels
+// All the stages that leave room for two blocks at 512 channels, and at 576, where they are half as
+// wide.
+using Entries = ListedKeys<kChannels == 576 ? 5 : 3>;
 
 struct Arguments {
   ChunkMap q;
@@ -27,6 +29,7 @@ struct Shared {
   float factors[kHeads];  // from a dot to a logit
   Barrier loaded;
 };
+static_assert(sizeof(Shared) <= 113 * 1024, "two blocks must fit on an SM");
 
 // Rotates the heads where they lie, and finds their factors.
 __device__ void prepare(Shared& shared, const Arguments& a, int token) {

@@ -39,6 +39,6 @@ def test_the_scores_build(dtype, channels):
     assert_builds(scores, HOPPER, exports, **defines(dtype, channels))
 
 
-@each_build(sm90.CHANNELS)
+@each_build(target.CHANNELS)
 def test_the_target_builds(dtype, channels):
     assert_builds(target, HOPPER, ["forward"], **defines(dtype, channels))
