@@ -10,17 +10,28 @@ from torch.utils.flop_counter import FlopCounterMode
 import c128_inductor as c128
 from c128_inductor._ops.indexer import divergence_forward
 from c128_inductor.kernels.common import formulas
-from c128_inductor.kernels.indexer.divergence import torch as backend
-from tests.support.harness import LargestTensor, assert_matches, assert_same_bits, offsets_of, run
+from c128_inductor.kernels.indexer.divergence import torch as torch_backend
+from c128_inductor.kernels.indexer.divergence.listed import Backend
+from c128_inductor.kernels.indexer.scores import torch as scores_torch
+from c128_inductor.kernels.indexer.target import torch as target_torch
+from tests.support.harness import (
+    LargestTensor,
+    assert_matches,
+    assert_results_match,
+    assert_same_bits,
+    deterministic,
+    offsets_of,
+    run,
+)
 from tests.support.indexer import RATIO, attention_results, indexer_inputs, loss, plain_loss
 from tests.support.packages import Function
 
 LENGTHS, ROWS, SIZES = [50, 0, 3, 21], 76, {"heads": 3, "channels": 16, "pairs": 2}
 
 
-def case(dtype, device="cpu", lengths=LENGTHS, rows=ROWS):
+def case(dtype, device="cpu", lengths=LENGTHS, rows=ROWS, sizes=SIZES):
     every = torch.arange(max(lengths) // RATIO, device=device).expand(rows, -1)
-    constants = attention_results(lengths, rows, every, dtype, **SIZES)
+    constants = attention_results(lengths, rows, every, dtype, **sizes)
     dense = partial(loss, offsets_of(lengths, device), **constants | {"indices": None})
     return dense, constants, indexer_inputs(rows, device, dtype)
 
@@ -30,7 +41,51 @@ def test_the_loss_and_its_gradients_cover_every_visible_entry(device, dtype, mon
     for name in "_CPU_BLOCK_ELEMENTS", "_GPU_BLOCK_ELEMENTS":
         monkeypatch.setattr(formulas, name, 4000)
     dense, constants, inputs = case(dtype, device)
-    assert_matches(dense, partial(plain_loss, LENGTHS, constants), inputs)
+    with c128.use_backend("torch"):
+        assert_matches(dense, partial(plain_loss, LENGTHS, constants), inputs)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "block_elements"),
+    [({}, 1 << 16), ({"heads": 72, "channels": 576}, 1 << 26)],
+    ids=["small", "latent"],
+)
+def test_every_backend_gives_the_loss_in_any_number_of_blocks(
+    target, monkeypatch, sizes, block_elements
+):
+    monkeypatch.setattr(formulas, "_GPU_BLOCK_ELEMENTS", block_elements)
+    lengths = LENGTHS if target.device == "cpu" else [700, 0, 3, 290]
+    dense, constants, inputs = case(torch.bfloat16, target.device, lengths, sum(lengths) + 2, sizes)
+    inputs["weights"] /= 16
+    ours = run(dense, inputs)
+    assert_results_match(ours, partial(plain_loss, lengths, constants), inputs)
+    with deterministic():
+        expected = run(dense, inputs)
+        for x in constants["q"], constants["entries"], constants["lse"], *inputs.values():
+            x[-2:] = torch.nan
+        assert_same_bits(run(dense, inputs), expected)
+
+
+def test_the_kernels_never_wait_for_the_device(fast_gpu):
+    dense, _, inputs = case(torch.bfloat16, fast_gpu, sizes={})
+    expected = run(dense, inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours = run(dense, inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(ours["out"], expected["out"])
+
+
+def test_triton_takes_blocks_that_cut_sequences_among_padding_of_nan(interpreter, monkeypatch):
+    monkeypatch.setattr(formulas, "_CPU_BLOCK_ELEMENTS", 2 * 10 * 7)  # 7 tokens
+    lengths = [17, 0, 3, 13]
+    dense, constants, inputs = case(torch.bfloat16, interpreter, lengths, 35)
+    plain = partial(plain_loss, lengths, {name: x.clone() for name, x in constants.items()})
+    clean = {name: x.clone() for name, x in inputs.items()}
+    for x in constants["q"], constants["entries"], constants["lse"], *inputs.values():
+        x[-2:] = torch.nan
+    assert_results_match(run(dense, inputs), plain, clean)
 
 
 def test_padding_and_spare_rows_may_hold_nan():
@@ -78,7 +133,10 @@ def test_opcheck_passes_and_flops_count_the_visible_pairs():
     assert counter.get_total_flops() == (2 + 4) * 2 * 55 * 2 * 8
 
 
-def test_no_tensor_has_tokens_times_entries_elements():
+@pytest.mark.parametrize(
+    "backend", [torch_backend, Backend(scores_torch, target_torch)], ids=["torch", "listed"]
+)
+def test_no_tensor_has_tokens_times_entries_elements(backend):
     indexer, attended = inner_arguments(2500)
     inputs = divergence_forward.record(**indexer, **attended)
     grads = {f"grad_{name}": torch.empty_like(x) for name, x in indexer.items()}

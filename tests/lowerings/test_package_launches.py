@@ -116,6 +116,23 @@ def test_hopper_is_traced_for_blocks_and_candidates_of_any_sizes():
         assert calls_of(program).count("topk_hopper") == 2
 
 
+@needs_nvcc
+def test_the_loss_over_every_entry_is_traced_for_static_sizes():
+    def model(x, offsets):
+        q, options = x.repeat(1, 2)[:, None], {"ratio": 1, "offsets": offsets}
+        return c128.indexer_loss(q, q[:, 0], x[:, :1], None, q, q[:, 0], x[:, :1], **options)
+
+    batch = batch_of([130, 5, 265], BF16)
+    static, dynamic = (
+        torch.export.export(Function(model), batch, dynamic_shapes=x)
+        for x in (None, ((ROWS, ROWS),))
+    )
+    with hopper():
+        assert {"scores_hopper", "target_hopper"} <= set(re.findall(r"\w+", calls_of(static)))
+        with pytest.raises(ValueError, match="divergence with these dynamic sizes"):
+            calls_of(dynamic)
+
+
 @pytest.mark.slow
 def test_two_levels_of_selection_and_sparse_attention_are_traced_for_any_sizes():
     def model(x, offsets):

@@ -43,8 +43,7 @@ def backward(
     key_sum = widen(torch.zeros_like(inputs.index_keys))
     for block in _blocks(inputs):
         rows = block.rows
-        ours, target = (_log_softmax(x).exp() for x in (block.scores, block.target))
-        grad_scores = (ours - target) * grad_loss[rows, None]
+        grad_scores = divergence_gradient(block.target, block.scores, grad_loss[rows])
         grad_dots, grad_weights[rows] = gradients_of(
             block.dots, inputs.weights[rows], block.seen, grad_scores
         )
@@ -58,6 +57,11 @@ def divergence(target: Tensor, scores: Tensor) -> Tensor:
     """The KL divergence between the softmaxes of two sets of logits. A row may be all -inf."""
     log_p, log_q = _log_softmax(target), _log_softmax(scores)
     return (log_p.exp() * (log_p - log_q)).where(target != -torch.inf, 0).sum(1)
+
+
+def divergence_gradient(target: Tensor, scores: Tensor, grad_loss: Tensor) -> Tensor:
+    """That of the scores."""
+    return (_log_softmax(scores).exp() - _log_softmax(target).exp()) * grad_loss[:, None]
 
 
 class Block:
