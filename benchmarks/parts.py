@@ -43,6 +43,7 @@ PARTS = {
     "cache": Part(decode.cache_cases, "fused"),
     "layer": Part(layer.cases, "layer"),
     "sparse-layer": Part(layer.sparse_cases, "layer"),
+    "ratio-1": Part(indexer.ratio_1_cases, "ours"),
     "package": Part(package.cases, "ours"),
     "portable": Part(portable.cases, "ours"),
     "context": Part(context.cases, "context"),
