@@ -31,6 +31,7 @@ struct BackwardArguments {
 
   // Brings a tile's small inputs into L1. A whole warp calls this.
   __device__ void prefetch(const Tile& tile) const {
+    prefetch_lists(tile, params.geometry);
     prefetch_angles(params.rope, tile, params.geometry);
     const int row = tile.row + min(2 * lane(), tile.rows - 1);
     prefetch_to_l1(lse + row);

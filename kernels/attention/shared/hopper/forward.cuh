@@ -21,8 +21,10 @@ struct ForwardArguments {
 
 struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
   __device__ void schedule() const {
-    shared.scheduler.schedule(p.tiles,
-                              [&](const Tile& tile) { prefetch_angles(p.rope, tile, p.geometry); });
+    shared.scheduler.schedule(p.tiles, [&](const Tile& tile) {
+      prefetch_lists(tile, p.geometry);
+      prefetch_angles(p.rope, tile, p.geometry);
+    });
   }
 
   __device__ void load(const Tile& tile, uint32_t tile_step, int producer) {

@@ -42,6 +42,16 @@ __device__ inline void prefetch_angles(const Rope& rope, const Tile& tile,
     prefetch_to_l1(rope.cos + first + i), prefetch_to_l1(rope.sin + first + i);
 }
 
+// Brings a tile's lists into L2. A whole warp calls this.
+__device__ inline void prefetch_lists(const Tile& tile, const Geometry& geometry) {
+  const int32_t* first =
+      geometry.lists + int64_t(tile.token(0, geometry)) * geometry.list_size.value;
+#pragma unroll 1
+  for (int place = 32 * lane(); kListed && place < tile.keys.entry_count; place += 32 * 32) {
+    prefetch_line(first + place);
+  }
+}
+
 // Rotates the last chunk of an accumulator back.
 __device__ inline void rotate_back(float* chunk, const Rope& rope, const Tile& tile,
                                    const Geometry& geometry) {

@@ -62,15 +62,20 @@ struct Batch {
   // Makes the tile's lists its range of entries, up to the last visible one. A whole warp calls it.
   __device__ void use_lists(Tile& tile) const {
     const Geometry& geometry = params.geometry;
-    const int first = tile.token(0, geometry), owners = tile.token(kTileRows, geometry) + 1 - first;
-    const bool fits = tile.rows > 0 && tile.row >= 0 && first + owners <= tokens;
+    const int token = tile.token(0, geometry), owners = tile.token(kTileRows, geometry) + 1 - token;
+    const bool fits = tile.rows > 0 && tile.row >= 0 && token + owners <= tokens;
     tile.keys.entry_count = fits ? owners * geometry.list_size.value : 0;
+    constexpr int kAtOnce = 128;  // most lists are full, so the search starts at the end
     int end = 0;
-#pragma unroll 4
-    for (int place = threadIdx.x % 32; place < tile.keys.entry_count; place += 32) {
-      if (tile.listed_row(place, tile.listed(place, geometry), geometry) >= 0) end = place + 1;
+    for (int first = tile.keys.entry_count - kAtOnce; first > -kAtOnce && !end; first -= kAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i += 32) {
+        const int place = max(0, first + i + int(threadIdx.x % 32));
+        if (tile.listed_row(place, tile.listed(place, geometry), geometry) >= 0) end = place + 1;
+      }
+      end = __reduce_max_sync(kWholeWarp, end);
     }
-    tile.keys.entry_count = __reduce_max_sync(kWholeWarp, end);
+    tile.keys.entry_count = end;
     tile.shared_entries = {0, owners == 1 ? INT_MAX : 0};
   }
 
