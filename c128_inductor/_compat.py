@@ -20,11 +20,15 @@ assert_async = torch._assert_async
 assume = torch._check
 real_tensors = unset_fake_temporarily  # a context that suspends any `FakeTensorMode`
 
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_tracing_state = torch._C._get_tracing_state
+
 _pooled_dims = WeakTensorKeyDictionary()
 
 _STAND_INS = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
-_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
-_PLAIN_VALUES = frozenset([int, float, bool, str, type(None)])
+PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+PLAIN_VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
 
 
 def fail(kind: type[Exception], message: str) -> NoReturn:
@@ -260,6 +264,16 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
     return definition
 
 
+def is_eager() -> bool:
+    """Whether this code runs as it is written, with no compiler, tracer or dispatch mode."""
+    return not (
+        is_dynamo_compiling()
+        or _frame_callback()
+        or _dispatch_modes()
+        or _tracing_state()
+    )
+
+
 def dispatch_is_idle(arguments: Iterable[Any]) -> bool:
     """Whether the dispatcher would do nothing with an op's arguments but pass them to its kernel.
 
@@ -267,21 +281,18 @@ def dispatch_is_idle(arguments: Iterable[Any]) -> bool:
     """
     core = torch._C
     if (
-        is_dynamo_compiling()
-        or core._dynamo.eval_frame.get_eval_frame_callback()
-        or core._len_torch_dispatch_stack()
+        not is_eager()
         or core._is_torch_function_mode_enabled()
         or core._are_functorch_transforms_active()
-        or core._get_tracing_state()
         or core._autograd._profiler_enabled()
         or has_dual_level()
     ):
         return False
     is_recording = torch.is_grad_enabled()
     for x in arguments:
-        if (kind := type(x)) in _PLAIN_VALUES:
+        if (kind := type(x)) in PLAIN_VALUES:
             continue
-        if kind not in _PLAIN_TENSORS or not (x.is_cuda or x.is_cpu) or x.is_neg():
+        if kind not in PLAIN_TENSORS or not (x.is_cuda or x.is_cpu) or x.is_neg():
             return False
         if is_recording and x.requires_grad:
             return False

@@ -85,7 +85,7 @@ def register(op: KernelOp) -> None:
         arguments = op.bind(args)
         inputs, given = (
             {name: _realize(x, name in op.contiguous) for name, x in values.items()}
-            for values in (vars(arguments.inputs), op.for_launcher(arguments))
+            for values in (vars(arguments.inputs), op.for_launcher(arguments.others))
         )
         outputs = {name: _allocate(x) for name, x in op.name_results(node.meta.get("val")).items()}
         written = [*(inputs[name] for name in op.mutated), *outputs.values()]

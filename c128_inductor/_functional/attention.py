@@ -26,6 +26,7 @@ from c128_inductor._checks import (
 )
 from c128_inductor._compat import as_text, fail
 from c128_inductor._functional.binding import bind
+from c128_inductor._functional.once import pack_once
 from c128_inductor._functional.provenance import settings_of
 from c128_inductor._ops import composite
 
@@ -71,22 +72,56 @@ def compressed_attention(
         The output `[N, H, D]`, or `(output, lse)`. Padding rows are zero.
     """
     offsets = bind("compressed_attention", offsets, cache)
+    if ratio is not None:
+        check_int32("ratio", ratio, 1)
+    if entries is None:
+        ratio = None
+    elif ratio is None:
+        fail(ValueError, "ratio must be given with entries, got None")
+    else:
+        _check_made_at("entries", entries, ratio)
+    given = q, kv, entries, indices, *_pair(rope), sink, ratio, window, scale, q_norm_eps
+    form, q, kv, entries, indices, cos, sin = pack_once(_pack, offsets, *given)
+    check_no_tangent(q=q, kv=kv, entries=entries, sink=sink)
+
+    options = AttentionOptions(
+        sink=sink,
+        cos=None if cos is None else cos.detach(),
+        sin=None if sin is None else sin.detach(),
+        ratio=1 if ratio is None else ratio,
+        window=min(window, MAX_ROWS),
+        scale=_scale_of(q, scale),
+        q_norm_eps=q_norm_eps,
+        indices=indices,
+    )
+    out, lse = form.batch._attend(q, kv, entries, options)
+    return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
+
+
+def _pack(
+    offsets: Tensor | Batch | None,
+    q: Tensor,
+    kv: Tensor,
+    entries: Tensor | None,
+    indices: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    sink: Tensor | None,
+    ratio: int | None,
+    window: int,
+    scale: float | None,
+    q_norm_eps: float | None,
+) -> tuple[Any, ...]:
     check_tensor("q", q, FLOATS)
     check_tensor("kv", kv, [q.dtype], q.device)
     check_int("window", window, 1)
-    if ratio is not None:
-        check_int32("ratio", ratio, 1)
-    if entries is not None and ratio is None:
-        fail(ValueError, "ratio must be given with entries, got None")
-    ratio = None if entries is None else ratio
-
     form = form_of("q", q, ["H", "D"], offsets, ratio)
     q = form.pack("q", q, "H", "D")
     _, heads, channels = q.shape
     kv = form.pack("kv", kv, channels)
     if entries is not None and ratio is not None:
         check_tensor("entries", entries, [q.dtype], q.device)
-        entries = pack_entries(form, "entries", entries, ratio, channels)
+        entries = form.pack_entries("entries", entries, ratio, channels)
     if indices is not None:
         if entries is None:
             fail(ValueError, "entries must be given with indices, got None")
@@ -95,25 +130,16 @@ def compressed_attention(
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
         check_shape("sink", sink, [heads])
-    cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
-    check_no_tangent(q=q, kv=kv, entries=entries, sink=sink)
-
-    options = AttentionOptions(
-        sink=sink,
-        cos=cos,
-        sin=sin,
-        ratio=1 if ratio is None else ratio,
-        window=min(window, MAX_ROWS),
-        scale=scale,
-        q_norm_eps=q_norm_eps,
-        indices=indices,
-    )
-    out, lse = form.batch._attend(q, kv, entries, options)
-    return (form.unpack(out), form.unpack(lse)) if return_lse else form.unpack(out)
+    return form, q, kv, entries, indices, *_pack_query_options(form, q, cos, sin, scale, q_norm_eps)
 
 
 def pack_entries(form: Form, name: str, entries: Tensor, ratio: int, channels: int) -> Tensor:
-    """Pack entries, and refuse those that `compress` returned for another ratio.
+    _check_made_at(name, entries, ratio)
+    return form.pack_entries(name, entries, ratio, channels)
+
+
+def _check_made_at(name: str, entries: Tensor, ratio: int) -> None:
+    """Refuse entries that `compress` returned for another ratio.
 
     Spare rows are allowed, so the shape of any other tensor cannot show that its ratio is wrong.
     """
@@ -122,7 +148,6 @@ def pack_entries(form: Form, name: str, entries: Tensor, ratio: int, channels: i
             ValueError,
             f"ratio must be {as_text(made_at)}, at which {name} was made, got {as_text(ratio)}",
         )
-    return form.pack_entries(name, entries, ratio, channels)
 
 
 def query_options(
@@ -133,22 +158,43 @@ def query_options(
     rope: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor | None, Tensor | None, float]:
     """Check the options that apply to a packed `q`, and return `cos`, `sin` and the scale."""
+    cos, sin = _pack_query_options(form, q, *_pair(rope), scale, q_norm_eps)
+    if cos is not None:
+        cos, sin = cos.detach(), sin.detach()
+    return cos, sin, _scale_of(q, scale)
+
+
+def _pair(rope: Any) -> tuple[Any, Any]:
+    """`cos` and `sin`, which are None only if `rope` is."""
+    if rope is None:
+        return None, None
+    if not isinstance(rope, (tuple, list)) or len(rope) != 2:
+        fail(TypeError, f"rope must be the pair (cos, sin), got {type(rope).__name__}")
+    if rope[0] is None:
+        fail(TypeError, "cos must be a tensor, got NoneType")
+    return rope[0], rope[1]
+
+
+def _pack_query_options(
+    form: Form, q: Tensor, cos: Any, sin: Any, scale: float | None, q_norm_eps: float | None
+) -> tuple[Any, Any]:
     channels = q.shape[2]
     check_int("the channel count of q", channels, 1)
     if scale is not None:
         check_float("scale", scale)
     if q_norm_eps is not None:
         check_float("q_norm_eps", q_norm_eps, 0)
-    cos = sin = None
-    if rope is not None:
-        if not isinstance(rope, (tuple, list)) or len(rope) != 2:
-            fail(TypeError, f"rope must be the pair (cos, sin), got {type(rope).__name__}")
-        check_tensor("cos", rope[0], FLOATS, q.device)
-        check_tensor("sin", rope[1], FLOATS, q.device)
-        cos = form.pack("cos", rope[0], "P / 2").detach()
-        sin = form.pack("sin", rope[1], cos.shape[1]).detach()
+    if cos is not None:
+        check_tensor("cos", cos, FLOATS, q.device)
+        check_tensor("sin", sin, FLOATS, q.device)
+        cos = form.pack("cos", cos, "P / 2")
+        sin = form.pack("sin", sin, cos.shape[1])
         check_rotary_width(cos.shape[1], channels)
-    return cos, sin, channels**-0.5 if scale is None else scale
+    return cos, sin
+
+
+def _scale_of(q: Tensor, scale: float | None) -> float:
+    return q.shape[2] ** -0.5 if scale is None else scale
 
 
 def rope_of(cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor] | None:

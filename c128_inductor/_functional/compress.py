@@ -4,16 +4,19 @@ Shapes are given for a packed batch: B sequences, N rows, D channels and ratio R
 read `[B, j]` for `[N]`, and for a dense one `[B, T]`.
 """
 
+import operator
+
 import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._batch.forms import form_of
+from c128_inductor._batch.forms import Form, form_of
 from c128_inductor._batch.options import PoolOptions
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._checks import FLOATS, check_int32, check_no_tangent, check_shape, check_tensor
 from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._functional.binding import bind
+from c128_inductor._functional.once import pack_once
 from c128_inductor._functional.provenance import record_settings
 from c128_inductor._ops import composite
 
@@ -47,6 +50,26 @@ def compress(
         Jagged: a NestedTensor with a new ragged dimension. Dense: `[B, T // R, D]`.
     """
     offsets = bind("compress", offsets, cache)
+    form, kv, score = pack_once(_pack, offsets, kv, score, ape, bool(overlap), out_dtype)
+    check_no_tangent(kv=kv, score=score, ape=ape)
+
+    dtype_name = str(kv.dtype if out_dtype is None else out_dtype).removeprefix("torch.")
+    options = PoolOptions(ape=ape, overlap=bool(overlap), out_dtype=dtype_name)
+    ratio = options.ratio
+    entries = form.batch._pool(kv, score, options, form.entry_rows(ratio))
+    entries = form.unpack_entries(entries, ratio)
+    # Setting an attribute is a side effect, which Dynamo forbids in a checkpointed region.
+    return entries if torch.compiler.is_compiling() else record_settings(entries, ratio=ratio)
+
+
+def _pack(
+    offsets: Tensor | Batch | None,
+    kv: Tensor,
+    score: Tensor,
+    ape: Tensor,
+    overlap: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[Form, Tensor, Tensor]:
     check_tensor("kv", kv, FLOATS)
     check_tensor("score", score, [kv.dtype], kv.device)
     check_tensor("ape", ape, [d for d in FLOATS if d in (kv.dtype, torch.float32)], kv.device)
@@ -57,9 +80,7 @@ def compress(
             TypeError,
             f"out_dtype must be float16, bfloat16, float32 or the dtype of kv, got {out_dtype}",
         )
-    dtype_name = str(out_dtype).removeprefix("torch.")
-    options = PoolOptions(ape=ape, overlap=bool(overlap), out_dtype=dtype_name)
-    ratio = options.ratio
+    ratio = operator.index(ape.shape[0])
     check_int32("the row count of ape", ratio, 1)
 
     form = form_of("kv", kv, ["D"], offsets, ratio)
@@ -68,12 +89,7 @@ def compress(
     check_shape("ape", ape, ["R", kv.shape[1]])
     if overlap and not expect_true(kv.shape[1] % 2 == 0):
         fail(ValueError, f"kv must have an even width for overlap, got {as_text(kv.shape[1])}")
-    check_no_tangent(kv=kv, score=score, ape=ape)
-
-    entries = form.batch._pool(kv, score, options, form.entry_rows(ratio))
-    entries = form.unpack_entries(entries, ratio)
-    # Setting an attribute is a side effect, which Dynamo forbids in a checkpointed region.
-    return entries if torch.compiler.is_compiling() else record_settings(entries, ratio=ratio)
+    return form, kv, score
 
 
 composite.implement("compress", compress)

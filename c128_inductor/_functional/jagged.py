@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
+from c128_inductor._batch.forms import Form
 from c128_inductor._checks import (
     FLOATS,
     MAX_ROWS,
@@ -20,6 +21,7 @@ from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._functional.binding import Use, bind
 from c128_inductor._functional.keys import forms_of, matched
 from c128_inductor._functional.mods import Mod, Mods
+from c128_inductor._functional.once import pack_once
 from c128_inductor._ops import composite
 from c128_inductor._ops.attention import jagged_forward
 from c128_inductor.kernels.common.table import Sequences, table_of
@@ -100,20 +102,59 @@ def attend(
     `changes` are the fields of `Mods`.
     """
     use: Use = "jagged_attention" if kv_offsets is None else "jagged_attention with kv_offsets"
-    offsets, kv_offsets = bind(use, offsets), bind(use, kv_offsets)
+    offsets, kv_offsets = bind(use, offsets), None if kv_offsets is None else bind(use, kv_offsets)
+    shared = offsets is not None and kv_offsets is None
+    given = *_in_one_dtype(q, k, v), kv_offsets, sink, causal, scale
+    form, q, k, v, keys = pack_once(_pack, offsets, *given)
+    left, right = _reach(causal, window)
+    mods = Mods(**changes)
+    mods.check()
+    check_no_tangent(q=q, k=k, v=v, sink=sink)
+
+    keys = form.batch if keys is None else keys
+    k, v, kv_table = keys._all_keys(k, v)
+    table = form.batch._table()
+    # The op knows only causal windows. A query sees `right` keys further if it is moved that far.
+    is_causal = left is not None or right is not None
+    shifts: Any = (_FAR if right is None else right) if is_causal else 0
+    if not shared:
+        table, kv_table = matched("k", table, kv_table, form.batch, keys)
+    span = None if left is None else min(left + shifts + 1, MAX_ROWS)
+    if is_causal and not shared and align_ends:
+        shifts = shifts + _ends(kv_table) - _ends(table)
+    if isinstance(shifts, Tensor) or shifts != 0:
+        queries = Sequences(*table.unbind(1))
+        table = table_of(queries._replace(position=queries.position + shifts))
+
+    arguments = {"q": q, "k": k, "v": v, "table": table, "kv_table": kv_table, "sink": sink}
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    options = {"causal": is_causal, "window": span, "scale": scale}
+    if mods.change_nothing():
+        out, lse = jagged_forward(**arguments, **options)
+    else:
+        out, lse = mods.attend(shifts, **arguments, **options)
+    return form.unpack(out), form.unpack(lse)
+
+
+def _pack(
+    offsets: Tensor | Batch | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_offsets: Tensor | Batch | None,
+    sink: Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Form, Tensor, Tensor, Tensor, Batch | None]:
+    """The last result is the keys' batch, or None if they share that of the queries."""
     check_tensor("q", q, FLOATS)
-    q, k, v = _in_one_dtype(q, k, v)
     check_tensor("k", k, [q.dtype], q.device)
     check_tensor("v", v, [q.dtype], q.device)
     check_flag("causal", causal)
-    left, right = _reach(causal, window)
     if scale is not None:
         check_float("scale", scale)
-    mods = Mods(**changes)
-    mods.check()
 
     form, kv_form = forms_of(q, "k", k, ["H_kv", "D"], offsets, kv_offsets)
-    shared = offsets is not None and kv_offsets is None
     q = form.pack("q", q, "H", "D")
     _, heads, channels = q.shape
     check_int("the channel count of q", channels, 1)
@@ -130,30 +171,7 @@ def attend(
     if sink is not None:
         check_tensor("sink", sink, FLOATS, q.device)
         check_shape("sink", sink, [heads])
-    check_no_tangent(q=q, k=k, v=v, sink=sink)
-
-    k, v, kv_table = kv_form.batch._all_keys(k, v)
-    table = form.batch._table()
-    # The op knows only causal windows. A query sees `right` keys further if it is moved that far.
-    is_causal = left is not None or right is not None
-    shifts: Any = (_FAR if right is None else right) if is_causal else 0
-    if not shared:
-        table, kv_table = matched("k", table, kv_table, form.batch, kv_form.batch)
-    span = None if left is None else min(left + shifts + 1, MAX_ROWS)
-    if is_causal and not shared and align_ends:
-        shifts = shifts + _ends(kv_table) - _ends(table)
-    if isinstance(shifts, Tensor) or shifts != 0:
-        queries = Sequences(*table.unbind(1))
-        table = table_of(queries._replace(position=queries.position + shifts))
-
-    arguments = {"q": q, "k": k, "v": v, "table": table, "kv_table": kv_table, "sink": sink}
-    scale = channels**-0.5 if scale is None else scale
-    options = {"causal": is_causal, "window": span, "scale": scale}
-    if mods.change_nothing():
-        out, lse = jagged_forward(**arguments, **options)
-    else:
-        out, lse = mods.attend(shifts, **arguments, **options)
-    return form.unpack(out), form.unpack(lse)
+    return form, q, k, v, None if kv_form is form else kv_form.batch
 
 
 def causal_and_window(left: int, right: int) -> tuple[bool, Any]:
@@ -165,7 +183,8 @@ def causal_and_window(left: int, right: int) -> tuple[bool, Any]:
 
 def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     """Under autocast a model's RoPE may leave q and k in fp32 beside a narrow v."""
-    if not (isinstance(k, Tensor) and isinstance(v, Tensor)) or q.dtype == k.dtype == v.dtype:
+    are_tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not are_tensors or q.dtype == k.dtype == v.dtype:
         return q, k, v
     kind = q.device.type
     if not torch.is_autocast_enabled(kind) or any(x.dtype not in FLOATS[:3] for x in (q, k, v)):

@@ -28,7 +28,7 @@ _call_subgraph = subgraph_caller(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Mods:
     """The arguments of `jagged_attention` that are compiled into the kernels."""
 

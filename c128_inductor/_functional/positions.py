@@ -15,6 +15,7 @@ from c128_inductor._checks import (
     show,
 )
 from c128_inductor._compat import as_text, dispatch_is_idle, expect_true, fail
+from c128_inductor._functional.once import check_once
 from c128_inductor.kernels.common.formulas import arithmetic_dtype, rotate
 
 
@@ -24,14 +25,26 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) ->
     `cos` and `sin` end in `P / 2`, have as many dimensions as `x`, and broadcast to it.
     `inverse` negates `sin`.
     """
-    check_tensor("x", x, FLOATS)
-    check_tensor("cos", cos, FLOATS, x.device)
-    check_tensor("sin", sin, FLOATS, x.device)
+    check_once(_check_rope, x, cos, sin)
     if x.is_nested:
         form, dims = Jagged("x", x), ["*"] * (x.dim() - 3) + ["D"]
         x, cos, sin = (form.pack(n, t, *dims) for n, t in [("x", x), ("cos", cos), ("sin", sin)])
         return form.unpack(apply_rope(x, cos, sin, inverse=inverse))
 
+    dtype = arithmetic_dtype(x.dtype)
+    cos, sin = cos.to(dtype), (-sin if inverse else sin).to(dtype)
+    if dispatch_is_idle((x, cos, sin)):
+        return _rotated_copy(x, cos, sin)
+    return rotate(x.to(dtype), cos, sin).to(x.dtype)
+
+
+def _check_rope(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """The shapes of NestedTensors are checked once they are packed."""
+    check_tensor("x", x, FLOATS)
+    check_tensor("cos", cos, FLOATS, x.device)
+    check_tensor("sin", sin, FLOATS, x.device)
+    if x.is_nested:
+        return
     check_shape("x", x, ["*"] * (x.dim() - 1) + ["D"])
     check_shape("cos", cos, ["*"] * (x.dim() - 1) + ["P / 2"], " to have the dimensions of x")
     check_shape("sin", sin, cos.shape, " as cos has")
@@ -39,11 +52,6 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, *, inverse: bool = False) ->
         if not expect_true((size == 1) | (size == full)):
             fail(ValueError, f"cos must broadcast to x, got {show(cos.shape)} and {show(x.shape)}")
     check_rotary_width(cos.shape[-1], x.shape[-1])
-    dtype = arithmetic_dtype(x.dtype)
-    cos, sin = cos.to(dtype), (-sin if inverse else sin).to(dtype)
-    if dispatch_is_idle((x, cos, sin)):
-        return _rotated_copy(x, cos, sin)
-    return rotate(x.to(dtype), cos, sin).to(x.dtype)
 
 
 def _rotated_copy(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

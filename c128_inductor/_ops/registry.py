@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
 from c128_inductor._compat import (
     decompose_in_place,
@@ -76,20 +77,23 @@ class KernelOp:
 
     def __call__(self, options: Any = None, /, **arguments: Any) -> Any:
         """Call the op with arguments by name, and with the fields of a record of `options`."""
-        if options is not None:  # Dynamo in torch 2.11 cannot trace `vars` of a record
+        if options is not None and is_dynamo_compiling():  # that of torch 2.11 cannot trace `vars`
             arguments |= {name: getattr(options, name) for name in options.__dataclass_fields__}
-        if dispatch_is_idle(arguments.values()):
-            # A round trip through the dispatcher takes as long as the rest of a small call.
-            for name in self._floats:
-                if type(arguments[name]) is int:
-                    arguments[name] = float(arguments[name])
-            if self.mutated:
-                increment_version([arguments[name] for name in self.mutated])
-            others = {name: arguments.pop(name) for name in self._others}
-            return self._launch(
-                Arguments(self.record(**arguments), others, backends.forced_backend)
-            )
-        return self.overload(**arguments, backend=backends.forced_backend)
+        elif options is not None:
+            arguments |= vars(options)
+        if not dispatch_is_idle(arguments.values()):
+            return self.overload(**arguments, backend=backends.forced_backend)
+
+        # A round trip through the dispatcher takes as long as the rest of a small call.
+        for name in self._floats:
+            if type(arguments[name]) is int:
+                arguments[name] = float(arguments[name])
+        if self.mutated:
+            increment_version([arguments[name] for name in self.mutated])
+        others = {name: arguments.pop(name) for name in self._others}
+        inputs: Any = object.__new__(self.record)  # its frozen `__init__` sets a field at a time
+        vars(inputs).update(arguments)
+        return self._launch(inputs, others, backends.forced_backend)
 
     def decomposition(self, formula: Callable[..., Any]) -> None:
         """Declare the op in standard ATen ops, with no loop. It is called as `allocate` is."""
@@ -170,9 +174,9 @@ class KernelOp:
         inputs, others, _ = self.bind(args)
         return function(inputs, **others)
 
-    def for_launcher(self, arguments: Arguments) -> dict[str, Any]:
+    def for_launcher(self, others: dict[str, Any]) -> dict[str, Any]:
         """What the launcher reads beside the record. A forward's results show their own sizes."""
-        return arguments.others if self.launcher == "backward" else {}
+        return others if self.launcher == "backward" else {}
 
     def name_results(self, results: Any) -> dict[str, Any]:
         if len(self.outputs) < 2:
@@ -180,15 +184,14 @@ class KernelOp:
         return dict(zip(self.outputs, results, strict=True))
 
     def _run(self, *args: Any) -> Any:
-        return self._launch(self.bind(args))
+        return self._launch(*self.bind(args))
 
-    def _launch(self, arguments: Arguments) -> Any:
-        inputs, others, backend = arguments
-        for listener in dict.fromkeys(listeners):  # two threads may have added the same one
-            listener(self, arguments)
+    def _launch(self, inputs: Any, others: dict[str, Any], backend: str | None) -> Any:
+        for listener in dict.fromkeys(listeners) if listeners else ():  # threads may repeat one
+            listener(self, Arguments(inputs, others, backend))
         launch = getattr(self.kernel.launcher_module(inputs, backend), self.launcher)
         results = self.allocate(inputs, **others)
-        launch(inputs, **self.for_launcher(arguments), **self.name_results(results))
+        launch(inputs, **self.for_launcher(others), **self.name_results(results))
         return results
 
     def _trace(self, *args: Any) -> Any:

@@ -47,6 +47,10 @@ forced_backend: str | None = None
 # The faults of the installation that have changed a choice. They too key the compile caches.
 faults_met: set[str] = set()
 
+# By a kernel's package, a device and the forced backend: the first backend to ask, once it is known
+# that the device and the toolchain allow it. After that only its `declines` can rule it out.
+_best_modules: dict[tuple[str, torch.device, str | None], ModuleType] = {}
+
 _open_blocks: dict[object, str] = {}  # of `use_backend` on all threads, oldest first
 _lock = threading.Lock()
 
@@ -121,9 +125,15 @@ class Kernel:
     def launcher_module(self, inputs: Any, forced: str | None = None) -> ModuleType:
         """The chosen backend's module. This warns once for each reason that leaves a GPU on the
         slow backend, and once for a broken toolchain, however many ops Triton serves instead."""
+        device = device_of(inputs)
+        best = _best_modules.get(place := (self.package, device, forced))
+        if best is not None and best.declines(inputs) is None:
+            return best
         choice = self.choose(inputs, forced)
+        if not choice.declined and (choice.backend not in COMPILED or not toolkit.why_missing()):
+            _best_modules[place] = choice.module
         faults_met.update(choice.faults)
-        if choice.backend == "torch" and choice.declined and device_of(inputs).type == "cuda":
+        if choice.backend == "torch" and choice.declined and device.type == "cuda":
             _warn_once(f"c128: {self.name} runs on the slow torch backend ({choice.reasons})")
         else:
             for fault in choice.faults:

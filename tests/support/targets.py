@@ -80,7 +80,10 @@ def pretending_to_be(gpu):
     )
     properties_of.cache_clear()
     try:
-        with mock.patch.object(torch.cuda, "get_device_properties", lambda device: found):
+        with (
+            mock.patch.object(torch.cuda, "get_device_properties", lambda device: found),
+            mock.patch.object(backends, "_best_modules", {}),
+        ):
             yield
     finally:
         properties_of.cache_clear()

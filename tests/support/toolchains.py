@@ -16,6 +16,7 @@ def forget_toolchain():
     ):
         answer.cache_clear()
     backends.faults_met.clear()
+    backends._best_modules.clear()
 
 
 def hide_nvcc(monkeypatch):

@@ -1,6 +1,7 @@
 """Decode attention on Hopper, `hopper.cu`. A library is built for each dtype, head size and format
 of the pages."""
 
+import functools
 from pathlib import Path
 
 import torch
@@ -48,8 +49,12 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
 
 
 def library(inputs: Inputs) -> Library:
-    q = inputs.q
-    return nvcc.library(SOURCE, **defines(q.dtype, q.shape[2], inputs.window_pool.dtype))
+    return _library(inputs.q.dtype, int(inputs.q.shape[2]), inputs.window_pool.dtype)
+
+
+@functools.cache
+def _library(dtype: torch.dtype, channels: int, pool_dtype: torch.dtype) -> Library:
+    return nvcc.library(SOURCE, **defines(dtype, channels, pool_dtype))
 
 
 def defines(dtype: torch.dtype, channels: int, pool_dtype: torch.dtype) -> dict[str, nvcc.Define]:

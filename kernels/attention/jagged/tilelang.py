@@ -94,8 +94,13 @@ def _library(direction: str, inputs: Inputs, captured: Captured) -> TileLangLibr
     code = None
     if inputs.mods is not None:
         code = code_of(inputs.mods, captured.layouts(), captured.summation)
-    arguments = direction, inputs.q.dtype, (int(inputs.q.shape[2]), int(inputs.v.shape[2])), code
-    return TileLangLibrary(f"jagged_{direction}", _program, arguments, _PASSES)
+    widths = int(inputs.q.shape[2]), int(inputs.v.shape[2])
+    return _library_of(direction, inputs.q.dtype, widths, code)
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(direction: str, *arguments: Any) -> TileLangLibrary:
+    return TileLangLibrary(f"jagged_{direction}", _program, (direction, *arguments), _PASSES)
 
 
 def _program(direction: str, dtype: torch.dtype, widths: tuple[int, int], code: Code | None) -> Any:

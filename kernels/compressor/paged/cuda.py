@@ -1,5 +1,6 @@
 """The paged compressor in CUDA C++, `paged.cu`. A library is built for each ratio and dtypes."""
 
+import functools
 from pathlib import Path
 
 import torch
@@ -38,7 +39,12 @@ def defines(ratio: int, overlap: bool, *dtypes: torch.dtype) -> dict[str, nvcc.D
 
 def library(inputs: Inputs) -> Library:
     dtypes = (x.dtype for x in (inputs.kv_buffer, inputs.kv_input, inputs.ape, inputs.out))
-    return nvcc.library(SOURCE, **defines(inputs.ape.shape[0], inputs.overlap, *dtypes))
+    return _library(int(inputs.ape.shape[0]), inputs.overlap, *dtypes)
+
+
+@functools.cache
+def _library(ratio: int, overlap: bool, *dtypes: torch.dtype) -> Library:
+    return nvcc.library(SOURCE, **defines(ratio, overlap, *dtypes))
 
 
 def _launch(name: str, inputs: Inputs, plans: list[Tensor]) -> None:

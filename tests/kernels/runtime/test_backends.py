@@ -41,6 +41,7 @@ def picky(monkeypatch):
     for op in compress_forward, compress_backward:
         monkeypatch.setitem(vars(op.kernel), "backends", ("picky", "torch"))
     monkeypatch.setattr(backends, "_import", backends._import.__wrapped__)
+    monkeypatch.setattr(backends, "_best_modules", {})
     return module
 
 
@@ -126,7 +127,7 @@ def test_an_eager_step_does_not_import_the_compiler():
 def test_every_backend_takes_the_arguments_of_its_op(op):
     """A machine without a GPU calls most of them in no other test."""
     arguments = op.bind([])
-    keywords = op.for_launcher(arguments) | dict.fromkeys(op.outputs)
+    keywords = op.for_launcher(arguments.others) | dict.fromkeys(op.outputs)
     for backend in op.kernel.backends:
         if backend in ("triton", "tilelang") and not importlib.util.find_spec(backend):
             continue
