@@ -50,6 +50,8 @@ def test_the_best_backend_that_supports_the_call_serves_it(picky):
     assert picky.launches == []
     c128.compress(KV, KV, APE).sum().backward()
     assert picky.launches == ["forward", "backward"]
+    c128.compress(KV.double(), KV.double(), APE)  # it is asked again after it has served
+    assert picky.launches == ["forward", "backward"]
 
 
 def test_a_forced_backend_serves_the_backward_too_and_ends_with_its_block(picky):
