@@ -29,7 +29,7 @@ C_TYPES = {
 # Libraries built from one source share their symbols' names, so all but the exports are hidden.
 _FLAGS = (
     "-std=c++20",
-    "-O0",  # of the host's glue alone: -O3 would double the time that a build takes
+    "-O1",  # of the host's glue alone: -O0 adds 5 µs to a call, and -O3 doubles a build's time
     "-lineinfo",
     "--expt-relaxed-constexpr",
     "-shared",
