@@ -206,9 +206,14 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_([*targets], [*sources])
 
 
-def clone_each(integers: tuple[Tensor, ...]) -> Sequence[Tensor]:
+def clone_each(integers: Sequence[Tensor]) -> Sequence[Tensor]:
     """Clone all of them with one call, and on a GPU with one kernel."""
-    return torch._foreach_add(integers, 0)
+    return torch._foreach_add([*integers], 0)
+
+
+def current_stream(device: torch.device) -> int:
+    """A number that tells a GPU's streams apart. The public function makes an object each time."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 def runs_only_forward(module: torch.nn.Module) -> bool:
@@ -266,12 +271,7 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
 
 def is_eager() -> bool:
     """Whether this code runs as it is written, with no compiler, tracer or dispatch mode."""
-    return not (
-        is_dynamo_compiling()
-        or _frame_callback()
-        or _dispatch_modes()
-        or _tracing_state()
-    )
+    return not (is_dynamo_compiling() or _frame_callback() or _dispatch_modes() or _tracing_state())
 
 
 def dispatch_is_idle(arguments: Iterable[Any]) -> bool:

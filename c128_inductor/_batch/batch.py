@@ -10,6 +10,7 @@ they have. They check and pack their arguments, and then use these members:
     _store_index_keys           keep the indexer's keys when no selection is made from them
     _stores_keys                whether that is needed at all
     _may_close_groups           false if the host knows that `_pool` makes no entry
+    _every_entry                what `_select` would pick, if the host knows that to be all
     _has_gradients              whether results stay attached to autograd's graph
     _table, _locate,            where the tokens and the entries lie
     _entry_positions, _entry_offsets
@@ -142,6 +143,10 @@ class Batch:
 
     def _may_close_groups(self) -> bool:
         return True
+
+    def _every_entry(self, ratio: int, k: int) -> Tensor | None:
+        """Each token's visible entries as `_select` lists them, or None if over `k` may be."""
+        return None
 
     def _for_indexer(self) -> "Batch":
         return self

@@ -35,6 +35,8 @@ class PagePool:
     Page 0 is never handed out: padding is written there.
     """
 
+    changes = 0  # grows whenever some sequence's list of pages may have changed
+
     def __init__(self, size: int, used: Iterable[int]) -> None:
         self.size, self._users = size, Counter(used)
         self._free = [page for page in range(size - 1, 0, -1) if page not in self._users]
@@ -44,11 +46,13 @@ class PagePool:
         return len(self._free)
 
     def share(self, pages: array) -> array:
+        self.changes += 1
         self._users.update(pages)
         return pages
 
     def resize(self, pages: array, count: int) -> None:
         """Allocate or release pages at the end of `pages`, until it has `count`."""
+        self.changes += 1
         while len(pages) < count:
             pages.append(self._free.pop())
             self._users[pages[-1]] = 1

@@ -11,7 +11,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, max_short_tokens
-from c128_inductor._cache.progress import TokenCounts
+from c128_inductor._cache.progress import TokenCounts, runs_once
 from c128_inductor._checks import FLOATS, check_shape, check_tensor
 from c128_inductor._compat import fail, is_exporting
 from c128_inductor._ops.attention import attention_forward, decode
@@ -84,13 +84,18 @@ class CachedBatch(Batch):
         ratio = None if entries is None else options.ratio
         memory._check_attention(ratio, q.shape[2], options.window)
         if not self._has_gradients:
-            sink = None if options.sink is None else options.sink.detach()
-            q, kv, options = q.detach(), kv.detach(), replace(options, sink=sink)
+            q, kv, options = self._detached(q, kv, options)
         plan = step._ratio_plan(ratio)
         if entries is not None:
             self._check_entries("entries", entries, plan)
         inputs = q, kv, entries, plan, options
         return self._counted(memory._key_counts, self._store_and_attend, *inputs)
+
+    def _detached(
+        self, q: Tensor, kv: Tensor, options: AttentionOptions
+    ) -> tuple[Tensor, Tensor, AttentionOptions]:
+        sink = None if options.sink is None else options.sink.detach()
+        return q.detach(), kv.detach(), replace(options, sink=sink)
 
     def _store_and_attend(
         self,
@@ -100,16 +105,16 @@ class CachedBatch(Batch):
         plan: RatioPlan,
         options: AttentionOptions,
     ) -> tuple[Tensor, Tensor]:
-        step, memory, mixed = self._step, self._memory, self._step._mixed
+        memory, mixed = self._memory, self._step._mixed
         if entries is not None:
             self._write_entries(plan, entries)
         if mixed is None or plan.short is None or plan.long is None:
-            pages.write(memory.window, step._key_rows, kv)
+            self._write_keys(kv)
             return self._decode(q, plan.whole, options)
 
         keys, listed = self._copy_out(pages.as_stored(memory.window, kv), plan.long, mixed)
         out, lse = attention_forward(options, q=q, kv=keys, entries=listed, table=plan.long.table)
-        pages.write(memory.window, step._key_rows, kv)  # this overwrites keys that were copied out
+        self._write_keys(kv)  # this overwrites keys that were copied out
         rows = mixed.short_rows
         short_out, short_lse = self._decode(q[rows], plan.short, options.for_rows(rows))
         # Each kernel gives zeros for the other's rows, and for the spare ones.
@@ -127,9 +132,12 @@ class CachedBatch(Batch):
     def _may_close_groups(self) -> bool:
         """Few decode steps close one, and eager code then skips all its work on the entries."""
         step_id, memory = self._step._id, self._memory
-        if is_exporting() or step_id is None or not memory._group_counts.is_eager():
+        if is_exporting() or step_id is None or not runs_once(memory._group_counts.on_device):
             return True
         return step_id.closes_group(memory._ratio)
+
+    def _write_keys(self, kv: Tensor) -> None:
+        pages.write(self._memory.window, self._step._key_rows, kv)
 
     def _write_entries(self, plan: RatioPlan, entries: Tensor) -> None:
         if self._may_close_groups():
@@ -139,7 +147,10 @@ class CachedBatch(Batch):
         indexer = self._memory.indexer
         if indexer is None:
             fail(ValueError, "cache must be a sparse layer's, got one that has no indexer")
-        return CachedBatch(self._step, indexer)
+        return self._bound_to(indexer)
+
+    def _bound_to(self, memory: Memory) -> "CachedBatch":
+        return CachedBatch(self._step, memory)
 
     def _store_index_keys(self, keys: Tensor, ratio: int) -> None:
         if self._memory.window is not None:
@@ -158,7 +169,7 @@ class CachedBatch(Batch):
         if is_exporting():  # a program shares the cache's buffers, and the counts are not one
             return write(*inputs)
         step_id = self._step._id
-        if step_id is None or not counts.is_eager():
+        if step_id is None or not runs_once(counts.on_device):
             sequences, ring = Sequences(*self._step._table().unbind(1)), self._memory._ring
             places = (sequences.key_row - pages.PAGE_ROWS + ring) // ring
             origin = None if step_id is None else step_id.origin

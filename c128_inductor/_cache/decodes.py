@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from c128_inductor._cache.allocator import PageAllocator, SequenceState
+from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import page_list
 from c128_inductor.kernels.common.pages import PAGE_ROWS
@@ -26,51 +26,65 @@ class Decodes:
     def __init__(self, key: Any, planned: Step, slots: list[int], rings: RingSizes) -> None:
         self.key, self.planned, self.slots, self.rings = key, planned, slots, rings
         # A row for the ring of keys, and one for each compressor's.
-        self.ring_sizes = np.array([rings.key_rows, *map(rings.group_rows, rings.overlaps)])[
-            :, None
-        ]
-        self.ring_starts = self.ring_sizes * slots
+        sizes = [rings.key_rows, *map(rings.group_rows, rings.overlaps)]
+        self.ring_sizes = np.array(sizes, np.int32)[:, None]
+        self.ring_starts = self.ring_sizes * np.array(slots, np.int32)
         self.ring_starts[0] += PAGE_ROWS
+        self.listed: dict[int, Any] = {}  # by ratio: what its list of pages was made from
+        self.unclosed: set[int] = set()  # the ratios whose plans are known to close no group
 
     def step(
         self, allocator: PageAllocator, starts: list[int], page_list_sizes: Mapping[int, int]
     ) -> Step:
         """The plan for the tokens at `starts`, by which the allocator has just been extended."""
         step: Any = self.planned
-        count, positions = len(starts), np.array(starts)
+        count, positions = len(starts), np.array(starts, np.int32)
         ring_rows = self.ring_starts + positions % self.ring_sizes
-        states = [*map(allocator.sequences.__getitem__, self.slots)]
         step._key_rows[:count] = ring_rows[0]
         for plan in step._streams.values():
             plan.whole.table[:count, 2] = positions
         for number, ratio in enumerate(self.rings.overlaps, 1):
-            plan, lists = step._streams[ratio], [x.pages[ratio] for x in states]
+            plan, pool = step._streams[ratio], allocator.pools[ratio]
             size = page_list_sizes.get(ratio, 0) if step._is_fixed else None
-            plan.whole.pages = page_list(lists, allocator, ratio, size)
-            ends = np.fromiter(itertools.accumulate(map(len, lists)), np.int32, count) * PAGE_ROWS
-            plan.whole.table[1 : count + 1, 4], plan.whole.table[count:, 4] = ends, ends[-1]
-            groups, writes = plan.plans[0]
-            if len(writes):  # a compressor with no history stores nothing
+            if self.listed.get(ratio) != (source := (pool, pool.changes, size)):
+                self._list_pages(plan.whole, allocator, ratio, size)
+                self.listed[ratio] = source
+            if len(writes := plan.plans[0][1]):  # a compressor with no history stores nothing
                 writes.view(np.int32)[:count, 1] = ring_rows[number]
-            self._close_groups(plan, groups.view(np.int32).ravel(), ratio, starts, states)
+            closing = (positions % ratio == ratio - 1).nonzero()[0].tolist()
+            if closing or ratio not in self.unclosed:
+                self.unclosed.discard(ratio)
+                self._close_groups(plan, allocator, ratio, starts, closing)
+            if not closing:
+                self.unclosed.add(ratio)
         return step  # type: ignore[no-any-return]
 
-    def _close_groups(
-        self, plan: Any, groups: Any, ratio: int, starts: list[int], states: list[SequenceState]
+    def _list_pages(
+        self, sequences: Any, allocator: PageAllocator, ratio: int, size: int | None
     ) -> None:
-        """Write the compressor's record and the entry's place for each token that ends a group."""
-        ring, last = self.rings.group_rows(ratio) // ratio, ratio - 1  # the ring's size in groups
+        lists, count = [allocator.sequences[x].pages[ratio] for x in self.slots], len(self.slots)
+        sequences.pages = page_list(lists, allocator, ratio, size)
+        ends = np.fromiter(itertools.accumulate(map(len, lists)), np.int32, count) * PAGE_ROWS
+        sequences.table[1 : count + 1, 4], sequences.table[count:, 4] = ends, ends[-1]
+
+    def _close_groups(
+        self, plan: Any, allocator: PageAllocator, ratio: int, starts: list[int], rows: list[int]
+    ) -> None:
+        """Write the compressor's record and the entry's place for the `rows` that end a group."""
+        ring = self.rings.group_rows(ratio) // ratio  # its size in groups
         buffered = (span_of(ratio, self.rings.overlaps[ratio]) - 1) * MAX_TOKENS
         records: list[int] = []
         entry_rows, positions = [], []
-        for row in [row for row, start in enumerate(starts) if start % ratio == last]:
-            entry, own_ring = starts[row] // ratio, self.slots[row] * ring
+        for row in rows:
+            slot, start = self.slots[row], starts[row]
+            entry, own_ring = start // ratio, slot * ring
             previous = own_ring + (entry and entry - 1) % ring
-            records += starts[row] + 1, row + buffered, previous, own_ring + entry % ring
-            entry_rows.append(states[row].pages[ratio][-1] * PAGE_ROWS + entry % PAGE_ROWS)
+            records += start + 1, row + buffered, previous, own_ring + entry % ring
+            last_page = allocator.sequences[slot].pages[ratio][-1]
+            entry_rows.append(last_page * PAGE_ROWS + entry % PAGE_ROWS)
             positions.append(entry * ratio)
         for target, values, spare in (
-            (groups, records, -1),
+            (plan.plans[0][0].view(np.int32).ravel(), records, -1),
             (plan.entry_rows, entry_rows, 0),
             (plan.entry_positions, positions, 0),
         ):

@@ -9,18 +9,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._cache import saving, settings, transfer
+from c128_inductor._cache import saving, settings
 from c128_inductor._cache.allocator import Mark, PageAllocator, integers
 from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
 from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, to_device
+from c128_inductor._cache.transfer import Staging
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
+
+_REMADE = ("_decodes", "_staging")  # attributes that a copy or a pickle leaves out
 
 
 class Cache(nn.Module):
@@ -184,7 +187,7 @@ class Cache(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in super().__getstate__().items() if name != "_decodes"}
+        return {name: x for name, x in super().__getstate__().items() if name not in _REMADE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(rename_attributes(Cache, state))
@@ -196,7 +199,7 @@ class Cache(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy serves the same layers, or their copies if this `deepcopy` has made any."""
         clone = memo[id(self)] = object.__new__(type(self))
-        state = copy.deepcopy(vars(self) | {"_layer_numbers": None}, memo)
+        state = copy.deepcopy(self.__getstate__() | {"_layer_numbers": None}, memo)
         numbers = {memo.get(id(layer), layer): n for layer, n in self._layer_numbers.items()}
         vars(clone).update(state, _layer_numbers=numbers)
         return clone
@@ -260,6 +263,10 @@ class Cache(nn.Module):
             self._decodes = Decodes(key, planned, slots, rings)
         return planned
 
+    @functools.cached_property
+    def _staging(self) -> Staging:
+        return Staging()
+
     def _send(self, planned: Step, out: Step | None) -> Step:
         sizes = _page_list_sizes(planned) if planned._is_fixed else {}
         for ratio, size in sizes.items():
@@ -268,7 +275,7 @@ class Cache(nn.Module):
                 self._page_list_sizes = {**self._page_list_sizes, ratio: size}
         if out is None:
             first: Any = next(iter(self.layers))
-            return transfer.new_step(planned, first.window.device)
+            return self._staging.new_step(planned, first.window.device)
         if _page_list_sizes(out) != sizes:
             raise ValueError(
                 "out is too small, since forks have made these sequences longer in all than "
@@ -276,7 +283,7 @@ class Cache(nn.Module):
             )
         if out._id is not None:
             out._id.is_outdated = True
-        return transfer.overwrite(out, planned)
+        return self._staging.overwrite(out, planned)
 
     def _grow(self, **limits: int) -> None:
         """Raise the constructor's limits to at least these. Earlier batches no longer fit."""

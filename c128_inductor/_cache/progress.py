@@ -6,8 +6,8 @@ keeps its own count of the tokens that it has been given, and a step must begin 
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from c128_inductor._compat import at_fixed_address, fail, is_traced
 from c128_inductor.kernels.common.table import require
+
+T = TypeVar("T")
 
 DAMAGED = -1  # the count of a slot whose write was interrupted
 
@@ -57,7 +59,7 @@ class StepId:
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
         self.is_outdated = self.is_exported = False
-        self._writes: dict[torch.device, tuple[Tensor, ...]] = {}
+        self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
 
@@ -73,11 +75,16 @@ class StepId:
             )
 
     @functools.cached_property
-    def spans(self) -> NDArray[np.int64]:
+    def spans(self) -> tuple[NDArray[np.int64], ...]:
         """For the slots with new tokens: their places in `TokenCounts`, their starts and ends."""
         spans = np.array([self.slots, self.starts, self.counts], np.int64)
-        slots, starts, counts = spans[:, spans[2] > 0]
-        return np.stack([slots + 1, starts, starts + counts])
+        slots, starts, counts = spans if all(self.counts) else spans[:, spans[2] > 0]
+        return slots + 1, starts, starts + counts
+
+    @functools.cached_property
+    def decodes(self) -> int:
+        """How many slots it has if each gets one token, and else 0."""
+        return len(self.counts) if {*self.counts} == {1} else 0
 
     def closes_group(self, ratio: Any) -> bool:
         """Whether some slot's new tokens complete an entry."""
@@ -86,11 +93,19 @@ class StepId:
             self._closes[ratio] = any(start % ratio + count >= ratio for start, count in spans)
         return self._closes[ratio]
 
+    def shared(self, name: Hashable, device: torch.device, make: Callable[[], T]) -> T:
+        """`make()`, which is called once for all the layers on a device. Only for eager code."""
+        if (key := (name, device)) not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[no-any-return]
+
     def write_on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The places and the ends, which are copied to a device once for all its layers."""
-        if device not in self._writes:
-            self._writes[device] = to_device(torch.from_numpy(self.spans[::2]), device).unbind()
-        return self._writes[device]
+        """The places and the ends."""
+
+        def sent() -> tuple[Tensor, ...]:
+            return to_device(torch.from_numpy(np.array(self.spans[::2])), device).unbind()
+
+        return self.shared("counts", device, sent)
 
 
 class TokenCounts:
@@ -116,17 +131,10 @@ class TokenCounts:
         change(self.on_host[1:])
         change(self.on_device[1:])
 
-    def is_eager(self) -> bool:
-        """Whether this call runs once and now, and is not being traced or captured."""
-        counts = self.on_device
-        if torch.compiler.is_compiling() or is_traced(counts):
-            return False
-        return not (counts.is_cuda and torch.cuda.is_current_stream_capturing())
-
     def advance(self, step: StepId) -> None:
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
-        if self.on_device.is_cpu or (counts[places] != starts).any():
+        if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
             self.read()
             for index in np.flatnonzero(counts[places] != starts):
                 _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
@@ -163,8 +171,23 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
         )
 
 
+def runs_once(x: Tensor) -> bool:
+    """Whether an op on `x` runs once and now, and is not being traced or captured."""
+    if torch.compiler.is_compiling() or is_traced(x):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def to_device(x: Tensor, device: torch.device) -> Tensor:
+    is_cuda = device.type == "cuda"
+    return (_queueable(x) if is_cuda else x).to(device, non_blocking=is_cuda)
+
+
+def copy_to_device(x: Tensor, target: Tensor) -> None:
+    is_cuda = target.is_cuda
+    target.copy_(_queueable(x) if is_cuda else x, non_blocking=is_cuda)
+
+
+def _queueable(x: Tensor) -> Tensor:
     """A copy to a GPU may make the host wait, unless it is small or from pinned memory."""
-    if device.type == "cuda" and x.nbytes > _SMALL_COPY_BYTES:
-        x = x.contiguous().pin_memory()
-    return x.to(device, non_blocking=device.type == "cuda")
+    return x.contiguous().pin_memory() if x.nbytes > _SMALL_COPY_BYTES else x

@@ -7,32 +7,50 @@ import torch
 from torch import Tensor
 
 from c128_inductor._cache.plan import Step
-from c128_inductor._cache.progress import to_device
-from c128_inductor._compat import clone_each, copy_each, expect_other_rows
+from c128_inductor._cache.progress import copy_to_device
+from c128_inductor._compat import clone_each, copy_each, current_stream, expect_other_rows, is_eager
 
 
-def new_step(planned: Step, device: torch.device) -> Step:
-    """Each tensor gets its own memory, since compiled graphs guard on how their inputs alias."""
-    copies = iter(clone_each(_send(planned, device)))
+class Staging:
+    """A buffer on the device that receives a step's arrays, and an int32 view of each.
 
-    def shaped(x: Any) -> Tensor:
-        tensor = next(copies)
-        if x.ndim > 1:
-            tensor = (tensor.view(torch.uint8) if x.itemsize == 1 else tensor).resize_(*x.shape)
-        return tensor if planned._is_fixed else expect_other_rows(tensor)
+    Making the views takes longer than the copy, so they are kept while the shapes stay the same.
+    One stream orders the copy of a step after the reads of the one before it.
+    """
 
-    return planned._map(shaped)
+    def __init__(self) -> None:
+        self._layout: Any = None
 
+    def new_step(self, planned: Step, device: torch.device) -> Step:
+        """Each tensor gets its own memory, since compiled graphs guard on how inputs alias."""
+        copies = iter(clone_each(self._receive(planned, device)))
+        step = planned._map(
+            lambda x: next(copies).view(torch.uint8) if x.itemsize == 1 else next(copies)
+        )
+        for x in () if planned._is_fixed else step._tensors():
+            expect_other_rows(x)
+        return step
 
-def overwrite(out: Step, planned: Step) -> Step:
-    if "_words" not in vars(out):  # kept, since a step may be overwritten many times
-        vars(out)["_words"] = [x.view(-1).view(torch.int32) for x in out._tensors()]
-    copy_each(vars(out)["_words"], _send(planned, out.offsets.device))
-    return out
+    def overwrite(self, out: Step, planned: Step) -> Step:
+        views = self._receive(planned, out.offsets.device)
+        if "_words" not in vars(out):  # kept, since a step may be overwritten many times
+            pairs = zip(out._tensors(), views, strict=True)
+            vars(out)["_words"] = [x.view(-1).view(torch.int32).view_as(y) for x, y in pairs]
+        copy_each(vars(out)["_words"], views)
+        return out
 
-
-def _send(planned: Step, device: torch.device) -> tuple[Tensor, ...]:
-    """The step's arrays as flat int32 views of one tensor."""
-    arrays = [x.view(np.int32) if x.itemsize == 1 else x for x in planned._tensors()]
-    words = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.int32))
-    return to_device(words, device).split_with_sizes([x.size for x in arrays])
+    def _receive(self, planned: Step, device: torch.device) -> list[Tensor]:
+        """The views, which hold the step until the next call."""
+        arrays = [x.view(np.int32) if x.itemsize == 1 else x for x in planned._tensors()]
+        words = torch.from_numpy(np.concatenate(arrays, axis=None, dtype=np.int32))
+        shapes = [x.shape for x in arrays]
+        layout = shapes, device, current_stream(device), torch.is_inference_mode_enabled()
+        if layout != self._layout or not is_eager():
+            self._layout, self._buffer = None, torch.empty_like(words, device=device)
+            parts = self._buffer.split_with_sizes([x.size for x in arrays])
+            self._views = [
+                x.view(n) if len(n) > 1 else x for x, n in zip(parts, shapes, strict=True)
+            ]
+            self._layout = layout if is_eager() else None
+        copy_to_device(words, self._buffer)
+        return self._views

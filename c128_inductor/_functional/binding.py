@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.slice import Slice
 from c128_inductor._cache.batch import CachedBatch
+from c128_inductor._cache.eager import cached_batch
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.plan import Step
@@ -83,4 +84,4 @@ def bind(
         fail(TypeError, f"cache must be one layer's, cache[layer], got {type(cache).__name__}")
     if not isinstance(offsets, Step):
         fail(TypeError, "offsets must be the batch that Cache.extend returned, beside a cache")
-    return CachedBatch(offsets, memory)
+    return cached_batch(offsets, memory)

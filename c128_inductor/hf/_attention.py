@@ -3,8 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4Attention,
+    DeepseekV4RMSNorm,
+)
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._compat import fail
@@ -12,6 +16,7 @@ from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._rotary import TransformersRotary
 from c128_inductor.nn._attention import CompressedAttention, Rope
+from c128_inductor.nn._small_steps import can_fuse_norm
 
 _NO_BACKWARD = (
     "a patched model has no gradient through a call that continues a cache, if that is a "
@@ -63,6 +68,12 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
     def _mixing_weights(self) -> list[Tensor]:
         """The parameters that reach the output other than through the projections."""
         return [self.sinks, *([] if self.compressor is None else self.compressor.parameters())]
+
+    def _norm(self, module: Any, x: Tensor) -> Tensor:
+        """transformers' norm takes eight launches, and this two."""
+        if type(module) is DeepseekV4RMSNorm and can_fuse_norm(module, x):
+            return module.weight * F.rms_norm(x, x.shape[-1:], None, module.variance_epsilon)
+        return module(x)
 
     def _entry_rope(self, batch: Batch, ratio: int) -> Rope:
         if isinstance(self.rotary_emb, TransformersRotary):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._cache.batch import CachedBatch
+from c128_inductor._cache.eager import cached_batch, locate
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
 from c128_inductor._compat import map_tensors
@@ -42,7 +42,7 @@ class ForwardBatch:
     def located(self) -> Self:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
-        plan.positions, plan.is_token = self.batch._locate()
+        plan.positions, plan.is_token = locate(self.batch)
         return plan
 
     def batch_of(self, layer: Any) -> Batch:
@@ -50,7 +50,7 @@ class ForwardBatch:
         if cache is None:
             return step
         memory = cache[layer if isinstance(cache, Cache) else layer.layer_idx]
-        return CachedBatch(step, memory)  # type: ignore[arg-type]
+        return cached_batch(step, memory)  # type: ignore[arg-type]
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)

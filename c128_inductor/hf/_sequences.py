@@ -9,7 +9,8 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch, NamedBatch
 from c128_inductor._checks import check_offsets, check_shape
-from c128_inductor._compat import as_text, expect_true, fail, is_traced
+from c128_inductor._compat import as_text, expect_true, fail, is_eager, is_traced
+from c128_inductor.kernels.common.table import require
 
 
 class TokenLayout:
@@ -37,9 +38,8 @@ class TokenLayout:
                     "padding, and position_ids that restart for packed documents",
                 )
             check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
-            torch.ops.c128.require(
-                self.mask >= 0, "attention_mask must not be negative or additive"
-            )
+            check = require if is_eager() else torch.ops.c128.require
+            check(self.mask >= 0, "attention_mask must not be negative or additive")
 
     @staticmethod
     def main_input(arguments: dict[str, Any]) -> Any:

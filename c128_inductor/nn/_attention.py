@@ -168,8 +168,11 @@ class CompressedAttention(nn.Module):
 
     def _project(self, x: Tensor, needs_indexer: bool = True) -> Projections:
         """`x` may have any leading dimensions, and the submodules are called with those."""
-        latent, compressor = self.q_a_norm(project(self.q_a_proj, x)), self.compressor
-        results = [project(self.q_b_proj, latent), self.kv_norm(project(self.kv_proj, x))]
+        latent, compressor = self._norm(self.q_a_norm, project(self.q_a_proj, x)), self.compressor
+        results = [
+            project(self.q_b_proj, latent),
+            self._norm(self.kv_norm, project(self.kv_proj, x)),
+        ]
         if compressor is not None:
             results += [project(compressor.kv_proj, x), project(compressor.gate_proj, x)]
         if self.config._is_sparse and needs_indexer:
@@ -189,6 +192,9 @@ class CompressedAttention(nn.Module):
                     "take the indexer out of the model's expert-parallel plan",
                 )
         return Projections(*results)
+
+    def _norm(self, module: Any, x: Tensor) -> Tensor:
+        return module(x)
 
     def _mix(
         self,
@@ -212,7 +218,9 @@ class CompressedAttention(nn.Module):
             kv = rounded_keys(kv, 2 * rope[0].shape[1])
             entries = None if entries is None else rounded_keys(entries, 2 * rope[0].shape[1])
         if projections.index_q is not None:
-            indices, indexer = self._select(projections, batch, rope, entry_rope, indices)
+            indices, indexer = self._select(
+                projections, batch, rope, entry_rope, indices, with_loss
+            )
 
         shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
         window, sink = config.sliding_window, self._local(self.sinks)
@@ -245,24 +253,31 @@ class CompressedAttention(nn.Module):
         rope: Rope,
         entry_rope: Rope | None,
         indices: Tensor | None,
+        with_loss: bool,
     ) -> tuple[Tensor, Any]:
-        """The indices to attend to, and the indexer's queries, keys and weights."""
+        """The indices to attend to, and the indexer's queries, keys and weights for its loss."""
         config, batch = self.config, batch._for_indexer()
         heads, channels = config.index_n_heads, config.index_head_dim
         ratio, pooled = (
             config.compress_rates[SPARSE],
             (projections.index_kv, projections.index_score),
         )
+        keys = self._entries(self.compressor.indexer, *pooled, batch, entry_rope)
+        keys = keys.to(projections.index_q.dtype)
+        keys = rounded_for_indexer(keys) if config.quantize_keys else keys
+        if indices is None:
+            indices = batch._every_entry(ratio, config.index_topk)
+        if indices is not None:
+            batch._store_index_keys(keys, ratio)
+            if not with_loss:
+                return indices, None
+
         q = projections.index_q.unflatten(1, (heads, channels))
-        keys = self._entries(self.compressor.indexer, *pooled, batch, entry_rope).to(q.dtype)
-        weights = widen(projections.index_weights) * (heads * channels) ** -0.5
         q = apply_rope(q, rope[0].unsqueeze(1), rope[1].unsqueeze(1))
-        if config.quantize_keys:
-            q, keys = rounded_for_indexer(q), rounded_for_indexer(keys)
+        q = rounded_for_indexer(q) if config.quantize_keys else q
+        weights = widen(projections.index_weights) * (heads * channels) ** -0.5
         if indices is None:
             indices = index_topk(q, keys, weights, config.index_topk, ratio=ratio, offsets=batch)
-        else:
-            batch._store_index_keys(keys, ratio)
         return indices, (q, keys, weights)
 
     def _project_out(self, out: Tensor) -> Tensor:

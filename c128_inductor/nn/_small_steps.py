@@ -1,4 +1,4 @@
-"""Quicker forms of the layer's projections and angles, for a compiled step of few tokens.
+"""Quicker forms of the layer's projections, norms and angles, for a step of few tokens.
 
 They change a result's last bits, so deterministic algorithms turn them off.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._compat import is_dynamic, is_exporting, runs_only_forward
+from c128_inductor._compat import is_dynamic, is_eager, is_exporting, runs_only_forward
 
 _DEVICES = ("cuda",)
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -32,6 +32,16 @@ def within_a_turn(angles: Tensor) -> Tensor:
         return angles
     wide = angles.double()
     return (wide - (wide * (1 / math.tau)).round() * math.tau).to(angles.dtype)
+
+
+def can_fuse_norm(module: Any, x: Tensor) -> bool:
+    """Whether `F.rms_norm` may stand in for this norm, on an eager step's `[B, 1, D]`."""
+    if not is_eager() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
+        return False
+    if type(x) is not Tensor or x.dtype not in _DTYPES or x.shape[1] != 1 or module.training:
+        return False
+    kind = x.device.type
+    return kind in _DEVICES and not torch.is_autocast_enabled(kind) and runs_only_forward(module)
 
 
 def _is_small_step(x: Tensor, most_rows: int) -> bool:

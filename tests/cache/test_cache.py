@@ -263,10 +263,12 @@ def test_a_run_of_decodes_is_planned_as_each_is_alone(fields, rollback, starts, 
     for step in range(12):
         if step == 5:
             cache.reorder(slots[:1] * len(slots), slots)
+        if step == 2:
+            cache.free(slots[:1])
+            cache.extend([2, slots[0]], [130, starts[0] + 2])
         if step == 8:
             cache.rollback(slots[-1:], [rollback])
         alone = copy.deepcopy(cache)
-        alone._decodes = None
         ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (cache, alone))
         assert_same_bits(ours._tensors(), expected._tensors())
 

@@ -1,6 +1,7 @@
 """A patched model's `generate` and its cache, judged by the unpatched model on each prompt."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import c128_inductor as c128
-from tests.support.harness import assert_same_bits
+from c128_inductor.nn import _small_steps
+from tests.support.harness import assert_same_bits, deterministic
 from tests.support.hf_models import (
     CACHE,
     VOCABULARY,
@@ -309,3 +311,25 @@ def test_a_forward_with_dynamic_shapes_generates_for_any_batch_in_few_graphs():
         tokens = ours.generate(**padded(texts, "left"), max_new_tokens=3)
         assert_same_bits(tokens[:, length:], uncached(model, texts, max_new_tokens=3))
     assert counter.frame_count <= 6
+
+
+@torch.no_grad()
+def test_a_decode_step_fuses_only_the_norms_that_nothing_observes(device, monkeypatch):
+    model, ids = patched(tiny_model(device)).bfloat16(), documents([9], device)[0][None]
+
+    def decode():
+        cache = transformers.DynamicCache()
+        model(ids[:, :-1], **{CACHE: cache})
+        with mock.patch.object(F, "rms_norm", wraps=F.rms_norm) as fused:
+            return model(ids[:, -1:], **{CACHE: cache}).logits, fused.call_count
+
+    monkeypatch.setattr(_small_steps, "_DEVICES", ())
+    expected, unfused = decode()
+    monkeypatch.setattr(_small_steps, "_DEVICES", (device,))
+    logits, count = decode()
+    assert count == unfused + 6
+    torch.testing.assert_close(logits, expected, rtol=0.02, atol=0.05)
+    with model.model.layers[0].self_attn.kv_norm.register_forward_hook(lambda *_: None):
+        assert decode()[1] == unfused + 5
+    with deterministic():
+        assert decode()[1] == unfused
