@@ -1,6 +1,5 @@
 """The page allocator. It keeps each sequence's length and page table on the CPU."""
 
-import math
 import operator
 from array import array
 from collections import Counter
@@ -24,6 +23,7 @@ class SequenceState:
     length: int = 0
     min_length: int = 0  # a rollback stops here, since the rings have overwritten earlier tokens
     pages: dict[int, array] = field(default_factory=dict)
+    room: int = field(default=0, compare=False)  # `pages` suffice for at least this length
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(rename_attributes(SequenceState, state))
@@ -52,7 +52,7 @@ class PagePool:
 
     def resize(self, pages: array, count: int) -> None:
         """Allocate or release pages at the end of `pages`, until it has `count`."""
-        self.changes += 1
+        self.changes += len(pages) != count
         while len(pages) < count:
             pages.append(self._free.pop())
             self._users[pages[-1]] = 1
@@ -119,8 +119,7 @@ class PageAllocator:
         _check_counts(slots, counts)
         self._check_room(sum(counts))
         marks: list[Mark | None] = []
-        # Every step runs this loop, so `_resize` is inlined.
-        sequences, rollback, group = self.sequences, self.max_rollback, math.gcd(*self.ratios) or 1
+        sequences, rollback = self.sequences, self.max_rollback
         for slot, count in zip(slots, counts, strict=True):
             if slot in sequences:
                 sequence = sequences[slot]
@@ -131,10 +130,8 @@ class PageAllocator:
             sequence.length = length = sequence.length + count
             if length - rollback > sequence.min_length:
                 sequence.min_length = length - rollback
-            if length % group < count:  # otherwise no group has closed
-                for ratio, pages in sequence.pages.items():
-                    if length // ratio > len(pages) * PAGE_ROWS:
-                        self.pools[ratio].resize(pages, page_count(length, ratio))
+            if length > sequence.room:
+                self._resize(sequence, length)
         return marks
 
     def restore(self, slots: list[int], marks: list[Mark | None]) -> None:
@@ -207,9 +204,12 @@ class PageAllocator:
         return self.sequences[slot]
 
     def _resize(self, sequence: SequenceState, length: int) -> None:
-        sequence.length = length
+        sequence.length, sequence.room = length, 0
+        room = MOST_TOKENS
         for ratio, pages in sequence.pages.items():
             self.pools[ratio].resize(pages, page_count(length, ratio))
+            room = min(room, (len(pages) * PAGE_ROWS + 1) * ratio - 1)
+        sequence.room = room
 
     def _check_slots(self, slots: list[int], must_exist: bool = True) -> None:
         is_held = self.sequences.keys() >= (distinct := set(slots))
