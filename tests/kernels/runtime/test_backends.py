@@ -41,6 +41,7 @@ def picky(monkeypatch):
     for op in compress_forward, compress_backward:
         monkeypatch.setitem(vars(op.kernel), "backends", ("picky", "torch"))
     monkeypatch.setattr(backends, "_import", backends._import.__wrapped__)
+    monkeypatch.setattr(backends, "_best_modules", {})
     return module
 
 
@@ -48,6 +49,8 @@ def test_the_best_backend_that_supports_the_call_serves_it(picky):
     c128.compress(KV.double(), KV.double(), APE)
     assert picky.launches == []
     c128.compress(KV, KV, APE).sum().backward()
+    assert picky.launches == ["forward", "backward"]
+    c128.compress(KV.double(), KV.double(), APE)  # it is asked again after it has served
     assert picky.launches == ["forward", "backward"]
 
 
@@ -126,7 +129,7 @@ def test_an_eager_step_does_not_import_the_compiler():
 def test_every_backend_takes_the_arguments_of_its_op(op):
     """A machine without a GPU calls most of them in no other test."""
     arguments = op.bind([])
-    keywords = op.for_launcher(arguments) | dict.fromkeys(op.outputs)
+    keywords = op.for_launcher(arguments.others) | dict.fromkeys(op.outputs)
     for backend in op.kernel.backends:
         if backend in ("triton", "tilelang") and not importlib.util.find_spec(backend):
             continue
