@@ -5,8 +5,8 @@
 
 namespace c128::attention {
 
-// A queue of the block's tiles. Neighbouring tiles cost about the same, so they are dealt in
-// rounds, forwards and backwards in turn. The incomplete round is the first, where tiles are cheap.
+// A queue of the block's tiles. Neighbouring tiles cost about the same, so assigning them
+// round-robin balances the blocks.
 template <class Work = Tile>
 class TileScheduler {
  public:
@@ -16,11 +16,8 @@ class TileScheduler {
   template <class Prepare>
   __device__ void schedule(const Tiles& tiles, Prepare prepare) {
     uint32_t step = 0;
-    const int blocks = gridDim.x, rounds = ceil_div(tiles.end - tiles.begin, blocks);
-    for (int left = rounds; left > 0; --left) {
-      const int index =
-          tiles.end - left * blocks + (left % 2 ? blockIdx.x : blocks - 1 - blockIdx.x);
-      if (index < tiles.begin || tiles.all[index].rows == 0) continue;
+    for (int index = tiles.begin + blockIdx.x; index < tiles.end; index += gridDim.x) {
+      if (tiles.all[index].rows == 0) continue;
       load_bytes(shared_address(&at(step)), ring_.expect(step), tiles.all + index, sizeof(Tile));
       prepare(tiles.all[index]);
       ++step;
