@@ -36,9 +36,14 @@ RANKS, ROWS = 16, 65536
 
 @contextlib.contextmanager
 def as_rank(rank: int) -> Iterator[DeviceMesh]:
+    def own_rows(x: Tensor, ranks: int, group: str) -> Tensor:
+        """The fake group's reduce-scatter leaves its result unwritten."""
+        return x.chunk(ranks)[rank]
+
     dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
     try:
-        yield DeviceMesh(DEVICE.type, list(range(RANKS)))
+        with mock.patch.object(_collectives, "sum_and_scatter_rows", own_rows):
+            yield DeviceMesh(DEVICE.type, list(range(RANKS)))
     finally:
         dist.destroy_process_group()
 

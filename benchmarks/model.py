@@ -1,6 +1,6 @@
 """A training step of a transformers model of four layers with Flash's attention.
 
-In `cases` it has a small MLP. The patched model takes `ragged`, packed, and the unpatched one a
+In `cases` it has a small MLP. The patched model takes packed documents, and the unpatched one a
 single sequence, the longest multiple of 1,024 tokens that fits.
 """
 
@@ -32,17 +32,18 @@ _SMALL_MLP = {
     "n_routed_experts": 2,
     "num_experts_per_tok": 1,
 }
+_LONGEST = "one sequence"
 _TINY = _SMALL_MLP | {"hc_sinkhorn_iters": 2}
 
 
 def cases() -> Iterator[Case]:
     for work, workload, patched, checkpointed in [
-        ("patched model", "ragged", True, False),
+        ("patched model", "ragged 16k", True, False),
         ("patched model, with gradient checkpointing", "ragged", True, True),
-        ("unpatched model", "one sequence", False, False),
-        ("patched model", "one sequence", True, False),
+        ("unpatched model", _LONGEST, False, False),
+        ("patched model", _LONGEST, True, False),
     ]:
-        measure = partial(_measure, patched, workload == "ragged", checkpointed)
+        measure = partial(_measure, patched, workload, checkpointed)
         yield Case(work, workload, measure, warms_up=False)
 
 
@@ -85,8 +86,8 @@ def training_step(model: Any, lengths: list[int]) -> Callable[[], torch.Tensor]:
     return step
 
 
-def _measure(patched: bool, packed: bool, checkpointed: bool) -> Measurement:
-    lengths = lengths_of("ragged") if packed else [_longest() if ON_GPU else 128]
+def _measure(patched: bool, workload: str, checkpointed: bool) -> Measurement:
+    lengths = [_longest() if ON_GPU else 128] if workload == _LONGEST else lengths_of(workload)
     gc.collect()  # the model with which the length was found
     model = c128.hf.patch(_model()) if patched else _model()
     if checkpointed:
