@@ -36,7 +36,7 @@ def test_every_head_size_matches_masked_dense_attention(fast_gpu, dtype, width, 
     sparse.check(LENGTHS, KV_LENGTHS, *case(fast_gpu, width, dtype=dtype), value_dim=value_dim)
 
 
-@pytest.mark.parametrize(("heads", "k"), [(1, 7), (24, 49), (64, 1), (64, 81), (128, 256)])
+@pytest.mark.parametrize(("heads", "k"), [(8, 7), (24, 49), (64, 1), (64, 81), (128, 256)])
 def test_tiles_and_blocks_may_end_inside_a_token_or_a_list(fast_gpu, channels, heads, k):
     sparse.check(LENGTHS, KV_LENGTHS, *case(fast_gpu, channels, k, heads), value_dim=512)
 
