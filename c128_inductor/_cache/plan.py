@@ -193,9 +193,7 @@ def _note_export(step: Step) -> None:
     Only a step's first use is checked, since a program's example is taken apart again much later.
     """
     if not torch.compiler.is_compiling() and (known := step._id) is not None:
-        if not known.is_exported:
-            known.check(known.origin)
-        known.is_exported = known.origin.is_exported = True
+        known.note_flattened()
 
 
 before_flattening(Step, _note_export)

@@ -39,9 +39,14 @@ class Origin:
     def __init__(self, is_exported: bool = False) -> None:
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
+        self._exported_steps = int(is_exported)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.is_exported,)
+
+    def count_exported(self, change: int) -> None:
+        self._exported_steps += change
+        self.is_exported = self._exported_steps > 0
 
     def outdate(self, slots: Iterable[int]) -> None:
         """The steps that were planned for these slots no longer describe them."""
@@ -58,7 +63,7 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = self.is_exported = False
+        self.is_outdated = self.is_exported = self.is_counted = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -73,6 +78,20 @@ class StepId:
                 "this batch is out of date: one of its slots has been freed, rolled back, replaced "
                 "or loaded since Cache.extend returned it",
             )
+
+    def note_flattened(self) -> None:
+        """It was taken apart, so it may have gone to an exported program."""
+        if not self.is_exported:
+            self.check(self.origin)
+            self.is_exported = True
+            if not self.is_counted:
+                self.origin.count_exported(1)
+
+    def note_counted(self) -> None:
+        """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
+        self.is_counted = True
+        if self.is_exported:
+            self.origin.count_exported(-1)
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
@@ -132,6 +151,8 @@ class TokenCounts:
         change(self.on_device[1:])
 
     def advance(self, step: StepId) -> None:
+        if not step.is_counted:
+            step.note_counted()
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
         if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import c128_inductor as c128
 from c128_inductor._compat import flatten
@@ -141,3 +142,15 @@ def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_e
     with pytest.raises(ValueError, match="out of date"):
         program.module()(server.draw({}, 16), batch)
     assert flatten(program.example_inputs)[0]
+
+
+def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
+    with torch.no_grad(), FlopCounterMode(display=False):
+        server.feed({0: 1})
+    batch = server.cache.extend([0], [1])
+    server.model(server.draw({0: 1}), batch, cache=server.cache)
+    flatten(batch)
+    plan(server, {0: 1})
+    flatten(batch := server.cache.extend([0], [1]))
+    with pytest.raises(ValueError, match="never ran"):
+        server.model(server.draw({0: 1}), batch, cache=server.cache)
