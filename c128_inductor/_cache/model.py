@@ -96,12 +96,14 @@ class Cache(nn.Module):
     @property
     def lengths(self) -> dict[int, int]:
         """The token count of each slot that holds a sequence."""
-        return {slot: state.length for slot, state in sorted(self._allocator.sequences.items())}
+        with self._origin.lock:
+            return {slot: state.length for slot, state in sorted(self._allocator.sequences.items())}
 
     @property
     def free_tokens(self) -> int:
         """How many more tokens the cache can take, however they are divided among its slots."""
-        return self._allocator.free_tokens
+        with self._origin.lock:
+            return self._allocator.free_tokens
 
     def extend(
         self,
@@ -126,32 +128,36 @@ class Cache(nn.Module):
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens, at most to `max_rollback` below its greatest length."""
         slots, counts = integers("slots", slots), integers("counts", counts)
-        self._allocator.rollback(slots, counts)
-        if any(counts):
-            self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
-            lengths = _on_any_device(self._allocator.slot_lengths())
-            self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
+        with self._origin.lock:
+            self._allocator.rollback(slots, counts)
+            if any(counts):
+                self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
+                lengths = _on_any_device(self._allocator.slot_lengths())
+                self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
 
     def free(self, slots: Sequence[int]) -> None:
         """End the sequences, and return their pages to the pool."""
         slots = integers("slots", slots)
-        self._allocator.free(slots)
-        if slots:
-            self._origin.outdate(slots)
-            freed = _on_any_device(slots)
-            self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
+        with self._origin.lock:
+            self._allocator.free(slots)
+            if slots:
+                self._origin.outdate(slots)
+                freed = _on_any_device(slots)
+                self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
         """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty.
 
         The two share the full pages that no rollback can reach, whose tokens count once.
         """
-        self._copy(sources, slots, replace=False)
+        with self._origin.lock:
+            self._copy(sources, slots, replace=False)
 
     def reorder(self, sources: Sequence[int], slots: Sequence[int] | None = None) -> None:
         """Replace the sequence in `slots[i]`, by default `i`, with that now in `sources[i]`."""
         sources = integers("sources", sources)
-        self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
+        with self._origin.lock:
+            self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
 
     def get_extra_state(self) -> dict[str, Any]:
         sequences = {
@@ -215,16 +221,19 @@ class Cache(nn.Module):
     ) -> tuple[Step, list[Mark | None]]:
         """The batch, and what `_retract` needs to take it back."""
         slots, counts = integers("slots", slots), integers("counts", counts)
-        shape = self._shape(slots, counts, pad_to, out)
-        marks = self._allocator.extend(slots, counts)
-        starts = [x[0] if x else 0 for x in marks]
-        try:
-            sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
-            batch = self._send(self._plan(slots, counts, starts, (*shape, all_long), sizes), out)
-        except BaseException:
-            self._allocator.restore(slots, marks)
-            raise
-        batch._id = StepId(self._origin, slots, starts, counts)
+        with self._origin.lock:
+            shape = self._shape(slots, counts, pad_to, out)
+            marks = self._allocator.extend(slots, counts)
+            starts = [x[0] if x else 0 for x in marks]
+            try:
+                sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
+                batch = self._send(
+                    self._plan(slots, counts, starts, (*shape, all_long), sizes), out
+                )
+            except BaseException:
+                self._allocator.restore(slots, marks)
+                raise
+            batch._id = StepId(self._origin, slots, starts, counts)
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:

@@ -5,6 +5,7 @@ keeps its own count of the tokens that it has been given, and a step must begin 
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -40,6 +41,9 @@ class Origin:
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
         self._exported_steps = int(is_exported)
+        self.lock = (
+            threading.RLock()
+        )  # held while the cache's sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.is_exported,)

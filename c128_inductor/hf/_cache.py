@@ -76,7 +76,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self.padding: list[list[int]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
+        with self.cache._origin.lock:  # threads may copy one prompt's cache at once
+            self._settle()
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,12 +1,15 @@
 """A batch that never ran, ran twice or is out of date is refused, in compiled code too."""
 
 import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import c128_inductor as c128
+from c128_inductor._cache import transfer
 from c128_inductor._compat import flatten
 from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
 
@@ -154,3 +157,16 @@ def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
     flatten(batch := server.cache.extend([0], [1]))
     with pytest.raises(ValueError, match="never ran"):
         server.model(server.draw({0: 1}), batch, cache=server.cache)
+
+
+def test_threads_that_extend_one_cache_each_get_their_own_batch(server, monkeypatch):
+    def slow_copy(x, target):
+        target.copy_(x)
+        time.sleep(0.01)
+
+    server.feed({0: 1})  # the next steps reuse this one's buffer
+    monkeypatch.setattr(transfer, "copy_to_device", slow_copy)
+    with ThreadPoolExecutor(2) as pool:
+        batches = [*pool.map(lambda slot: server.cache.extend([slot], [1]), [0, 1])]
+    for slot, batch in enumerate(batches):
+        server.check({slot: 1}, server.model(server.draw({slot: 1}), batch, cache=server.cache))
