@@ -30,6 +30,7 @@ class _Pending(NamedTuple):
     padding: list[list[int]]
     droppable: int
     has_gradients: bool
+    mask: Tensor | None
 
 
 class _TrainingPlan(ForwardBatch):
@@ -96,7 +97,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
             pending and pending.plan is arguments.get("c128_plan") and pending.shape == shape
         )
         is_ready = pending and pending.has_gradients == torch.is_grad_enabled()
-        if pending and is_planned and is_ready and not pending.plan.has_run:
+        is_ready = pending and is_planned and is_ready and not pending.plan.has_run
+        mask = arguments.get("attention_mask")
+        if pending and is_ready and (mask is pending.mask or _are_equal(mask, pending.mask)):
             return pending.plan
         self._settle()
         rows, columns = shape
@@ -124,6 +127,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
             [x.tolist() for x in padding],
             droppable,
             torch.is_grad_enabled(),
+            mask,
         )
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
@@ -312,6 +316,10 @@ def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLay
 def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:
     cache.layers, cache.layer_class_to_replicate, cache.offloading = [*layers], None, False
     return cache
+
+
+def _are_equal(x: Any, y: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(y, Tensor) and torch.equal(x, y.to(x.device))
 
 
 def _power_of_two(least: int) -> int:

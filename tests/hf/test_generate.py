@@ -333,3 +333,12 @@ def test_a_decode_step_fuses_only_the_norms_that_nothing_observes(device, monkey
         assert decode()[1] == unfused + 5
     with deterministic():
         assert decode()[1] == unfused
+
+
+@torch.no_grad()
+def test_a_mask_that_is_replaced_after_the_inputs_were_prepared_is_obeyed():
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([9])[0][None]
+    ours, given = patched(model), {CACHE: transformers.DynamicCache()}
+    inputs = ours.prepare_inputs_for_generation(ids, attention_mask=torch.ones_like(ids), **given)
+    inputs["attention_mask"] = (torch.arange(9) >= 3).long()[None]
+    assert_close(ours(**inputs).logits[:, 3:], model(ids[:, 3:]).logits)
