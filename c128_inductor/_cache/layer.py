@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import RingSizes
-from c128_inductor._cache.progress import Origin, TokenCounts
+from c128_inductor._cache.progress import Origin, TokenCounts, writable
 from c128_inductor._compat import as_text, at_fixed_address, expect_same_columns, fail
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.common import pages
@@ -95,6 +95,12 @@ class LayerCache(nn.Module, Memory):
         if config._is_sparse and index_dtype is not None:
             self.indexer = LayerCache(config, like, index_dtype, None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, pool in [*self.named_buffers(recurse=False)]:
+            setattr(self, name, writable(pool))
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Every move calls this. The counts follow the buffers."""
         super()._apply(fn, recurse)

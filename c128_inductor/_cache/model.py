@@ -202,6 +202,7 @@ class Cache(nn.Module):
             for memory in self._memories():
                 memory._set_counts([self._allocator.slot_lengths()] * memory._ring_count())
 
+    @torch.inference_mode(False)  # so that any mode can write to the copy
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy serves the same layers, or their copies if this `deepcopy` has made any."""
         clone = memo[id(self)] = object.__new__(type(self))

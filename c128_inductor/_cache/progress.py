@@ -143,6 +143,12 @@ class TokenCounts:
         self.on_host = torch.tensor([0, *counts], device="cpu")
         self.on_device = at_fixed_address(self.on_host.to(device, copy=True))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.on_host, self.on_device = (
+            writable(state["on_host"].cpu()),
+            writable(state["on_device"]),
+        )
+
     def read(self) -> list[int]:
         """Each slot's count. This waits for the device."""
         if not self.on_device.is_meta:
@@ -194,6 +200,16 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back, or free the slot"
         )
+
+
+@torch.inference_mode(False)
+def writable(x: Tensor) -> Tensor:
+    """`x`, or a copy if it was made in inference mode, outside which nothing may write to it."""
+    if not x.is_inference():
+        return x
+    clone = x.clone()
+    vars(clone).update(vars(x))  # the marks for the compiler
+    return clone
 
 
 def runs_once(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """A batch that never ran, ran twice or is out of date is refused, in compiled code too."""
 
 import copy
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -170,3 +171,18 @@ def test_threads_that_extend_one_cache_each_get_their_own_batch(server, monkeypa
         batches = [*pool.map(lambda slot: server.cache.extend([slot], [1]), [0, 1])]
     for slot, batch in enumerate(batches):
         server.check({slot: 1}, server.model(server.draw({slot: 1}), batch, cache=server.cache))
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle", "cast"])
+def test_a_cache_that_was_copied_in_inference_mode_works_outside_it(server, how):
+    with torch.inference_mode():
+        if how == "deepcopy":
+            server.cache = copy.deepcopy(server.cache)
+        elif how == "pickle":
+            server.model, server.cache = pickle.loads(pickle.dumps((server.model, server.cache)))
+        else:
+            server.cache._apply(torch.clone)  # as `to` does
+    with torch.no_grad():
+        server.forward = server.model
+        server.feed({0: 1, 1: 20})
+    server.free(0)
