@@ -1,7 +1,8 @@
 """A `c128.Cache` inside one of transformers' caches, with a slot for each row of the batch."""
 
+import copy
 from bisect import bisect_left
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
+from c128_inductor._cache.settings import configs_of
 from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import fail
 from c128_inductor.hf._plan import ForwardBatch
@@ -66,9 +68,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         droppable: how many columns that is.
         max_columns: a static cache's length, for which room is made at once.
         has_gradients: whether some call had them enabled. The cache does not keep its graph.
+        configs: those of its model's layers, from when it is unpickled until a model takes it.
     """
 
     pending: _Pending | None = None
+    configs: list[Any] | None = None
     record_past, droppable, max_columns, has_gradients = False, 0, 0, False
 
     def __init__(self, cache: Cache) -> None:
@@ -76,10 +80,17 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self.cache, self.columns = cache, 0
         self.padding: list[list[int]] = []
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(self._settled_state(), memo))
+        return clone
+
     def __getstate__(self) -> dict[str, Any]:
-        with self.cache._origin.lock:  # threads may copy one prompt's cache at once
-            self._settle()
-        return vars(self)
+        """A pickle has the configs of the model's layers in place of the layers and weights."""
+        state, cache = self._settled_state(), copy.copy(self.cache)
+        configs = self.configs or [layer.cache_config for layer in cache._layer_numbers]
+        cache._layer_numbers = {}
+        return state | {"cache": cache, "configs": configs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -89,6 +100,22 @@ class PagedCacheLayer(_ReadOnlyLayer):
             self.padding = [
                 [*(range(n, columns) if at_end else range(columns - n))] for n in lengths
             ]
+
+    def adopt(self, body: nn.Module) -> None:
+        """Serve this model from now on, which only an unpickled cache can."""
+        if self.configs is None:
+            raise ValueError(
+                "this cache was filled by another model, and serves only that: to move it to a "
+                "copy of that model, pickle it and load it"
+            )
+        configs = configs_of(body)
+        if [*configs.values()] != self.configs:
+            raise ValueError(
+                "this cache was saved by a model with other attention layers, or another "
+                "quantize_keys"
+            )
+        self.cache._layer_numbers = {layer: number for number, layer in enumerate(configs)}
+        self.configs = None
 
     def plan(self, arguments: dict[str, Any]) -> ForwardBatch:
         """The plan of a call: the one that it brings, if that is still to run, or a new one."""
@@ -192,6 +219,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         positions = ends + torch.arange(-min(self.columns, memory._window - 1), 0, device="cpu")
         return memory._read_keys(positions).unsqueeze(1)
 
+    def _settled_state(self) -> dict[str, Any]:
+        with self.cache._origin.lock:  # threads may copy one prompt's cache at once
+            self._settle()
+        return vars(self)
+
     def _settle(self) -> None:
         if (pending := self.pending) is None:
             return
@@ -293,7 +325,9 @@ def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLay
             "trains or is compiled stores only in a cache that it is given",
         )
     if isinstance(first, PagedCacheLayer):
-        first.cache[next(x for x in body.modules() if "original_config" in vars(x))]  # it may raise
+        attention = next(x for x in body.modules() if "original_config" in vars(x))
+        if attention not in first.cache._layer_numbers:
+            first.adopt(body)
         return first
     if cache.get_seq_length():
         fail(

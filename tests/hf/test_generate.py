@@ -1,6 +1,7 @@
 """A patched model's `generate` and its cache, judged by the unpatched model on each prompt."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -129,7 +130,7 @@ def test_a_cache_that_cannot_be_used_is_refused_by_name():
         ours(ids, past_key_values=object.__new__(transformers.QuantizedCache))
     with pytest.raises(ValueError, match="this cache holds nothing"):
         ours(ids, past_key_values=patched(model).train()(ids)[CACHE])
-    with pytest.raises(ValueError, match="not a layer of the cache's model"):
+    with pytest.raises(ValueError, match="filled by another model"):
         ours(ids, past_key_values=patched(model)(ids)[CACHE])
     with torch.no_grad():
         with pytest.raises(ValueError, match="must be empty or filled by the patched model"):
@@ -342,3 +343,15 @@ def test_a_mask_that_is_replaced_after_the_inputs_were_prepared_is_obeyed():
     inputs = ours.prepare_inputs_for_generation(ids, attention_mask=torch.ones_like(ids), **given)
     inputs["attention_mask"] = (torch.arange(9) >= 3).long()[None]
     assert_close(ours(**inputs).logits[:, 3:], model(ids[:, 3:]).logits)
+
+
+@torch.no_grad()
+def test_a_pickled_cache_holds_no_weights_and_serves_a_model_with_the_same_layers():
+    model, ids = tiny_model(layer_types=[HEAVY, SPARSE]), documents([40])[0][None]
+    # Asking for hidden states leaves hooks on the layers, which cannot be pickled.
+    saved = pickle.dumps(patched(model)(ids[:, :30], output_hidden_states=True)[CACHE])
+    assert b"q_a_proj" not in saved
+    cache = pickle.loads(pickle.dumps(copy.deepcopy(pickle.loads(saved))))
+    with pytest.raises(ValueError, match="saved by a model with other attention layers"):
+        patched(tiny_model(layer_types=[SPARSE, HEAVY]))(ids[:, 30:], **{CACHE: cache})
+    assert_close(patched(model)(ids[:, 30:], **{CACHE: cache}).logits, model(ids).logits[:, 30:])
