@@ -122,8 +122,20 @@ def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwa
 
 def losses_for(body: Any, arguments: dict[str, Any]) -> Losses | None:
     """A collector, if this call of a head trains the indexers."""
-    trains = getattr(body, "c128_trains_indexer", False) and arguments.get("labels") is not None
-    return Losses() if trains else None
+    if not getattr(body, "c128_trains_indexer", False):
+        return None
+    if arguments.get("labels") is not None:
+        return Losses()
+    trains = not torch.compiler.is_compiling() and body.training and torch.is_grad_enabled()
+    if trains and "c128_has_warned_of_labels" not in vars(body):
+        body.c128_has_warned_of_labels = True
+        warnings.warn(
+            "train_indexer=True adds the indexers' loss to the model's own, and this training call "
+            "has no labels, so it does not train them. Trainer withholds the labels if it has a "
+            "label_smoothing_factor or a compute_loss_func.",
+            stacklevel=2,
+        )
+    return None
 
 
 def cache_of(arguments: dict[str, Any]) -> Any:

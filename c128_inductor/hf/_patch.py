@@ -25,7 +25,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 __getattr__ = functools.partial(find_moved, __name__)
 
-_SETTINGS = ("c128_cache_dtype", "c128_trains_indexer", "c128_has_warned")  # kept on the body
+# These are kept on the body.
+_SETTINGS = (
+    "c128_cache_dtype",
+    "c128_trains_indexer",
+    "c128_has_warned",
+    "c128_has_warned_of_labels",
+)
 
 
 def patch(

@@ -99,3 +99,15 @@ def test_a_frozen_indexer_is_thawed_and_a_model_without_a_loss_is_refused():
         c128.hf.patch(model, cache_dtype=torch.int8)
     c128.hf.patch(model, train_indexer=True)
     assert all(x.requires_grad == ("indexer" in name) for name, x in model.named_parameters())
+
+
+def test_a_training_call_without_labels_warns_once_and_a_custom_loss_function_trains(recwarn):
+    (ours, _), ids = pair([SPARSE]), documents([30])[0][None]
+    with torch.no_grad():
+        ours(ids)
+    ours.loss_function = lambda logits, *_, **__: logits.square().mean()
+    ours(ids, labels=ids).loss.backward()
+    assert all(x.grad.any() for name, x in ours.named_parameters() if "indexer" in name)
+    for count in 0, 1, 1:
+        assert sum("has no labels" in str(x.message) for x in recwarn) == count
+        ours(ids)
