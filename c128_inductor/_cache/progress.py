@@ -192,13 +192,17 @@ class TokenCounts:
 
 def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
     if held == DAMAGED:
-        raise ValueError(f"slot {slot} was damaged by a call that failed while it wrote: free it")
+        raise ValueError(
+            f"slot {slot} was damaged by a call that failed while it wrote, or after it had "
+            "written more than can be rolled back: free it, or reset a patched model's own cache"
+        )
     if held > start:
         raise ValueError(_RAN_TWICE)
     if not origin.is_exported:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
-            "an earlier batch never ran, or failed; roll its tokens back, or free the slot"
+            "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "
+            "or free the slot"
         )
 
 

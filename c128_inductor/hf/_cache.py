@@ -130,6 +130,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
             return pending.plan
         self._settle()
         rows, columns = shape
+        if not rows or not columns:
+            raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
         counts, is_token = self._read_tokens(arguments)
 
         droppable = 0

@@ -113,6 +113,17 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     return inputs
 
 
+def prepare_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
+    """`generate` calls this once, before it reads anything of a cache that it was given."""
+    given = inspect.signature(inner).bind(*args, **kwargs).arguments.get("model_kwargs", {})
+    if isinstance(cache_of(given), Cache):
+        raise TypeError(
+            "generate takes a DynamicCache or a StaticCache, got a c128.Cache: that serves calls "
+            "of the model itself, with offsets from its extend"
+        )
+    return inner(*args, **kwargs)
+
+
 def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_patched(body):
         return inner(*args, **kwargs)
@@ -185,6 +196,8 @@ def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
             f"the tokens must be packed as [1, {as_text(step.rows)}] beside offsets, got "
             f"[{as_text(*given.shape[:2])}]",
         )
+    if not expect_true(step.rows > 0):
+        fail(ValueError, "a patched model needs at least one token, got a batch of none")
     for name in "attention_mask", "cu_seq_lens_q", "seq_idx":
         if arguments.get(name) is not None:
             fail(ValueError, f"{name} must be None beside offsets, which describe the sequences")
@@ -199,6 +212,13 @@ def _plan_for_layers(
     if step is not None and not ((wants_loss or torch.is_grad_enabled()) and step.is_first):
         if wants_loss:
             fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
+        is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
+        if is_recomputed and not isinstance(step.cache, Cache):
+            fail(
+                ValueError,
+                "a call that continues a cache cannot use gradient checkpointing, which would "
+                "store its tokens twice: disable that, or give the model the whole sequence",
+            )
         return step.located()
     layout = TokenLayout(arguments)
     warn_of_jumps(body, layout)

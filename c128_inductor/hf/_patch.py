@@ -164,6 +164,7 @@ def _wrapped_methods(model: nn.Module, body: nn.Module) -> list[tuple[Any, str, 
         methods += [
             (head, _forward_name(head), wrappers.head_forward),
             (head, "prepare_inputs_for_generation", wrappers.prepare_inputs),
+            (head, "_prepare_cache_for_generation", wrappers.prepare_cache),
             (head, "_prepare_static_cache", wrappers.prepare_static_cache),
         ]
     return [method for method in methods if hasattr(*method[:2])]

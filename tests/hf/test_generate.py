@@ -355,3 +355,20 @@ def test_a_pickled_cache_holds_no_weights_and_serves_a_model_with_the_same_layer
     with pytest.raises(ValueError, match="saved by a model with other attention layers"):
         patched(tiny_model(layer_types=[SPARSE, HEAVY]))(ids[:, 30:], **{CACHE: cache})
     assert_close(patched(model)(ids[:, 30:], **{CACHE: cache}).logits, model(ids).logits[:, 30:])
+
+
+def test_no_tokens_a_c128_cache_in_generate_and_a_checkpointed_continuation_are_refused_by_name():
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([12])[0][None]
+    ours = patched(model)
+    with torch.no_grad():
+        given, paged = {CACHE: ours(ids[:, :9])[CACHE]}, c128.Cache(ours, 1, 100)
+    with pytest.raises(ValueError, match="at least one token"):
+        ours(ids[:, :0], **given)
+    with pytest.raises(ValueError, match="at least one token"):
+        ours(ids[:, :0], offsets=paged.extend([], []), **{CACHE: paged})
+    with pytest.raises(TypeError, match="generate takes a DynamicCache or a StaticCache"):
+        ours.generate(ids, max_new_tokens=1, **{CACHE: paged})
+    ours.train().gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match="cannot use gradient checkpointing"):
+        ours(ids[:, 9:], **given)
+    assert_close(ours.eval()(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
