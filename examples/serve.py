@@ -28,6 +28,8 @@ class Request:
 @torch.no_grad()
 def serve(model: Any, requests: list[Request], slots: int, max_tokens: int) -> None:
     """Fill in each request's reply. A request joins the batch as soon as there is room for it."""
+    if not all(x.prompt and x.count > 0 and x.size <= max_tokens for x in requests):
+        raise ValueError(f"a request needs a prompt and a count, of at most {max_tokens} in all")
     cache = c128.Cache(model, slots, max_tokens)
     waiting, running = deque(requests), dict[int, Request]()
     while waiting or running:
@@ -63,6 +65,9 @@ def main() -> None:
         model = small_model(on_gpu)
     else:
         try:
+            config = transformers.AutoConfig.from_pretrained(arguments.model, local_files_only=True)
+            if not isinstance(config, transformers.DeepseekV4Config):
+                parser.error(f"{arguments.model} must be a DeepSeek-V4, got {config.model_type}")
             load = transformers.DeepseekV4ForCausalLM.from_pretrained
             model = load(arguments.model, local_files_only=True)
         except (OSError, ValueError) as error:

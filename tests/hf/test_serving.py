@@ -107,3 +107,16 @@ def test_a_padded_step_replays_as_a_cuda_graph(gpu):
     for counts in {0: 1, 1: 1}, {2: 3, 0: 1}, {0: 2}:
         check(model, decoder.cache, texts, replay, counts, out=batch)
     check(model, decoder.cache, texts, decoder, {0: 1, 2: 30})
+
+
+def test_the_example_refuses_what_it_cannot_serve(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("serve")
+    for prompt, count in ([], 1), ([1], 0), ([1] * 80, 1):
+        with pytest.raises(ValueError, match="a request needs a prompt and a count"):
+            example.serve(None, [example.Request(prompt, count)], slots=1, max_tokens=80)
+    example.transformers.LlamaConfig().save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.argv", ["serve.py", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        example.main()
+    assert "must be a DeepSeek-V4, got llama" in capsys.readouterr().err
