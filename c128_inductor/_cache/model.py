@@ -18,7 +18,7 @@ from c128_inductor._cache.planner import Planner, least_page_list
 from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, to_device
 from c128_inductor._cache.transfer import Staging
 from c128_inductor._checks import check_int, check_int32
-from c128_inductor._compat import fail
+from c128_inductor._compat import fail, is_dynamo_compiling, untraced
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
@@ -123,6 +123,9 @@ class Cache(nn.Module):
                 batches padded to one count have the same shapes, and so one graph serves them.
             out: such a batch, to overwrite in place for a CUDA graph that captured it.
         """
+        if is_dynamo_compiling():  # Dynamo cannot trace the planner, so the graph breaks here
+            extend = functools.partial(self.extend, pad_to=pad_to, out=out)
+            return untraced(extend, slots, counts)
         return self._extend(slots, counts, pad_to, out=out)[0]
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:

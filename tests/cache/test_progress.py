@@ -186,3 +186,18 @@ def test_a_cache_that_was_copied_in_inference_mode_works_outside_it(server, how)
         server.forward = server.model
         server.feed({0: 1, 1: 20})
     server.free(0)
+
+
+def test_a_compiled_function_may_manage_the_cache_between_its_graphs(server):
+    @torch.compile(backend="eager")
+    def step(x):
+        server.cache.fork([0], [2])
+        y = server.model(x, server.cache.extend([2], [3], pad_to=4), cache=server.cache)
+        server.cache.rollback([2], [1])
+        server.cache.free([2])
+        return y
+
+    for _ in range(2):
+        server.tokens[2] = server.tokens[0]
+        with torch.no_grad():
+            server.check({2: 3}, step(server.draw({2: 3}, 4)))
