@@ -5,6 +5,7 @@ keeps its own count of the tokens that it has been given, and a step must begin 
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -39,9 +40,17 @@ class Origin:
     def __init__(self, is_exported: bool = False) -> None:
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
+        self._exported_steps = int(is_exported)
+        self.lock = (
+            threading.RLock()
+        )  # held while the cache's sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.is_exported,)
+
+    def count_exported(self, change: int) -> None:
+        self._exported_steps += change
+        self.is_exported = self._exported_steps > 0
 
     def outdate(self, slots: Iterable[int]) -> None:
         """The steps that were planned for these slots no longer describe them."""
@@ -58,7 +67,7 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = self.is_exported = False
+        self.is_outdated = self.is_exported = self.is_counted = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -73,6 +82,20 @@ class StepId:
                 "this batch is out of date: one of its slots has been freed, rolled back, replaced "
                 "or loaded since Cache.extend returned it",
             )
+
+    def note_flattened(self) -> None:
+        """It was taken apart, so it may have gone to an exported program."""
+        if not self.is_exported:
+            self.check(self.origin)
+            self.is_exported = True
+            if not self.is_counted:
+                self.origin.count_exported(1)
+
+    def note_counted(self) -> None:
+        """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
+        self.is_counted = True
+        if self.is_exported:
+            self.origin.count_exported(-1)
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
@@ -120,6 +143,12 @@ class TokenCounts:
         self.on_host = torch.tensor([0, *counts], device="cpu")
         self.on_device = at_fixed_address(self.on_host.to(device, copy=True))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.on_host, self.on_device = (
+            writable(state["on_host"].cpu()),
+            writable(state["on_device"]),
+        )
+
     def read(self) -> list[int]:
         """Each slot's count. This waits for the device."""
         if not self.on_device.is_meta:
@@ -132,6 +161,8 @@ class TokenCounts:
         change(self.on_device[1:])
 
     def advance(self, step: StepId) -> None:
+        if not step.is_counted:
+            step.note_counted()
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
         if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
@@ -161,14 +192,28 @@ class TokenCounts:
 
 def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
     if held == DAMAGED:
-        raise ValueError(f"slot {slot} was damaged by a call that failed while it wrote: free it")
+        raise ValueError(
+            f"slot {slot} was damaged by a call that failed while it wrote, or after it had "
+            "written more than can be rolled back: free it, or reset a patched model's own cache"
+        )
     if held > start:
         raise ValueError(_RAN_TWICE)
     if not origin.is_exported:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
-            "an earlier batch never ran, or failed; roll its tokens back, or free the slot"
+            "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "
+            "or free the slot"
         )
+
+
+@torch.inference_mode(False)
+def writable(x: Tensor) -> Tensor:
+    """`x`, or a copy if it was made in inference mode, outside which nothing may write to it."""
+    if not x.is_inference():
+        return x
+    clone = x.clone()
+    vars(clone).update(vars(x))  # the marks for the compiler
+    return clone
 
 
 def runs_once(x: Tensor) -> bool:

@@ -25,7 +25,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 __getattr__ = functools.partial(find_moved, __name__)
 
-_SETTINGS = ("c128_cache_dtype", "c128_trains_indexer", "c128_has_warned")  # kept on the body
+# These are kept on the body.
+_SETTINGS = (
+    "c128_cache_dtype",
+    "c128_trains_indexer",
+    "c128_has_warned",
+    "c128_has_warned_of_labels",
+)
 
 
 def patch(
@@ -158,6 +164,7 @@ def _wrapped_methods(model: nn.Module, body: nn.Module) -> list[tuple[Any, str, 
         methods += [
             (head, _forward_name(head), wrappers.head_forward),
             (head, "prepare_inputs_for_generation", wrappers.prepare_inputs),
+            (head, "_prepare_cache_for_generation", wrappers.prepare_cache),
             (head, "_prepare_static_cache", wrappers.prepare_static_cache),
         ]
     return [method for method in methods if hasattr(*method[:2])]

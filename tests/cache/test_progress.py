@@ -1,11 +1,16 @@
 """A batch that never ran, ran twice or is out of date is refused, in compiled code too."""
 
 import copy
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import c128_inductor as c128
+from c128_inductor._cache import transfer
 from c128_inductor._compat import flatten
 from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
 
@@ -141,3 +146,58 @@ def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_e
     with pytest.raises(ValueError, match="out of date"):
         program.module()(server.draw({}, 16), batch)
     assert flatten(program.example_inputs)[0]
+
+
+def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
+    with torch.no_grad(), FlopCounterMode(display=False):
+        server.feed({0: 1})
+    batch = server.cache.extend([0], [1])
+    server.model(server.draw({0: 1}), batch, cache=server.cache)
+    flatten(batch)
+    plan(server, {0: 1})
+    flatten(batch := server.cache.extend([0], [1]))
+    with pytest.raises(ValueError, match="never ran"):
+        server.model(server.draw({0: 1}), batch, cache=server.cache)
+
+
+def test_threads_that_extend_one_cache_each_get_their_own_batch(server, monkeypatch):
+    def slow_copy(x, target):
+        target.copy_(x)
+        time.sleep(0.01)
+
+    server.feed({0: 1})  # the next steps reuse this one's buffer
+    monkeypatch.setattr(transfer, "copy_to_device", slow_copy)
+    with ThreadPoolExecutor(2) as pool:
+        batches = [*pool.map(lambda slot: server.cache.extend([slot], [1]), [0, 1])]
+    for slot, batch in enumerate(batches):
+        server.check({slot: 1}, server.model(server.draw({slot: 1}), batch, cache=server.cache))
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle", "cast"])
+def test_a_cache_that_was_copied_in_inference_mode_works_outside_it(server, how):
+    with torch.inference_mode():
+        if how == "deepcopy":
+            server.cache = copy.deepcopy(server.cache)
+        elif how == "pickle":
+            server.model, server.cache = pickle.loads(pickle.dumps((server.model, server.cache)))
+        else:
+            server.cache._apply(torch.clone)  # as `to` does
+    with torch.no_grad():
+        server.forward = server.model
+        server.feed({0: 1, 1: 20})
+    server.free(0)
+
+
+def test_a_compiled_function_may_manage_the_cache_between_its_graphs(server):
+    @torch.compile(backend="eager")
+    def step(x):
+        server.cache.fork([0], [2])
+        y = server.model(x, server.cache.extend([2], [3], pad_to=4), cache=server.cache)
+        server.cache.rollback([2], [1])
+        server.cache.free([2])
+        return y
+
+    for _ in range(2):
+        server.tokens[2] = server.tokens[0]
+        with torch.no_grad():
+            server.check({2: 3}, step(server.draw({2: 3}, 4)))
