@@ -189,6 +189,8 @@ class Stream {
 
   int multiprocessors() const { return attribute(cudaDevAttrMultiProcessorCount); }
 
+  void clear(int* counter) const { check(cudaMemsetAsync(counter, 0, sizeof(int), stream_)); }
+
   // Throws if the launch is refused. A grid of no blocks is no work.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), const Grid& grid,

@@ -59,12 +59,8 @@ auto first_kernel(const Call& call, const Tensor& q, const Record& r,
   using namespace grad_listed;
   Arguments a = Arguments::from(q, r, common, call.entries);
   a.kv = map_of<SliceMap>(call.kv), a.factors = map_of<ChunkMap>(factors);
-  return [&call, a](const Tiles& tiles) mutable {
-    a.params.tiles = tiles;
-    const Grid grid{call.blocks(tiles.end - tiles.begin), grad_listed::kThreads, sizeof(Shared)};
-    scatter::run(call.stream, a.entry_sums, std::max(call.entry_rows, 0),
-                 [&] { call.stream.launch(grad_listed::kernel, grid, a); });
-  };
+  return
+      [&call, a](const Tiles& tiles) { run(call.stream, a, tiles, std::max(call.entry_rows, 0)); };
 #else
   GradQ::Arguments a{common,
                      map_of<GradQ::HalfMap>(q),

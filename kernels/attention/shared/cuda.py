@@ -43,7 +43,7 @@ def record_of(options: Options) -> sm90.Record:
 
 
 def backward_record(tensors: Tensors, sink_terms: Tensor | None) -> sm90.Record:
-    """What `BackwardArguments` reads, and the gradient of q."""
+    """What the backward's first kernel takes beside the inputs and the keys' gradient."""
     return {
         "grad_out": dense(tensors.grad_out),
         "grad_lse": dense_floats(tensors.grad_lse),
@@ -51,4 +51,5 @@ def backward_record(tensors: Tensors, sink_terms: Tensor | None) -> sm90.Record:
         "lse": dense_floats(tensors.lse),
         "grad_q": tensors.grad_q,
         "sink_terms": sink_terms,
+        "started": tensors.lse.new_empty(1, dtype=torch.int32),
     }

@@ -37,7 +37,7 @@ def declines(inputs: Inputs) -> str | None:
 
 def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
     if out.numel():
-        record = _record(inputs) | {"out": out, "lse": lse}
+        record = _record(inputs) | {"out": out, "lse": lse, "ordered": None}
         library(inputs).load(out.device).forward(dense(inputs.q), record)
 
 
@@ -45,9 +45,9 @@ def forward(inputs: Inputs, *, out: Tensor, lse: Tensor) -> None:
 def backward(inputs: Inputs, tensors: Backward) -> None:
     grad_kv, sink_terms = tensors.lse.new_zeros(inputs.kv.shape), tensors.new_sink_terms()
     if tensors.out.numel():
-        ordered = torch.are_deterministic_algorithms_enabled()
         record = _record(inputs) | backward_record(tensors, sink_terms)
-        record |= sm90.scatter_sums(grad_kv, ordered=ordered)
+        record |= sm90.scatter_sums(grad_kv, ordered=torch.are_deterministic_algorithms_enabled())
+        record["ordered"] = torch.empty_like(record["indices"])
         library(inputs).load(grad_kv.device).backward(dense(inputs.q), record)
     sm90.copy_scattered(grad_kv, tensors.grad_kv)
     tensors.sum_sink_terms(sink_terms)

@@ -4,6 +4,7 @@
 #include "attention/shared/hopper/forward.cuh"
 #include "attention/shared/hopper/grad_listed.cuh"
 #include "attention/shared/hopper/plan.cuh"
+#include "attention/sparse/order.cuh"
 
 namespace c128::attention {
 namespace {
@@ -28,17 +29,27 @@ struct Planner {
   }
 };
 
-// What the forward and the backward both take. Making one plans the tiles.
+// What the forward and the backward both take. Making one plans the tiles, and first puts the lists
+// in order if there is room for that.
 struct Call : plan::Batch {
   Call(const Tensor& q, const Record& r, const plan::Cleared& cleared)
       : Batch(q, r), stream(q), kv(r.tensor("kv")) {
     const Planner planner{as_table(r.tensor("kv_table")), int(kv.size(0))};
     C128_CHECK(planner.kv_table.size == table.size, ValueError,
                "the two tables must have the same number of sequences");
+    if (r.has("ordered")) {
+      const order::Arguments lists{table,
+                                   planner.kv_table,
+                                   params.geometry.lists,
+                                   r.data<int32_t>("ordered"),
+                                   tokens,
+                                   params.geometry.list_size.value};
+      stream.launch(order::kernel, {ceil_div(tokens, order::kThreads / 32), order::kThreads},
+                    lists);
+      params.geometry.lists = lists.ordered;
+    }
     plan::run(stream, *this, planner, cleared);
   }
-
-  unsigned blocks() const { return std::min(tile_count, stream.multiprocessors()); }
 
   Stream stream;
   Tensor kv;
@@ -47,7 +58,8 @@ struct Call : plan::Batch {
 void run_forward(Tensor q, Record::Fields fields) {
   const Record r{fields};
   const Call call(q, r, {r.tensor("out"), r.data<float>("lse")});
-  call.stream.launch(kernel<Forward>, {call.blocks(), kThreads, sizeof(Forward::Shared)},
+  const unsigned blocks = std::min(call.tile_count, call.stream.multiprocessors());
+  call.stream.launch(kernel<Forward>, {blocks, kThreads, sizeof(Forward::Shared)},
                      Forward::Arguments{.q = map_of<SlotMap>(q),
                                         .out = map_of<Accumulator::WarpMap>(r.tensor("out")),
                                         .params = call.params,
@@ -60,10 +72,8 @@ void run_backward(Tensor q, Record::Fields fields) {
   using namespace grad_listed;
   const Record r{fields};
   const Call call(q, r, {r.tensor("grad_q"), r.data<float>("sink_terms")});
-  Arguments a = Arguments::from(q, r, BackwardArguments::from(q, r, call.params), call.kv);
-  const Grid grid{call.blocks(), grad_listed::kThreads, sizeof(Shared)};
-  scatter::run(call.stream, a.entry_sums, call.kv.size(0),
-               [&] { call.stream.launch(grad_listed::kernel, grid, a); });
+  const BackwardArguments common = BackwardArguments::from(q, r, call.params);
+  run(call.stream, Arguments::from(q, r, common, call.kv), call.params.tiles, call.kv.size(0));
 }
 
 }  // namespace

@@ -74,6 +74,12 @@ def test_the_deterministic_backward_is_right_and_repeats_its_bits(fast_gpu, chan
         assert_same_bits(run(attend(indices), inputs), run(attend(indices), inputs))
 
 
+def test_the_backward_orders_lists_of_many_keys_and_keeps_its_blocks_in_step(fast_gpu, channels):
+    inputs = sparse.inputs_for(ROWS, 40_000, fast_gpu, BF16, 24, channels)
+    indices = random_indices(ROWS, 300, fast_gpu, most=36_000)
+    sparse.check([ROWS - 40, 3, 30], [35_000, 0, 4_999], indices, inputs, value_dim=512)
+
+
 def test_the_keys_may_be_part_of_a_wider_projection(fast_gpu, channels):
     indices, inputs = case(fast_gpu, channels)
     wider = torch.cat([inputs["kv"], inputs["kv"]], dim=1)

@@ -14,14 +14,17 @@
 #pragma once
 
 #include "attention/shared/hopper/grad_listed/consumer.cuh"
+#include "attention/shared/hopper/grad_listed/pace.cuh"
 
 namespace c128::attention::grad_listed {
 
 struct Producer : Role {
   int number;
+  Pace pace;
 
   __device__ void run(const Tile& tile, uint32_t) {
     ListedEntries<kKeys, kProducers> listed(tile, p.geometry, number);
+    if (number == 0) pace.start(tile, p, a.started);
     const Keys keys = keys_of(tile);
     const int blocks = keys.blocks<kKeys>();
 #pragma unroll 1
@@ -224,6 +227,16 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Ar
       shared.scheduler.schedule(a.params.tiles, [&](const Tile& tile) { a.prefetch(tile); });
     }
   }
+}
+
+// Adds the gradient of the entries that these tiles list, of `entry_rows` in all.
+inline void run(const Stream& stream, Arguments a, const Tiles& tiles, int entry_rows) {
+  a.params.tiles = tiles;
+  const unsigned blocks = std::min(tiles.end - tiles.begin, stream.multiprocessors());
+  scatter::run(stream, a.entry_sums, entry_rows, [&] {
+    stream.clear(a.started);
+    stream.launch(kernel, {blocks, kThreads, sizeof(Shared)}, a);
+  });
 }
 
 }  // namespace c128::attention::grad_listed

@@ -36,6 +36,7 @@ struct Arguments : BackwardArguments {
     a.grad_q = map_of<SliceMap>(r.tensor("grad_q"));
     a.entries = Matrix::of(entries);
     a.entry_sums = scatter::Sums::from(r);
+    a.started = r.data<int>("started");
     if (kHasTail) a.q_tail = map_of<ChunkMap>(q), a.grad_q_rows = r.data<Element>("grad_q");
     return a;
   }
@@ -45,6 +46,7 @@ struct Arguments : BackwardArguments {
   ChunkMap factors;
   Matrix entries;
   scatter::Sums entry_sums;
+  int* started;  // for `Pace`
   Element* grad_q_rows;
   ChunkMap q_tail;
 };
