@@ -42,8 +42,9 @@ _SIZES = {
 
 def cases() -> Iterator[Case]:
     others = ["sdpa", "flex_attention"] if ON_GPU else ["sdpa"]  # flex has no backward on the CPU
-    peers = {f"transformers, {name}": partial(_measure, name) for name in others}
-    yield Case("SmolLM2-135M, compiled", _WORKLOAD, partial(_measure, "c128"), peers)
+    for workload in "ragged", _WORKLOAD:
+        peers = {f"transformers, {name}": partial(_measure, name, workload) for name in others}
+        yield Case("SmolLM2-135M, compiled", workload, partial(_measure, "c128", workload), peers)
     # In a group of its own, this compiles the kernels while the model's process traces a layer.
     work = "SmolLM2-135M, one attention's forward + backward"
     yield Case(work, _WORKLOAD, _measure_attention, group="kernels", section="ours")
@@ -66,7 +67,7 @@ def _model(implementation: str) -> Any:
 
     config = LlamaConfig(
         **_SIZES,
-        max_position_embeddings=8192,
+        max_position_embeddings=16384,
         tie_word_embeddings=True,
         use_cache=False,
         attn_implementation=implementation,
@@ -76,8 +77,8 @@ def _model(implementation: str) -> Any:
         return LlamaForCausalLM(config).bfloat16().train()
 
 
-def _measure(implementation: str) -> Measurement:
-    model, lengths = _model(implementation), lengths_of(_WORKLOAD)
+def _measure(implementation: str, workload: str) -> Measurement:
+    model, lengths = _model(implementation), lengths_of(workload)
     if is_warming_up():  # the sides share the card's memory then
         del model.model.layers[2:]
     compiled = partial(torch.compile, fullgraph=implementation == "c128", dynamic=False)
