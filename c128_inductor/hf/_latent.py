@@ -17,6 +17,7 @@ from c128_inductor._functional.sparse import sparse_attention
 from c128_inductor.hf._forward import cache_of
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._latent_plan import LatentPlan
+from c128_inductor.hf._per_head import per_head
 from c128_inductor.kernels.common.formulas import widen
 
 Rope = tuple[Tensor, Tensor]
@@ -72,7 +73,7 @@ class LatentAttention(nn.Module):
             loss = indexer_loss(*inputs, ratio=1, **shared)
             c128_loss.add(loss.sum() / tokens.is_token.sum().clamp(min=1))
 
-        out = torch.einsum("nhr,rhv->nhv", out, to_values).flatten(1)
+        out = per_head(out, to_values.transpose(0, 1)).flatten(1)
         return self.o_proj(tokens.unpack(out, *shape)), None, indices
 
     def _expansions(self: Any, like: Tensor) -> tuple[Tensor, ...]:
@@ -100,9 +101,9 @@ class LatentAttention(nn.Module):
         q_rotary, k_rotary = v32.apply_rotary_pos_emb_interleave(
             q_rotary, k_rotary.unsqueeze(2), *rope, unsqueeze_dim=2
         )
-        q = torch.einsum("bthc,rhc->bthr", q, to_keys)
+        q = per_head(q.flatten(0, 1), to_keys.permute(1, 2, 0), q_rotary.flatten(0, 1))
         kv = torch.cat([self.kv_a_layernorm(kv), k_rotary.squeeze(2)], dim=2)
-        return torch.cat([q, q_rotary.to(q.dtype)], dim=3), kv.to(q.dtype)
+        return q.unflatten(0, x.shape[:2]), kv.to(q.dtype)
 
     def _index(self: Any, x: Tensor, q_latent: Tensor, rope: Rope) -> tuple[Tensor, ...]:
         """The indexer's queries, keys and weights. Its rotary channels come first."""

@@ -21,6 +21,8 @@ from tests.support.hf_models import (
     with_gaps,
 )
 
+per_head = pytest.importorskip("c128_inductor.hf._per_head").per_head
+
 KINDS = ["DeepseekV32", "GlmMoeDsa"]
 LENGTHS = [21, 2, 12]
 SIZES = {
@@ -92,6 +94,16 @@ def test_a_gpu_gives_the_same_logits_and_gradients(gpu):
     plain, texts = latent_model().to(gpu), [x.to(gpu) for x in documents(LENGTHS)]
     with c128.use_backend("triton"):
         assert_trains_alike(patched(plain), plain, padded(texts, "left"), texts)
+
+
+def test_a_product_for_each_head_and_its_gradients_have_the_heads_side_by_side(device):
+    shapes = (5, 3, 4), (4, 3, 6), (5, 3, 2)
+    x, matrices, tail = (torch.randn(s, device=device).double().requires_grad_() for s in shapes)
+    out = per_head(x, matrices.transpose(0, 1), tail)
+    assert_close(out, torch.cat([torch.einsum("nha,ahb->nhb", x, matrices), tail], dim=2))
+    assert out.is_contiguous()
+    assert torch.autograd.grad(out.sum(), x)[0].is_contiguous()
+    assert torch.autograd.gradcheck(per_head, (x, matrices.transpose(0, 1), tail))
 
 
 def test_hopper_serves_the_real_head_sizes(fast_gpu):
