@@ -35,13 +35,17 @@ def within_a_turn(angles: Tensor) -> Tensor:
 
 
 def can_fuse_norm(module: Any, x: Tensor) -> bool:
-    """Whether `F.rms_norm` may stand in for this norm, on an eager step's `[B, 1, D]`."""
+    """Whether `F.rms_norm` may stand in for this norm."""
+    return is_eager_step(x) and not module.training and runs_only_forward(module)
+
+
+def is_eager_step(x: Tensor) -> bool:
+    """Whether `x` is `[B, 1, ...]` of an eager decode step, in which fewer launches may do."""
     if not is_eager() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
         return False
-    if type(x) is not Tensor or x.dtype not in _DTYPES or x.shape[1] != 1 or module.training:
+    if type(x) is not Tensor or x.dtype not in _DTYPES or x.shape[1] != 1:
         return False
-    kind = x.device.type
-    return kind in _DEVICES and not torch.is_autocast_enabled(kind) and runs_only_forward(module)
+    return x.device.type in _DEVICES and not torch.is_autocast_enabled(x.device.type)
 
 
 def _is_small_step(x: Tensor, most_rows: int) -> bool:

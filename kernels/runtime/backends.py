@@ -114,7 +114,7 @@ class Kernel:
         declined: dict[str, str] = {}
         device, faults = device_of(inputs), []
         for backend in (forced,) if forced and forced in self.backends else self.backends:
-            reason = _why_unavailable(backend, device) or self._declines(backend, inputs, device)
+            reason = why_unavailable(backend, device) or self._declines(backend, inputs, device)
             if reason is None and (reason := self._why_unbuilt(backend, inputs, device)):
                 faults.append(reason)
             if reason is None:
@@ -172,7 +172,7 @@ def device_of(inputs: Any) -> torch.device:
     raise TypeError(f"{type(inputs).__name__} holds no tensor")
 
 
-def _why_unavailable(backend: str, device: torch.device) -> str | None:
+def why_unavailable(backend: str, device: torch.device) -> str | None:
     """What can be known before the backend's module is imported, which may need Triton."""
     if BACKENDS[backend] not in (None, device.type):
         return f"it needs {BACKENDS[backend]} tensors, and these are on {device.type}"

@@ -337,6 +337,32 @@ def test_a_decode_step_fuses_only_the_norms_that_nothing_observes(device, monkey
 
 
 @torch.no_grad()
+def check_sinkhorn_is_fused(device, streams, iterations):
+    plain = tiny_model(device, hc_mult=streams, hc_sinkhorn_iters=iterations)
+    plain.model.layers[0].attn_hc.fn.normal_()
+    x = torch.randn(5, 1, streams, plain.config.hidden_size, device=device).bfloat16()
+    expected, ours = plain.model.layers[0].attn_hc(x), patched(plain)
+    with mock.patch.object(torch.Tensor, "sum", autospec=True, side_effect=torch.sum) as sums:
+        results = ours.model.layers[0].attn_hc(x)
+    torch.testing.assert_close(results, expected)
+    assert sums.call_count == 2
+    assert type(c128.hf.unpatch(ours).model.layers[0].attn_hc) is type(
+        plain.model.layers[0].attn_hc
+    )
+
+
+@pytest.mark.parametrize(("streams", "iterations"), [(4, 20), (3, 2), (4, 1)])
+def test_a_decode_step_fuses_sinkhorns_iterations(interpreter, monkeypatch, streams, iterations):
+    monkeypatch.setattr(_small_steps, "_DEVICES", (interpreter,))
+    check_sinkhorn_is_fused(interpreter, streams, iterations)
+
+
+@pytest.mark.parametrize("streams", [3, 4])
+def test_a_decode_step_fuses_sinkhorns_iterations_on_a_gpu(gpu, streams):
+    check_sinkhorn_is_fused(gpu, streams, 20)
+
+
+@torch.no_grad()
 def test_a_mask_that_is_replaced_after_the_inputs_were_prepared_is_obeyed():
     model, ids = tiny_model(layer_types=[SPARSE]), documents([9])[0][None]
     ours, given = patched(model), {CACHE: transformers.DynamicCache()}
