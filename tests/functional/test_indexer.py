@@ -189,6 +189,22 @@ def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("heads", [19, 64])
+@pytest.mark.parametrize("sequences", [3, 20])
+def test_hopper_selects_the_same_for_one_token_of_each_sequence(fast_gpu, sequences, heads, fp8):
+    q, _, weights = indexer_inputs(2 * sequences, fast_gpu, torch.bfloat16, heads, 128).values()
+    pool = torch.randn(400, PAGE_ROWS, 128).to(q)
+    pages = torch.randint(400, [200 * sequences], device=fast_gpu, dtype=torch.int32)
+
+    def select(q, weights, length):
+        rows = [[i * length, length, 51_000 >> i, 0, i * 200 * PAGE_ROWS] for i in range(sequences)]
+        table = torch.tensor(rows, device=fast_gpu, dtype=torch.int32)
+        return torch.ops.c128.topk(q, pool, weights, table, pages, RATIO, 512, "cuda", fp8)
+
+    assert_same_bits(select(q[::2].contiguous(), weights[::2], 1), select(q, weights, 2)[::2])
+
+
+@pytest.mark.parametrize("fp8", [False, True])
 def test_hopper_selects_the_same_when_short_sequences_share_its_scratch(fast_gpu, fp8):
     q, _, weights = indexer_inputs(25, fast_gpu, torch.bfloat16, 64, 128).values()
     pool = torch.randn(400, PAGE_ROWS, 128).to(q)

@@ -39,16 +39,24 @@ rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record
   return with(ChunkMap(bytes, pool.size(0) * fp8::kPageLines, kChunk, kChunk), pages, bytes);
 }
 
-void launch_rank(const Stream& stream, const rank::Arguments& a, select::Entries) {
+template <class Tiling>
+void launch_tiles(const Stream& stream, const rank::Arguments& a) {
   const Pass& pass = a.pass;
   const int tokens = pass.stop - pass.start;
-  const int tiles = tokens / rank::kTokens + pass.batch.table.size + 1;
+  const int tiles = rank::Tokens<rank::kTokens<Tiling>>::tiles(pass);
   // The sequences of a decode are alike, so a few blocks too many would take a wave more.
   const int blocks = kBlocksPerSm * stream.multiprocessors(), busy = std::min(tiles, tokens);
   const int splits =
       std::min(pass.shares_rows ? std::max(blocks / busy, 1) : ceil_div(blocks, busy),
                ceil_div(pass.batch.entry_rows, rank::kLeastShare * kBlockKeys));
-  stream.launch(rank::kernel, {dim3(tiles, splits), rank::kThreads, sizeof(rank::Shared)}, a);
+  const Grid grid{dim3(tiles, splits), rank::kThreads<Tiling>, sizeof(rank::Shared<Tiling>)};
+  stream.launch(rank::kernel<Tiling>, grid, a);
+}
+
+void launch_rank(const Stream& stream, const rank::Arguments& a, select::Entries) {
+  const Pass& pass = a.pass;
+  const bool is_decode = pass.start == 0 && pass.stop <= pass.batch.table.size;
+  is_decode ? launch_tiles<rank::Decode>(stream, a) : launch_tiles<rank::Prefill>(stream, a);
 }
 
 void launch_rank(const Stream& stream, rank::Arguments a, const blocks::Columns& columns) {

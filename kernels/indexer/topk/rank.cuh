@@ -1,9 +1,8 @@
 // Scores every entry that a token sees, and writes each score's rank to scratch memory.
 //
 // A block keeps a tile of a sequence's tokens in shared memory, and streams their keys past them.
-// Each warpgroup serves as many tokens as have 128 heads in all, and sums while the SM's other
-// three multiply. In FP8 the block rounds its queries itself, and the keys come as pages with
-// scales.
+// A warpgroup multiplies and then sums, while the SM's others do the opposite. In FP8 the block
+// rounds its queries itself, and the keys come as pages with scales.
 #pragma once
 
 #include <cfloat>
@@ -38,14 +37,29 @@ __device__ inline uint32_t rank_of(float score) {
 namespace rank {
 
 constexpr bool kFp8 = C128_FP8;
-constexpr int kColumns = 128, kGroupTokens = kColumns / kHeads;
-constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kTokens = kGroupTokens * kGroups;
 constexpr int kLines = kFp8 ? 1 : kChunks;  // of a key or a head
 constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the load of the tokens
 
-// All the stages that fit beside a second block. Loads run so many steps ahead that, with room to
-// spare, the warp that issues them need not wait for the other warpgroup.
-constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+// A tiling has kGroups warpgroups of kGroupTokens tokens each, and all the stages that leave room
+// for kResident blocks on an SM. Loads run kAhead steps ahead.
+//
+// In a prefill the tensor cores set the speed, so a warpgroup multiplies 128 heads at once. With a
+// stage to spare, the warp that loads need not wait for the other warpgroup.
+struct Prefill {
+  static constexpr int kGroups = 2, kGroupTokens = 128 / kHeads, kResident = 2;
+  static constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+};
+
+// In a decode no two tokens share a key and memory sets the speed, so blocks are small and many.
+struct Decode {
+  static constexpr int kGroups = 1, kGroupTokens = 1, kResident = kFp8 ? 4 : 3;
+  static constexpr int kStages = kFp8 ? 5 : 3, kAhead = kStages - 1;
+};
+
+template <class Tiling>
+constexpr int kThreads = Tiling::kGroups * kWarpgroup;
+template <class Tiling>
+constexpr int kTokens = Tiling::kGroups * Tiling::kGroupTokens;
 
 struct Arguments {
   HeadMap q;
@@ -58,20 +72,32 @@ struct Arguments {
   const uint8_t* key_pool;  // what `keys` describes
 };
 
+template <class Tiling>
 struct Shared {
+  static constexpr int kGroups = Tiling::kGroups, kStages = Tiling::kStages;
+  static constexpr int kColumns = Tiling::kGroupTokens * kHeads;
+
   Stages<kGroups, kLines * kColumns * kLineBytes> queries;  // [chunk][token][head] for each group
   Stages<kStages, kLines * ChunkMap::kBytes> keys;
   alignas(16) float key_scales[kFp8 ? kStages : 1][kBlockKeys];
   float weights[kGroups][kFp8 ? kColumns : 1];  // times the scales of their heads
-  decltype(queries)::Ring query_ring;
-  decltype(keys)::Ring key_ring;
+  typename decltype(queries)::Ring query_ring;
+  typename decltype(keys)::Ring key_ring;
 };
-static_assert(sizeof(Shared) <= 113 * 1024, "two blocks must fit on an SM");
 
 // Tokens `begin` to `end` − 1. A sequence's first tile has a number that follows from its own row
 // of the table, at the price of up to one empty tile a sequence.
+template <int kTokens>
 struct Tokens {
+  static int tiles(const Pass& pass) {
+    return (pass.stop - pass.start) / kTokens + (kTokens > 1 ? pass.batch.table.size + 1 : 0);
+  }
+
   __device__ Tokens(const Pass& pass, int tile) {
+    if (kTokens == 1) {
+      begin = pass.start + tile, end = begin + 1, sequence = pass.batch.owner(begin);
+      return;
+    }
     const Table& table = pass.batch.table;
     const auto first_token = [&](const Sequence& s) {
       return min(max(s.query_row, pass.start), pass.stop);
@@ -123,14 +149,15 @@ __device__ void round_queries(const Arguments& a, Token token, uint32_t lines,
 }
 
 // Starts the load of the 64 keys from entry row `first`, of which `count` are wanted.
-__device__ inline void load_keys(const Arguments& a, Shared& shared, int step, int first,
-                                 int count) {
+template <class Tiling>
+__device__ void load_keys(const Arguments& a, Shared<Tiling>& shared, int step, int first,
+                          int count) {
   const int page = a.pages ? a.pages[first / kBlockKeys] : first / kBlockKeys;
   if constexpr (kFp8) {
     const int line = page * fp8::kPageLines;
     Barrier& done = shared.key_ring.expect(step, ChunkMap::kBytes + fp8::kScaleBytes);
     a.keys.load(shared.keys[step], done, line, 0, kBlockKeys);
-    load_bytes(shared_address(shared.key_scales[step % kStages]), done,
+    load_bytes(shared_address(shared.key_scales[step % Tiling::kStages]), done,
                a.key_pool + int64_t(line + kBlockKeys) * kLineBytes, fp8::kScaleBytes);
   } else {
     Barrier& done = shared.key_ring.expect(step);
@@ -142,9 +169,14 @@ __device__ inline void load_keys(const Arguments& a, Shared& shared, int step, i
 }
 
 // Block (tile, split) serves a share of a tile's keys. Its first warp also issues the loads.
-__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Arguments a) {
+template <class Tiling>
+__global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
+    kernel(const __grid_constant__ Arguments a) {
+  constexpr int kGroupTokens = Tiling::kGroupTokens, kColumns = Shared<Tiling>::kColumns;
+  static_assert(Tiling::kResident * (sizeof(Shared<Tiling>) + 1024) <= 228 * 1024);
   const Pass& pass = a.pass;
-  const Tokens tokens(pass, gridDim.x - 1 - blockIdx.x);  // the last see the most, so they go first
+  // The last tokens see the most, so they go first.
+  const Tokens<kTokens<Tiling>> tokens(pass, gridDim.x - 1 - blockIdx.x);
   if (tokens.begin >= tokens.end) return;
   const Visible all = pass.batch.visible(tokens.sequence, tokens.end - 1);
   const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
@@ -155,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
   if (all.count <= pass.k || steps <= 0) return;
   const int first_entry = first_block * kBlockKeys - lead;
 
-  Shared& shared = shared_memory<Shared>();
+  auto& shared = shared_memory<Shared<Tiling>>();
   const int groups = ceil_div(tokens.end - tokens.begin, kGroupTokens);
   if (threadIdx.x == 0) shared.query_ring.init(1, 1), shared.key_ring.init(1, 4 * groups);
   fence_async();
@@ -178,10 +210,10 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
                0, a.heads, i / kGroupTokens);
     }
   }
-  for (int step = 0; step < kAhead; ++step) load_step(step);
+  for (int step = 0; step < Tiling::kAhead; ++step) load_step(step);
   if constexpr (kFp8) {
     round_queries(a, token, shared.queries[group], shared.weights[group]);
-    static_assert(kGroups == 2);
+    static_assert(Tiling::kGroups <= 2);
     group == 0 ? sync_group<kWarpgroup, 1>() : sync_group<kWarpgroup, 2>();
   }
 
@@ -192,7 +224,8 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
                       : PerHead(a.weights + int64_t(token(t)) * a.heads, a.heads);
   }
   // Of each pair of tokens, the four threads of a row end with one token and one of its two keys.
-  constexpr int kPairs = kGroupTokens / 2;
+  // A single token is paired with itself.
+  constexpr int kPairs = ceil_div(kGroupTokens, 2);
   const int own_key = tile_row(lane() % 2), own_entry = first_entry + own_key;
   unsigned counts[kPairs];
   uint32_t* ranks[kPairs];
@@ -212,15 +245,17 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
     wgmma_begin(dots);
 #pragma unroll
     for (int k = 0; k < 4 * kLines; ++k) {
-      if constexpr (kFp8) {
-        wgmma_fp8(dots, keys, queries, k, k > 0);
-      } else {
+      if constexpr (!kFp8) {
         wgmma<Element, kColumns>(dots, keys, queries, k, k > 0);
+      } else if constexpr (kColumns < 128) {
+        wgmma_fp8<kColumns>(dots, keys, queries, k, k > 0);
+      } else {
+        wgmma_fp8(dots, keys, queries, k, k > 0);
       }
     }
     wgmma_commit();
-    const float key_scale = kFp8 ? shared.key_scales[step % kStages][own_key] : 1;
-    load_step(step + kAhead);
+    const float key_scale = kFp8 ? shared.key_scales[step % Tiling::kStages][own_key] : 1;
+    load_step(step + Tiling::kAhead);
     wgmma_wait(dots);
     shared.key_ring.empty(step).arrive();
 
@@ -234,7 +269,8 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
     const unsigned entry = own_entry + step * kBlockKeys;
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      const float score = fold(of_token(2 * pair), of_token(2 * pair + 1), 2) * key_scale;
+      const float even = of_token(2 * pair), odd = kGroupTokens > 1 ? of_token(2 * pair + 1) : even;
+      const float score = fold(even, odd, 2) * key_scale;
       if (entry < counts[pair]) ranks[pair][entry] = rank_of(score);
     }
   }
