@@ -78,11 +78,12 @@ void launch_rank(const Stream& stream, const rank::Arguments& a,
 // Small blocks spend less on their scans. But few of them would leave the card idle, and so many of
 // them run at once that long rows would not stay in L2 between the scans.
 template <class Columns>
-void launch_select(const Stream& stream, const Pass& pass, int32_t* indices,
-                   const Columns& columns) {
+void launch_select(const Stream& stream, const Pass& pass, int32_t* indices, const Columns& columns,
+                   bool follows_rank) {
   const unsigned tokens = pass.stop - pass.start;
   if (tokens <= 4 * stream.multiprocessors()) {
-    stream.launch(select::kernel<1024, Columns>, {tokens, 1024}, pass, indices, columns);
+    stream.launch(select::kernel<1024, Columns>, {tokens, 1024, 0, follows_rank}, pass, indices,
+                  columns);
   } else if (columns.most(pass.batch.entry_rows / std::max(pass.batch.table.size, 1)) > 8192) {
     stream.launch(select::kernel<256, Columns>, {tokens, 256}, pass, indices, columns);
   } else {
@@ -113,7 +114,7 @@ void choose_among(const Columns& columns, const Tensor& q, const Record& r) {
       ranking->pass = pass;
       launch_rank(stream, *ranking, columns);
     }
-    launch_select(stream, pass, data<int32_t>(indices), columns);
+    launch_select(stream, pass, data<int32_t>(indices), columns, ranking.has_value());
   }
 }
 

@@ -174,6 +174,7 @@ __global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
     kernel(const __grid_constant__ Arguments a) {
   constexpr int kGroupTokens = Tiling::kGroupTokens, kColumns = Shared<Tiling>::kColumns;
   static_assert(Tiling::kResident * (sizeof(Shared<Tiling>) + 1024) <= 228 * 1024);
+  admit_next_kernel();
   const Pass& pass = a.pass;
   // The last tokens see the most, so they go first.
   const Tokens<kTokens<Tiling>> tokens(pass, gridDim.x - 1 - blockIdx.x);

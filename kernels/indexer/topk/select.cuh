@@ -41,7 +41,7 @@ struct Ranks {
     constexpr uint32_t kLast = UINT32_MAX;
     const int left = count - column;
     if (left <= 0) return {kLast, kLast, kLast, kLast};
-    const uint4 x = __ldg(reinterpret_cast<const uint4*>(values + column));
+    const uint4 x = *reinterpret_cast<const uint4*>(values + column);
     return {x.x, left > 1 ? x.y : kLast, left > 2 ? x.z : kLast, left > 3 ? x.w : kLast};
   }
 };
@@ -144,6 +144,7 @@ __global__ void __launch_bounds__(kThreads)
       pass.ranks_of(sequence, token),
       columns.template count<kThreads>(token, pass.batch.visible(sequence, token).count)};
   int32_t* indices = all_indices + int64_t(token) * pass.k;
+  await_earlier_kernels();  // it starts early only after ranking, which writes nothing read above
   if (ranks.count <= pass.k) {
     for (int i = threadIdx.x; i < pass.k; i += kThreads) indices[i] = i < ranks.count ? i : -1;
     return columns.renumber(token, indices, ranks.count);
