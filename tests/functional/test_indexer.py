@@ -178,6 +178,18 @@ def test_hopper_selects_in_any_number_of_passes(
         assert_selects_as_defined(q, keys, weights, table, None, k)
 
 
+@pytest.mark.parametrize(("dtype", "heads", "channels"), HOPPER_SIZES)
+def test_hopper_selects_for_many_tokens_with_short_rows(fast_gpu, dtype, heads, channels):
+    q, keys, weights = indexer_inputs(
+        9000, fast_gpu, dtype, heads, channels, small_integers
+    ).values()
+    keys[3], keys[70, 0], q[4000] = torch.nan, torch.inf, 0
+    offsets = offsets_of([1301, 0, 2, 5290, 2347], fast_gpu)
+    table = torch.ops.c128.plan(offsets, None, len(q), RATIO)
+    for k in 1, 100, 512:
+        assert_selects_as_defined(q, keys, weights, table, None, k)
+
+
 @pytest.mark.parametrize("first_entry", [0, 37])
 def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
     q, _, weights = indexer_inputs(5, fast_gpu, torch.bfloat16, 64, 128, small_integers).values()

@@ -4,6 +4,7 @@
 
 #include "indexer/topk/blocks.cuh"
 #include "indexer/topk/candidates.cuh"
+#include "indexer/topk/fused.cuh"
 #include "indexer/topk/rank.cuh"
 #include "indexer/topk/select.cuh"
 
@@ -11,6 +12,10 @@ namespace c128::indexer {
 namespace {
 
 constexpr int kBlocksPerSm = 8;  // at least, since tiles differ in their work
+
+// The fused kernel does not split a tile, so its blocks need several each to end together. And one
+// warp is slow to select from a long row.
+constexpr int kLeastFusedTiles = 3, kMostFusedEntries = 4096;
 
 // In FP8 the kernel reads a pool of `key_pages.py`. Other keys are first rounded into `rounded`.
 rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record& r) {
@@ -91,6 +96,28 @@ void launch_select(const Stream& stream, const Pass& pass, int32_t* indices, con
   }
 }
 
+int fused_blocks(const Stream& stream) {
+  return fused::Tiling::kResident * stream.multiprocessors();
+}
+
+// `all` is a pass over all the tokens. The scratch needs a row more than the blocks use.
+bool suits_fused(const Stream& stream, const Pass& all) {
+  const int at_once = fused_blocks(stream) * fused::kTokens;
+  return !all.shares_rows && all.rows > at_once && all.stop >= kLeastFusedTiles * at_once &&
+         all.batch.entry_rows / std::max(all.batch.table.size, 1) <= kMostFusedEntries;
+}
+
+void launch_fused(const Stream& stream, rank::Arguments a, const Pass& all, int32_t* indices) {
+  a.pass = all;
+  const unsigned blocks = fused_blocks(stream);
+  uint32_t* spare_row = all.ranks + int64_t(blocks) * fused::kTokens * all.pitch;
+  const fused::TileScheduler scheduler{fused::Tokens::tiles(all), spare_row};
+  stream.launch(fused::prepare, {ceil_div(all.stop, fused::kWarps), fused::kThreads}, all, indices,
+                scheduler);
+  stream.launch(fused::kernel, {blocks, fused::kThreads, sizeof(fused::Shared), true}, a, indices,
+                scheduler);
+}
+
 uint32_t* as_ranks(const Tensor& scratch) {
   return reinterpret_cast<uint32_t*>(data<int32_t>(scratch));
 }
@@ -105,11 +132,17 @@ void choose_among(const Columns& columns, const Tensor& q, const Record& r) {
   std::optional<rank::Arguments> ranking;  // none if every token takes all that it has
   if (columns.most(batch.entry_rows) > k) ranking = arguments_of(stream, q, r);
   const bool shares_rows = r.number<bool>("shares_rows");
-  const int64_t room = shares_rows ? q.size(0) : rows;
+  const auto pass_of = [&](int start, int stop) {
+    return Pass{batch, start, stop, k, as_ranks(ranks), rows, pitch, shares_rows};
+  };
+  const Pass all = pass_of(0, q.size(0));
+  if (std::is_same_v<Columns, select::Entries> && ranking && suits_fused(stream, all)) {
+    return launch_fused(stream, *ranking, all, data<int32_t>(indices));
+  }
 
+  const int64_t room = shares_rows ? q.size(0) : rows;
   for (int start = 0; start < q.size(0); start += room) {
-    const int stop = std::min(start + room, q.size(0));
-    const Pass pass{batch, start, stop, k, as_ranks(ranks), rows, pitch, shares_rows};
+    const Pass pass = pass_of(start, std::min(start + room, q.size(0)));
     if (ranking) {
       ranking->pass = pass;
       launch_rank(stream, *ranking, columns);

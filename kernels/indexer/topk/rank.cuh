@@ -168,27 +168,29 @@ __device__ void load_keys(const Arguments& a, Shared<Tiling>& shared, int step, 
   }
 }
 
-// Block (tile, split) serves a share of a tile's keys. Its first warp also issues the loads.
-template <class Tiling>
-__global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
-    kernel(const __grid_constant__ Arguments a) {
-  constexpr int kGroupTokens = Tiling::kGroupTokens, kColumns = Shared<Tiling>::kColumns;
-  static_assert(Tiling::kResident * (sizeof(Shared<Tiling>) + 1024) <= 228 * 1024);
-  admit_next_kernel();
-  const Pass& pass = a.pass;
-  // The last tokens see the most, so they go first.
-  const Tokens<kTokens<Tiling>> tokens(pass, gridDim.x - 1 - blockIdx.x);
-  if (tokens.begin >= tokens.end) return;
-  const Visible all = pass.batch.visible(tokens.sequence, tokens.end - 1);
-  const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
-  const int blocks = ceil_div(lead + all.count, kBlockKeys);
-  const int share = max(kLeastShare, ceil_div(blocks, int(gridDim.y)));
-  const int first_block = blockIdx.y * share;
-  const int steps = uniform(min(share, blocks - first_block));
-  if (all.count <= pass.k || steps <= 0) return;
-  const int first_entry = first_block * kBlockKeys - lead;
+// One split's share of the keys that a tile sees. It has no steps if the tile needs no scores.
+struct Share {
+  template <class Tile>
+  __device__ Share(const Arguments& a, const Tile& tokens, int split, int splits)
+      : all(a.pass.batch.visible(tokens.sequence, tokens.end - 1)) {
+    const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
+    const int blocks = ceil_div(lead + all.count, kBlockKeys);
+    const int most = max(kLeastShare, ceil_div(blocks, splits)), first_block = split * most;
+    const bool is_needed = tokens.begin < tokens.end && all.count > a.pass.k;
+    first_entry = first_block * kBlockKeys - lead;
+    steps = uniform(is_needed ? min(most, blocks - first_block) : 0);
+  }
 
-  auto& shared = shared_memory<Shared<Tiling>>();
+  Visible all;
+  int first_entry, steps;
+};
+
+// Writes a share's ranks to ranks_of(token). A whole block calls it, and its first warp also loads.
+template <class Tiling, class Rows>
+__device__ void rank_share(const Arguments& a, const Tokens<kTokens<Tiling>>& tokens,
+                           const Share& share, Shared<Tiling>& shared, Rows ranks_of) {
+  constexpr int kGroupTokens = Tiling::kGroupTokens, kColumns = Shared<Tiling>::kColumns;
+  static_assert(Tiling::kResident * (sizeof(shared) + 1024) <= 228 * 1024);
   const int groups = ceil_div(tokens.end - tokens.begin, kGroupTokens);
   if (threadIdx.x == 0) shared.query_ring.init(1, 1), shared.key_ring.init(1, 4 * groups);
   fence_async();
@@ -201,8 +203,9 @@ __global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
     return min(tokens.begin + kGroupTokens * group + t, tokens.end - 1);
   };
   const auto load_step = [&](int step) {
-    const int entry = first_entry + step * kBlockKeys;
-    if (warp == 0 && step < steps) load_keys(a, shared, step, all.first + entry, all.count - entry);
+    if (warp != 0 || step >= share.steps) return;
+    const int entry = share.first_entry + step * kBlockKeys;
+    load_keys(a, shared, step, share.all.first + entry, share.all.count - entry);
   };
   if (!kFp8 && warp % 4 == 0) {
     Barrier& done = shared.query_ring.expect(group);
@@ -227,20 +230,20 @@ __global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
   // Of each pair of tokens, the four threads of a row end with one token and one of its two keys.
   // A single token is paired with itself.
   constexpr int kPairs = ceil_div(kGroupTokens, 2);
-  const int own_key = tile_row(lane() % 2), own_entry = first_entry + own_key;
+  const int own_key = tile_row(lane() % 2), own_entry = share.first_entry + own_key;
   unsigned counts[kPairs];
   uint32_t* ranks[kPairs];
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
     const int own_token = token(2 * pair + lane() / 2 % 2);
-    counts[pair] = pass.batch.visible(tokens.sequence, own_token).count;
-    ranks[pair] = pass.ranks_of(tokens.sequence, own_token);
+    counts[pair] = a.pass.batch.visible(tokens.sequence, own_token).count;
+    ranks[pair] = ranks_of(own_token);
   }
 
   if constexpr (!kFp8) shared.query_ring.wait_full(group);
   const AlongSum queries(shared.queries[group], kColumns * kLineBytes);
   float dots[kGroupTokens * kDots];
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < share.steps; ++step) {
     const AlongSum keys(shared.keys[step], ChunkMap::kBytes);
     shared.key_ring.wait_full(step);
     wgmma_begin(dots);
@@ -275,6 +278,18 @@ __global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
       if (entry < counts[pair]) ranks[pair][entry] = rank_of(score);
     }
   }
+}
+
+// The grid is (tile, split). The last tiles see the most, so they go first.
+template <class Tiling>
+__global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
+    kernel(const __grid_constant__ Arguments a) {
+  admit_next_kernel();
+  const Tokens<kTokens<Tiling>> tokens(a.pass, gridDim.x - 1 - blockIdx.x);
+  const Share share(a, tokens, blockIdx.y, gridDim.y);
+  if (share.steps <= 0) return;
+  rank_share(a, tokens, share, shared_memory<Shared<Tiling>>(),
+             [&](int token) { return a.pass.ranks_of(tokens.sequence, token); });
 }
 
 }  // namespace rank

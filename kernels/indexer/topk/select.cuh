@@ -1,4 +1,5 @@
-// Lists the columns with a token's k lowest ranks. A block serves one token.
+// Lists the columns with a token's k lowest ranks. A *team* of kThreads serves one token: a whole
+// block, or a single warp.
 //
 // Histograms of the ranks' digits narrow an interval that holds the k-th. The columns below that
 // interval are chosen, and as many of the first within it as make k.
@@ -50,10 +51,23 @@ struct Sums {
   int before, total;
 };
 
-// The prefix sum and the total of one number from each thread of the block.
+struct Histogram {
+  alignas(16) int bins[kBins];
+  Interval part;
+};
+
+template <int kThreads>
+__device__ void sync_team() {
+  kThreads == 32 ? __syncwarp() : __syncthreads();
+}
+
+// The loads of four ranks that a thread has under way. No other warp fills a single warp's waits.
+template <int kThreads>
+constexpr int kLoadsOf = kThreads == 32 ? 8 : 4;
+
+// The prefix sum and the total of one number from each thread of the team.
 template <int kThreads>
 __device__ Sums scan(int value) {
-  __shared__ int of_warps[kThreads / 32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int sum = value;
 #pragma unroll
@@ -61,25 +75,48 @@ __device__ Sums scan(int value) {
     const int earlier = __shfl_up_sync(kWholeWarp, sum, distance);
     if (lane >= distance) sum += earlier;
   }
-  if (lane == 31) of_warps[warp] = sum;
-  __syncthreads();
-  const int of_warp = lane < kThreads / 32 ? of_warps[lane] : 0;
-  __syncthreads();
-  return {sum - value + __reduce_add_sync(kWholeWarp, lane < warp ? of_warp : 0),
-          __reduce_add_sync(kWholeWarp, of_warp)};
+  if constexpr (kThreads == 32) {
+    return {sum - value, __shfl_sync(kWholeWarp, sum, 31)};
+  } else {
+    __shared__ int of_warps[kThreads / 32];
+    if (lane == 31) of_warps[warp] = sum;
+    __syncthreads();
+    const int of_warp = lane < kThreads / 32 ? of_warps[lane] : 0;
+    __syncthreads();
+    return {sum - value + __reduce_add_sync(kWholeWarp, lane < warp ? of_warp : 0),
+            __reduce_add_sync(kWholeWarp, of_warp)};
+  }
+}
+
+// Neighbouring threads start at different places in their bins, and so in different banks.
+template <int kCount>
+__device__ int sum_of(const int* bins) {
+  constexpr int kWidth = std::min(kCount, 4), kVectors = kCount / kWidth;
+  struct alignas(kWidth * sizeof(int)) Vector {
+    int counts[kWidth];
+  };
+  int sum = 0;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const Vector vector = reinterpret_cast<const Vector*>(bins)[(i + threadIdx.x) % kVectors];
+#pragma unroll
+    for (const int count : vector.counts) sum += count;
+  }
+  return sum;
 }
 
 // The part of `interval`, 2^shift wide, that holds its last wanted rank.
 template <int kThreads>
-__device__ Interval narrow(const Interval& interval, int shift, const Ranks& ranks) {
-  constexpr int kOwn = kBins / kThreads, kLoads = 4;
-  __shared__ __align__(16) int bins[kBins];
-  __shared__ Interval part;
+__device__ Interval narrow(const Interval& interval, int shift, const Ranks& ranks,
+                           Histogram& histogram) {
+  constexpr int kOwn = kBins / kThreads, kLoads = kLoadsOf<kThreads>;
+  const int thread = threadIdx.x % kThreads;
+  auto& [bins, part] = histogram;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) bins[i * kThreads + threadIdx.x] = 0;
-  __syncthreads();
+  for (int i = 0; i < kOwn; ++i) bins[i * kThreads + thread] = 0;
+  sync_team<kThreads>();
 
-  for (int first = 4 * threadIdx.x; first < ranks.count; first += 4 * kLoads * kThreads) {
+  for (int first = 4 * thread; first < ranks.count; first += 4 * kLoads * kThreads) {
     uint4 loaded[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) loaded[i] = ranks.four_from(first + 4 * i * kThreads);
@@ -92,29 +129,31 @@ __device__ Interval narrow(const Interval& interval, int shift, const Ranks& ran
       }
     }
   }
-  __syncthreads();
+  sync_team<kThreads>();
 
-  int held = 0;
-  uint32_t bin = threadIdx.x * kOwn;
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) held += bins[bin + i];
+  uint32_t bin = thread * kOwn;
+  const int held = sum_of<kOwn>(bins + bin);
   int wanted = interval.wanted - scan<kThreads>(held).before;
   if (0 < wanted && wanted <= held) {
     while (wanted > bins[bin]) wanted -= bins[bin++];
     part = {interval.low + (bin << shift), (1u << shift) - 1, bins[bin], wanted};
   }
-  __syncthreads();
+  sync_team<kThreads>();
   return part;
 }
 
 template <int kThreads>
 __device__ void list(int32_t* indices, const Interval& interval, const Ranks& ranks) {
-  constexpr int kOwn = 8, kWithin = 1 << 16;  // one scan adds both counts
+  constexpr int kOwn = 2 * kLoadsOf<kThreads>, kWithin = 1 << 16;  // one scan adds both counts
   int all_below = 0, all_within = 0;
   for (int start = 0; start < ranks.count; start += kOwn * kThreads) {
-    const int first = start + kOwn * threadIdx.x;
-    const uint4 a = ranks.four_from(first), b = ranks.four_from(first + 4);
-    const uint32_t own[kOwn] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const int first = start + kOwn * (threadIdx.x % kThreads);
+    uint32_t own[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4) {
+      const uint4 x = ranks.four_from(first + i);
+      own[i] = x.x, own[i + 1] = x.y, own[i + 2] = x.z, own[i + 3] = x.w;
+    }
     int counts = 0;
 #pragma unroll
     for (const uint32_t rank : own) counts += interval.has(rank) ? kWithin : rank < interval.low;
@@ -132,6 +171,22 @@ __device__ void list(int32_t* indices, const Interval& interval, const Ranks& ra
   }
 }
 
+// For a token with at most k columns.
+template <int kThreads>
+__device__ void list_all(int32_t* indices, int k, int count) {
+  for (int i = threadIdx.x % kThreads; i < k; i += kThreads) indices[i] = i < count ? i : -1;
+}
+
+// For one with more.
+template <int kThreads>
+__device__ void list_best(int32_t* indices, int k, const Ranks& ranks, Histogram& histogram) {
+  Interval interval{0, UINT32_MAX, ranks.count, k};
+  for (int bits = 32; bits > 0 && interval.held > interval.wanted; bits -= kDigitBits) {
+    interval = narrow<kThreads>(interval, max(bits - kDigitBits, 0), ranks, histogram);
+  }
+  list<kThreads>(indices, interval, ranks);
+}
+
 template <int kThreads, class Columns>
 __global__ void __launch_bounds__(kThreads)
     kernel(const Pass pass, int32_t* all_indices, const Columns columns) {
@@ -146,14 +201,11 @@ __global__ void __launch_bounds__(kThreads)
   int32_t* indices = all_indices + int64_t(token) * pass.k;
   await_earlier_kernels();  // it starts early only after ranking, which writes nothing read above
   if (ranks.count <= pass.k) {
-    for (int i = threadIdx.x; i < pass.k; i += kThreads) indices[i] = i < ranks.count ? i : -1;
+    list_all<kThreads>(indices, pass.k, ranks.count);
     return columns.renumber(token, indices, ranks.count);
   }
-  Interval interval{0, UINT32_MAX, ranks.count, pass.k};
-  for (int bits = 32; bits > 0 && interval.held > interval.wanted; bits -= kDigitBits) {
-    interval = narrow<kThreads>(interval, max(bits - kDigitBits, 0), ranks);
-  }
-  list<kThreads>(indices, interval, ranks);
+  __shared__ Histogram histogram;
+  list_best<kThreads>(indices, pass.k, ranks, histogram);
   columns.renumber(token, indices, pass.k);
 }
 
