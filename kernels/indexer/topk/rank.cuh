@@ -48,12 +48,14 @@ constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the loa
 struct Prefill {
   static constexpr int kGroups = 2, kGroupTokens = 128 / kHeads, kResident = 2;
   static constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+  static constexpr Use kKeyUse = Use::kShared;
 };
 
 // In a decode no two tokens share a key and memory sets the speed, so blocks are small and many.
 struct Decode {
   static constexpr int kGroups = 1, kGroupTokens = 1, kResident = kFp8 ? 4 : 3;
   static constexpr int kStages = kFp8 ? 5 : 3, kAhead = kStages - 1;
+  static constexpr Use kKeyUse = Use::kLast;  // which leaves the ranks in L2
 };
 
 template <class Tiling>
@@ -95,6 +97,8 @@ struct Tokens {
 
   __device__ Tokens(const Pass& pass, int tile) {
     if (kTokens == 1) {
+      // Each step of the search would otherwise wait for a miss of its own.
+      if (threadIdx.x < pass.batch.table.size) prefetch_to_l1(pass.batch.table.rows + threadIdx.x);
       begin = pass.start + tile, end = begin + 1, sequence = pass.batch.owner(begin);
       return;
     }
@@ -156,14 +160,14 @@ __device__ void load_keys(const Arguments& a, Shared<Tiling>& shared, int step, 
   if constexpr (kFp8) {
     const int line = page * fp8::kPageLines;
     Barrier& done = shared.key_ring.expect(step, ChunkMap::kBytes + fp8::kScaleBytes);
-    a.keys.load(shared.keys[step], done, line, 0, kBlockKeys);
+    a.keys.load<Tiling::kKeyUse>(shared.keys[step], done, line, 0, kBlockKeys);
     load_bytes(shared_address(shared.key_scales[step % Tiling::kStages]), done,
                a.key_pool + int64_t(line + kBlockKeys) * kLineBytes, fp8::kScaleBytes);
   } else {
     Barrier& done = shared.key_ring.expect(step);
     for (int i = 0; i < kChunks; ++i) {
-      a.keys.load(shared.keys[step] + i * ChunkMap::kBytes, done,
-                  a.pages ? page * kBlockKeys : first, 0, count, i);
+      a.keys.load<Tiling::kKeyUse>(shared.keys[step] + i * ChunkMap::kBytes, done,
+                                   a.pages ? page * kBlockKeys : first, 0, count, i);
     }
   }
 }
@@ -213,6 +217,10 @@ __device__ void rank_share(const Arguments& a, const Tokens<kTokens<Tiling>>& to
       a.q.load(shared.queries[group] + i * HeadMap::kBytes, done, token(i % kGroupTokens) * a.heads,
                0, a.heads, i / kGroupTokens);
     }
+  }
+  if (a.pages && warp == 0) {
+    const int first_page = (share.all.first + share.first_entry) / kBlockKeys;
+    prefetch_to_l1(a.pages + first_page + min(lane(), share.steps - 1));
   }
   for (int step = 0; step < Tiling::kAhead; ++step) load_step(step);
   if constexpr (kFp8) {
