@@ -178,6 +178,18 @@ def test_hopper_selects_in_any_number_of_passes(
         assert_selects_as_defined(q, keys, weights, table, None, k)
 
 
+@pytest.mark.parametrize(("dtype", "heads", "channels"), HOPPER_SIZES)
+def test_hopper_selects_for_many_tokens_with_short_rows(fast_gpu, dtype, heads, channels):
+    q, keys, weights = indexer_inputs(
+        9000, fast_gpu, dtype, heads, channels, small_integers
+    ).values()
+    keys[3], keys[70, 0], q[4000] = torch.nan, torch.inf, 0
+    offsets = offsets_of([1301, 0, 2, 5290, 2347], fast_gpu)
+    table = torch.ops.c128.plan(offsets, None, len(q), RATIO)
+    for k in 1, 100, 512:
+        assert_selects_as_defined(q, keys, weights, table, None, k)
+
+
 @pytest.mark.parametrize("first_entry", [0, 37])
 def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
     q, _, weights = indexer_inputs(5, fast_gpu, torch.bfloat16, 64, 128, small_integers).values()
@@ -186,6 +198,22 @@ def test_hopper_selects_from_many_pages_for_few_tokens(fast_gpu, first_entry):
     rows = [[0, 1, 80_000, 0, first_entry], [1, 3, 9_000, 0, 320 * PAGE_ROWS + first_entry]]
     table = torch.tensor(rows, device=fast_gpu, dtype=torch.int32)
     assert_selects_as_defined(q, pool, weights, table, pages, 512)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("heads", [19, 64])
+@pytest.mark.parametrize("sequences", [3, 20])
+def test_hopper_selects_the_same_for_one_token_of_each_sequence(fast_gpu, sequences, heads, fp8):
+    q, _, weights = indexer_inputs(2 * sequences, fast_gpu, torch.bfloat16, heads, 128).values()
+    pool = torch.randn(400, PAGE_ROWS, 128).to(q)
+    pages = torch.randint(400, [200 * sequences], device=fast_gpu, dtype=torch.int32)
+
+    def select(q, weights, length):
+        rows = [[i * length, length, 51_000 >> i, 0, i * 200 * PAGE_ROWS] for i in range(sequences)]
+        table = torch.tensor(rows, device=fast_gpu, dtype=torch.int32)
+        return torch.ops.c128.topk(q, pool, weights, table, pages, RATIO, 512, "cuda", fp8)
+
+    assert_same_bits(select(q[::2].contiguous(), weights[::2], 1), select(q, weights, 2)[::2])
 
 
 @pytest.mark.parametrize("fp8", [False, True])

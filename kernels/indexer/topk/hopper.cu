@@ -4,6 +4,7 @@
 
 #include "indexer/topk/blocks.cuh"
 #include "indexer/topk/candidates.cuh"
+#include "indexer/topk/fused.cuh"
 #include "indexer/topk/rank.cuh"
 #include "indexer/topk/select.cuh"
 
@@ -11,6 +12,10 @@ namespace c128::indexer {
 namespace {
 
 constexpr int kBlocksPerSm = 8;  // at least, since tiles differ in their work
+
+// The fused kernel does not split a tile, so its blocks need several each to end together. And one
+// warp is slow to select from a long row.
+constexpr int kLeastFusedTiles = 3, kMostFusedEntries = 4096;
 
 // In FP8 the kernel reads a pool of `key_pages.py`. Other keys are first rounded into `rounded`.
 rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record& r) {
@@ -39,16 +44,24 @@ rank::Arguments arguments_of(const Stream& stream, const Tensor& q, const Record
   return with(ChunkMap(bytes, pool.size(0) * fp8::kPageLines, kChunk, kChunk), pages, bytes);
 }
 
-void launch_rank(const Stream& stream, const rank::Arguments& a, select::Entries) {
+template <class Tiling>
+void launch_tiles(const Stream& stream, const rank::Arguments& a) {
   const Pass& pass = a.pass;
   const int tokens = pass.stop - pass.start;
-  const int tiles = tokens / rank::kTokens + pass.batch.table.size + 1;
+  const int tiles = rank::Tokens<rank::kTokens<Tiling>>::tiles(pass);
   // The sequences of a decode are alike, so a few blocks too many would take a wave more.
   const int blocks = kBlocksPerSm * stream.multiprocessors(), busy = std::min(tiles, tokens);
   const int splits =
       std::min(pass.shares_rows ? std::max(blocks / busy, 1) : ceil_div(blocks, busy),
                ceil_div(pass.batch.entry_rows, rank::kLeastShare * kBlockKeys));
-  stream.launch(rank::kernel, {dim3(tiles, splits), rank::kThreads, sizeof(rank::Shared)}, a);
+  const Grid grid{dim3(tiles, splits), rank::kThreads<Tiling>, sizeof(rank::Shared<Tiling>)};
+  stream.launch(rank::kernel<Tiling>, grid, a);
+}
+
+void launch_rank(const Stream& stream, const rank::Arguments& a, select::Entries) {
+  const Pass& pass = a.pass;
+  const bool is_decode = pass.start == 0 && pass.stop <= pass.batch.table.size;
+  is_decode ? launch_tiles<rank::Decode>(stream, a) : launch_tiles<rank::Prefill>(stream, a);
 }
 
 void launch_rank(const Stream& stream, rank::Arguments a, const blocks::Columns& columns) {
@@ -70,16 +83,39 @@ void launch_rank(const Stream& stream, const rank::Arguments& a,
 // Small blocks spend less on their scans. But few of them would leave the card idle, and so many of
 // them run at once that long rows would not stay in L2 between the scans.
 template <class Columns>
-void launch_select(const Stream& stream, const Pass& pass, int32_t* indices,
-                   const Columns& columns) {
+void launch_select(const Stream& stream, const Pass& pass, int32_t* indices, const Columns& columns,
+                   bool follows_rank) {
   const unsigned tokens = pass.stop - pass.start;
   if (tokens <= 4 * stream.multiprocessors()) {
-    stream.launch(select::kernel<1024, Columns>, {tokens, 1024}, pass, indices, columns);
+    stream.launch(select::kernel<1024, Columns>, {tokens, 1024, 0, follows_rank}, pass, indices,
+                  columns);
   } else if (columns.most(pass.batch.entry_rows / std::max(pass.batch.table.size, 1)) > 8192) {
     stream.launch(select::kernel<256, Columns>, {tokens, 256}, pass, indices, columns);
   } else {
     stream.launch(select::kernel<128, Columns>, {tokens, 128}, pass, indices, columns);
   }
+}
+
+int fused_blocks(const Stream& stream) {
+  return fused::Tiling::kResident * stream.multiprocessors();
+}
+
+// `all` is a pass over all the tokens. The scratch needs a row more than the blocks use.
+bool suits_fused(const Stream& stream, const Pass& all) {
+  const int at_once = fused_blocks(stream) * fused::kTokens;
+  return !all.shares_rows && all.rows > at_once && all.stop >= kLeastFusedTiles * at_once &&
+         all.batch.entry_rows / std::max(all.batch.table.size, 1) <= kMostFusedEntries;
+}
+
+void launch_fused(const Stream& stream, rank::Arguments a, const Pass& all, int32_t* indices) {
+  a.pass = all;
+  const unsigned blocks = fused_blocks(stream);
+  uint32_t* spare_row = all.ranks + int64_t(blocks) * fused::kTokens * all.pitch;
+  const fused::TileScheduler scheduler{fused::Tokens::tiles(all), spare_row};
+  stream.launch(fused::prepare, {ceil_div(all.stop, fused::kWarps), fused::kThreads}, all, indices,
+                scheduler);
+  stream.launch(fused::kernel, {blocks, fused::kThreads, sizeof(fused::Shared), true}, a, indices,
+                scheduler);
 }
 
 uint32_t* as_ranks(const Tensor& scratch) {
@@ -96,16 +132,22 @@ void choose_among(const Columns& columns, const Tensor& q, const Record& r) {
   std::optional<rank::Arguments> ranking;  // none if every token takes all that it has
   if (columns.most(batch.entry_rows) > k) ranking = arguments_of(stream, q, r);
   const bool shares_rows = r.number<bool>("shares_rows");
-  const int64_t room = shares_rows ? q.size(0) : rows;
+  const auto pass_of = [&](int start, int stop) {
+    return Pass{batch, start, stop, k, as_ranks(ranks), rows, pitch, shares_rows};
+  };
+  const Pass all = pass_of(0, q.size(0));
+  if (std::is_same_v<Columns, select::Entries> && ranking && suits_fused(stream, all)) {
+    return launch_fused(stream, *ranking, all, data<int32_t>(indices));
+  }
 
+  const int64_t room = shares_rows ? q.size(0) : rows;
   for (int start = 0; start < q.size(0); start += room) {
-    const int stop = std::min(start + room, q.size(0));
-    const Pass pass{batch, start, stop, k, as_ranks(ranks), rows, pitch, shares_rows};
+    const Pass pass = pass_of(start, std::min(start + room, q.size(0)));
     if (ranking) {
       ranking->pass = pass;
       launch_rank(stream, *ranking, columns);
     }
-    launch_select(stream, pass, data<int32_t>(indices), columns);
+    launch_select(stream, pass, data<int32_t>(indices), columns, ranking.has_value());
   }
 }
 

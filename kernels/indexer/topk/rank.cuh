@@ -1,9 +1,8 @@
 // Scores every entry that a token sees, and writes each score's rank to scratch memory.
 //
 // A block keeps a tile of a sequence's tokens in shared memory, and streams their keys past them.
-// Each warpgroup serves as many tokens as have 128 heads in all, and sums while the SM's other
-// three multiply. In FP8 the block rounds its queries itself, and the keys come as pages with
-// scales.
+// A warpgroup multiplies and then sums, while the SM's others do the opposite. In FP8 the block
+// rounds its queries itself, and the keys come as pages with scales.
 #pragma once
 
 #include <cfloat>
@@ -38,14 +37,31 @@ __device__ inline uint32_t rank_of(float score) {
 namespace rank {
 
 constexpr bool kFp8 = C128_FP8;
-constexpr int kColumns = 128, kGroupTokens = kColumns / kHeads;
-constexpr int kGroups = 2, kThreads = kGroups * kWarpgroup, kTokens = kGroupTokens * kGroups;
 constexpr int kLines = kFp8 ? 1 : kChunks;  // of a key or a head
 constexpr int kLeastShare = 4;  // blocks of keys: fewer would not repay the load of the tokens
 
-// All the stages that fit beside a second block. Loads run so many steps ahead that, with room to
-// spare, the warp that issues them need not wait for the other warpgroup.
-constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+// A tiling has kGroups warpgroups of kGroupTokens tokens each, and all the stages that leave room
+// for kResident blocks on an SM. Loads run kAhead steps ahead.
+//
+// In a prefill the tensor cores set the speed, so a warpgroup multiplies 128 heads at once. With a
+// stage to spare, the warp that loads need not wait for the other warpgroup.
+struct Prefill {
+  static constexpr int kGroups = 2, kGroupTokens = 128 / kHeads, kResident = 2;
+  static constexpr int kStages = kFp8 ? 6 : 3, kAhead = kFp8 ? 4 : 2;
+  static constexpr Use kKeyUse = Use::kShared;
+};
+
+// In a decode no two tokens share a key and memory sets the speed, so blocks are small and many.
+struct Decode {
+  static constexpr int kGroups = 1, kGroupTokens = 1, kResident = kFp8 ? 4 : 3;
+  static constexpr int kStages = kFp8 ? 5 : 3, kAhead = kStages - 1;
+  static constexpr Use kKeyUse = Use::kLast;  // which leaves the ranks in L2
+};
+
+template <class Tiling>
+constexpr int kThreads = Tiling::kGroups * kWarpgroup;
+template <class Tiling>
+constexpr int kTokens = Tiling::kGroups * Tiling::kGroupTokens;
 
 struct Arguments {
   HeadMap q;
@@ -58,20 +74,34 @@ struct Arguments {
   const uint8_t* key_pool;  // what `keys` describes
 };
 
+template <class Tiling>
 struct Shared {
+  static constexpr int kGroups = Tiling::kGroups, kStages = Tiling::kStages;
+  static constexpr int kColumns = Tiling::kGroupTokens * kHeads;
+
   Stages<kGroups, kLines * kColumns * kLineBytes> queries;  // [chunk][token][head] for each group
   Stages<kStages, kLines * ChunkMap::kBytes> keys;
   alignas(16) float key_scales[kFp8 ? kStages : 1][kBlockKeys];
   float weights[kGroups][kFp8 ? kColumns : 1];  // times the scales of their heads
-  decltype(queries)::Ring query_ring;
-  decltype(keys)::Ring key_ring;
+  typename decltype(queries)::Ring query_ring;
+  typename decltype(keys)::Ring key_ring;
 };
-static_assert(sizeof(Shared) <= 113 * 1024, "two blocks must fit on an SM");
 
 // Tokens `begin` to `end` − 1. A sequence's first tile has a number that follows from its own row
 // of the table, at the price of up to one empty tile a sequence.
+template <int kTokens>
 struct Tokens {
+  static int tiles(const Pass& pass) {
+    return (pass.stop - pass.start) / kTokens + (kTokens > 1 ? pass.batch.table.size + 1 : 0);
+  }
+
   __device__ Tokens(const Pass& pass, int tile) {
+    if (kTokens == 1) {
+      // Each step of the search would otherwise wait for a miss of its own.
+      if (threadIdx.x < pass.batch.table.size) prefetch_to_l1(pass.batch.table.rows + threadIdx.x);
+      begin = pass.start + tile, end = begin + 1, sequence = pass.batch.owner(begin);
+      return;
+    }
     const Table& table = pass.batch.table;
     const auto first_token = [&](const Sequence& s) {
       return min(max(s.query_row, pass.start), pass.stop);
@@ -123,39 +153,48 @@ __device__ void round_queries(const Arguments& a, Token token, uint32_t lines,
 }
 
 // Starts the load of the 64 keys from entry row `first`, of which `count` are wanted.
-__device__ inline void load_keys(const Arguments& a, Shared& shared, int step, int first,
-                                 int count) {
+template <class Tiling>
+__device__ void load_keys(const Arguments& a, Shared<Tiling>& shared, int step, int first,
+                          int count) {
   const int page = a.pages ? a.pages[first / kBlockKeys] : first / kBlockKeys;
   if constexpr (kFp8) {
     const int line = page * fp8::kPageLines;
     Barrier& done = shared.key_ring.expect(step, ChunkMap::kBytes + fp8::kScaleBytes);
-    a.keys.load(shared.keys[step], done, line, 0, kBlockKeys);
-    load_bytes(shared_address(shared.key_scales[step % kStages]), done,
+    a.keys.load<Tiling::kKeyUse>(shared.keys[step], done, line, 0, kBlockKeys);
+    load_bytes(shared_address(shared.key_scales[step % Tiling::kStages]), done,
                a.key_pool + int64_t(line + kBlockKeys) * kLineBytes, fp8::kScaleBytes);
   } else {
     Barrier& done = shared.key_ring.expect(step);
     for (int i = 0; i < kChunks; ++i) {
-      a.keys.load(shared.keys[step] + i * ChunkMap::kBytes, done,
-                  a.pages ? page * kBlockKeys : first, 0, count, i);
+      a.keys.load<Tiling::kKeyUse>(shared.keys[step] + i * ChunkMap::kBytes, done,
+                                   a.pages ? page * kBlockKeys : first, 0, count, i);
     }
   }
 }
 
-// Block (tile, split) serves a share of a tile's keys. Its first warp also issues the loads.
-__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Arguments a) {
-  const Pass& pass = a.pass;
-  const Tokens tokens(pass, gridDim.x - 1 - blockIdx.x);  // the last see the most, so they go first
-  if (tokens.begin >= tokens.end) return;
-  const Visible all = pass.batch.visible(tokens.sequence, tokens.end - 1);
-  const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
-  const int blocks = ceil_div(lead + all.count, kBlockKeys);
-  const int share = max(kLeastShare, ceil_div(blocks, int(gridDim.y)));
-  const int first_block = blockIdx.y * share;
-  const int steps = uniform(min(share, blocks - first_block));
-  if (all.count <= pass.k || steps <= 0) return;
-  const int first_entry = first_block * kBlockKeys - lead;
+// One split's share of the keys that a tile sees. It has no steps if the tile needs no scores.
+struct Share {
+  template <class Tile>
+  __device__ Share(const Arguments& a, const Tile& tokens, int split, int splits)
+      : all(a.pass.batch.visible(tokens.sequence, tokens.end - 1)) {
+    const int lead = kFp8 || a.pages ? all.first % kBlockKeys : 0;  // which makes each block a page
+    const int blocks = ceil_div(lead + all.count, kBlockKeys);
+    const int most = max(kLeastShare, ceil_div(blocks, splits)), first_block = split * most;
+    const bool is_needed = tokens.begin < tokens.end && all.count > a.pass.k;
+    first_entry = first_block * kBlockKeys - lead;
+    steps = uniform(is_needed ? min(most, blocks - first_block) : 0);
+  }
 
-  Shared& shared = shared_memory<Shared>();
+  Visible all;
+  int first_entry, steps;
+};
+
+// Writes a share's ranks to ranks_of(token). A whole block calls it, and its first warp also loads.
+template <class Tiling, class Rows>
+__device__ void rank_share(const Arguments& a, const Tokens<kTokens<Tiling>>& tokens,
+                           const Share& share, Shared<Tiling>& shared, Rows ranks_of) {
+  constexpr int kGroupTokens = Tiling::kGroupTokens, kColumns = Shared<Tiling>::kColumns;
+  static_assert(Tiling::kResident * (sizeof(shared) + 1024) <= 228 * 1024);
   const int groups = ceil_div(tokens.end - tokens.begin, kGroupTokens);
   if (threadIdx.x == 0) shared.query_ring.init(1, 1), shared.key_ring.init(1, 4 * groups);
   fence_async();
@@ -168,8 +207,9 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
     return min(tokens.begin + kGroupTokens * group + t, tokens.end - 1);
   };
   const auto load_step = [&](int step) {
-    const int entry = first_entry + step * kBlockKeys;
-    if (warp == 0 && step < steps) load_keys(a, shared, step, all.first + entry, all.count - entry);
+    if (warp != 0 || step >= share.steps) return;
+    const int entry = share.first_entry + step * kBlockKeys;
+    load_keys(a, shared, step, share.all.first + entry, share.all.count - entry);
   };
   if (!kFp8 && warp % 4 == 0) {
     Barrier& done = shared.query_ring.expect(group);
@@ -178,10 +218,14 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
                0, a.heads, i / kGroupTokens);
     }
   }
-  for (int step = 0; step < kAhead; ++step) load_step(step);
+  if (a.pages && warp == 0) {
+    const int first_page = (share.all.first + share.first_entry) / kBlockKeys;
+    prefetch_to_l1(a.pages + first_page + min(lane(), share.steps - 1));
+  }
+  for (int step = 0; step < Tiling::kAhead; ++step) load_step(step);
   if constexpr (kFp8) {
     round_queries(a, token, shared.queries[group], shared.weights[group]);
-    static_assert(kGroups == 2);
+    static_assert(Tiling::kGroups <= 2);
     group == 0 ? sync_group<kWarpgroup, 1>() : sync_group<kWarpgroup, 2>();
   }
 
@@ -192,35 +236,38 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
                       : PerHead(a.weights + int64_t(token(t)) * a.heads, a.heads);
   }
   // Of each pair of tokens, the four threads of a row end with one token and one of its two keys.
-  constexpr int kPairs = kGroupTokens / 2;
-  const int own_key = tile_row(lane() % 2), own_entry = first_entry + own_key;
+  // A single token is paired with itself.
+  constexpr int kPairs = ceil_div(kGroupTokens, 2);
+  const int own_key = tile_row(lane() % 2), own_entry = share.first_entry + own_key;
   unsigned counts[kPairs];
   uint32_t* ranks[kPairs];
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
     const int own_token = token(2 * pair + lane() / 2 % 2);
-    counts[pair] = pass.batch.visible(tokens.sequence, own_token).count;
-    ranks[pair] = pass.ranks_of(tokens.sequence, own_token);
+    counts[pair] = a.pass.batch.visible(tokens.sequence, own_token).count;
+    ranks[pair] = ranks_of(own_token);
   }
 
   if constexpr (!kFp8) shared.query_ring.wait_full(group);
   const AlongSum queries(shared.queries[group], kColumns * kLineBytes);
   float dots[kGroupTokens * kDots];
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < share.steps; ++step) {
     const AlongSum keys(shared.keys[step], ChunkMap::kBytes);
     shared.key_ring.wait_full(step);
     wgmma_begin(dots);
 #pragma unroll
     for (int k = 0; k < 4 * kLines; ++k) {
-      if constexpr (kFp8) {
-        wgmma_fp8(dots, keys, queries, k, k > 0);
-      } else {
+      if constexpr (!kFp8) {
         wgmma<Element, kColumns>(dots, keys, queries, k, k > 0);
+      } else if constexpr (kColumns < 128) {
+        wgmma_fp8<kColumns>(dots, keys, queries, k, k > 0);
+      } else {
+        wgmma_fp8(dots, keys, queries, k, k > 0);
       }
     }
     wgmma_commit();
-    const float key_scale = kFp8 ? shared.key_scales[step % kStages][own_key] : 1;
-    load_step(step + kAhead);
+    const float key_scale = kFp8 ? shared.key_scales[step % Tiling::kStages][own_key] : 1;
+    load_step(step + Tiling::kAhead);
     wgmma_wait(dots);
     shared.key_ring.empty(step).arrive();
 
@@ -234,10 +281,23 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Ar
     const unsigned entry = own_entry + step * kBlockKeys;
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      const float score = fold(of_token(2 * pair), of_token(2 * pair + 1), 2) * key_scale;
+      const float even = of_token(2 * pair), odd = kGroupTokens > 1 ? of_token(2 * pair + 1) : even;
+      const float score = fold(even, odd, 2) * key_scale;
       if (entry < counts[pair]) ranks[pair][entry] = rank_of(score);
     }
   }
+}
+
+// The grid is (tile, split). The last tiles see the most, so they go first.
+template <class Tiling>
+__global__ void __launch_bounds__(kThreads<Tiling>, Tiling::kResident)
+    kernel(const __grid_constant__ Arguments a) {
+  admit_next_kernel();
+  const Tokens<kTokens<Tiling>> tokens(a.pass, gridDim.x - 1 - blockIdx.x);
+  const Share share(a, tokens, blockIdx.y, gridDim.y);
+  if (share.steps <= 0) return;
+  rank_share(a, tokens, share, shared_memory<Shared<Tiling>>(),
+             [&](int token) { return a.pass.ranks_of(tokens.sequence, token); });
 }
 
 }  // namespace rank
