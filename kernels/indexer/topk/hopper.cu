@@ -100,10 +100,12 @@ int fused_blocks(const Stream& stream) {
   return fused::Tiling::kResident * stream.multiprocessors();
 }
 
-// `all` is a pass over all the tokens. The scratch needs a row more than the blocks use.
+// `all` is a pass over all the tokens. The scratch needs a row more than the blocks use. With 64
+// heads the products take so long that selecting in between is up to 10% slower.
 bool suits_fused(const Stream& stream, const Pass& all) {
   const int at_once = fused_blocks(stream) * fused::kTokens;
-  return !all.shares_rows && all.rows > at_once && all.stop >= kLeastFusedTiles * at_once &&
+  return kHeads == 32 && !all.shares_rows && all.rows > at_once &&
+         all.stop >= kLeastFusedTiles * at_once &&
          all.batch.entry_rows / std::max(all.batch.table.size, 1) <= kMostFusedEntries;
 }
 
