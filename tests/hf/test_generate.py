@@ -342,7 +342,8 @@ def check_sinkhorn_is_fused(device, streams, iterations):
     plain.model.layers[0].attn_hc.fn.normal_()
     x = torch.randn(5, 1, streams, plain.config.hidden_size, device=device).bfloat16()
     expected, ours = plain.model.layers[0].attn_hc(x), patched(plain)
-    with mock.patch.object(torch.Tensor, "sum", autospec=True, side_effect=torch.sum) as sums:
+    sums = mock.Mock(wraps=torch.sum)
+    with mock.patch.object(torch.Tensor, "sum", lambda *args, **kwargs: sums(*args, **kwargs)):
         results = ours.model.layers[0].attn_hc(x)
     torch.testing.assert_close(results, expected)
     assert sums.call_count == 2

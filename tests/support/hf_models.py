@@ -29,14 +29,12 @@ def tiny_model(device="cpu", layer_types=(HEAVY, SPARSE, SLIDING), **fields):
         moe_intermediate_size=16,
         n_routed_experts=2,
         num_experts_per_tok=2,
-        hc_mult=2,
-        hc_sinkhorn_iters=2,
         initializer_range=0.2,
         bos_token_id=None,
         eos_token_id=None,
         attn_implementation="eager",
         experts_implementation="batched_mm",
-        **sizes | {"index_head_dim": 16},
+        **{"hc_mult": 2, "hc_sinkhorn_iters": 2} | sizes | {"index_head_dim": 16},
     )
     model = transformers.DeepseekV4ForCausalLM(config)
     for name, parameter in model.named_parameters():
