@@ -218,7 +218,7 @@ __device__ void rank_share(const Arguments& a, const Tokens<kTokens<Tiling>>& to
                0, a.heads, i / kGroupTokens);
     }
   }
-  if (a.pages && warp == 0) {
+  if (kGroupTokens == 1 && a.pages && warp == 0) {  // this would slow a prefill by 4%
     const int first_page = (share.all.first + share.first_entry) / kBlockKeys;
     prefetch_to_l1(a.pages + first_page + min(lane(), share.steps - 1));
   }

@@ -28,9 +28,11 @@ class Pace {
   }
 
  private:
-  static constexpr int kLeastRows = (8 << 20) / (kKeyChannels * sizeof(float));
-  static constexpr int kStragglers = 32;    // blocks that are not waited for
-  static constexpr int kClocksPerKey = 32;  // a fifth of what a key takes
+  // Waiting costs 5% while the gradient fits in L2. With a quarter of this patience,
+  // the blocks still drift apart.
+  static constexpr int kLeastRows = (24 << 20) / (kKeyChannels * sizeof(float));
+  static constexpr int kStragglers = 4;      // blocks that are not waited for
+  static constexpr int kClocksPerKey = 128;  // two thirds of what a key takes
 
   int rounds_ = 0;
 };
