@@ -122,11 +122,11 @@ class StepId:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
 
-    def write_on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The places and the ends."""
+    def spans_on(self, device: torch.device) -> tuple[Tensor, ...]:
+        """The `spans`."""
 
         def sent() -> tuple[Tensor, ...]:
-            return to_device(torch.from_numpy(np.array(self.spans[::2])), device).unbind()
+            return to_device(torch.from_numpy(np.array(self.spans)), device).unbind()
 
         return self.shared("counts", device, sent)
 
@@ -135,8 +135,11 @@ class TokenCounts:
     """How many tokens of each slot a ring has been given. Item 0 is for padding, and slots follow.
 
     Compiled code and CUDA graphs check and advance `on_device`. Eager code checks `on_host`, so
-    that it can raise without waiting for a GPU, and reads the device only if that check fails.
+    that it can raise without waiting for a GPU, and reads the device only if that check fails. Once
+    `on_host` may be behind, it checks `on_device` too.
     """
+
+    may_be_behind = False
 
     @torch.inference_mode(False)
     def __init__(self, counts: list[int], device: torch.device) -> None:
@@ -148,6 +151,7 @@ class TokenCounts:
             writable(state["on_host"].cpu()),
             writable(state["on_device"]),
         )
+        self.may_be_behind = state.get("may_be_behind", False)
 
     def read(self) -> list[int]:
         """Each slot's count. This waits for the device."""
@@ -170,12 +174,16 @@ class TokenCounts:
             for index in np.flatnonzero(counts[places] != starts):
                 _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
         counts[places] = ends
-        self.on_device.index_copy_(0, *step.write_on(self.on_device.device))
+        sent_places, sent_starts, sent_ends = step.spans_on(self.on_device.device)
+        if self.may_be_behind:
+            require(self.on_device[sent_places] == sent_starts, _OUT_OF_STEP)
+        self.on_device.index_copy_(0, sent_places, sent_ends)
 
     def advance_on_device(
         self, places: Tensor, starts: Tensor, counts: Tensor, origin: Origin | None
     ) -> None:
         """A step without an `origin` is a copy, of which nothing is known. It is only counted."""
+        self.may_be_behind = True
         places, ends = places.long().where(counts > 0, 0), (starts + counts).long()
         if origin is not None:
             held = self.on_device[places]

@@ -10,9 +10,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import c128_inductor as c128
-from c128_inductor._cache import transfer
+from c128_inductor._cache import progress, transfer
 from c128_inductor._compat import flatten
+from tests.support.harness import small_layer
 from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
+from tests.support.targets import Target
 
 
 @pytest.fixture
@@ -37,6 +39,18 @@ def run(request, server):
 
 def plan(server, counts):
     return server.cache.extend([*counts], [*counts.values()], pad_to=16), counts
+
+
+@torch.no_grad()
+def test_an_eager_layer_on_a_gpu_notices_a_batch_that_compiled_code_has_run(gpu, monkeypatch):
+    layer = small_layer(Target(gpu, "cuda"))
+    cache, checks = c128.Cache(layer, 1, 8), []
+    x = torch.randn(1, layer.config.hidden_size).to(gpu, torch.bfloat16)
+    batch = cache.extend([0], [1], pad_to=1)
+    torch.compile(layer, backend="eager", fullgraph=True)(x, batch, cache=cache)
+    monkeypatch.setattr(progress, "require", lambda fits, _: checks.append(bool(fits.all())))
+    layer(x, batch, cache=cache)
+    assert checks == [False, False]  # of its two rings; a real assertion would end the process
 
 
 def test_a_slot_whose_batch_never_ran_or_ran_twice_is_refused_until_it_is_freed(server, run):
