@@ -15,8 +15,8 @@ from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, to_device
-from c128_inductor._cache.transfer import Staging
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts
+from c128_inductor._cache.transfer import Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail, is_dynamo_compiling, untraced
 from c128_inductor._old_names import rename_attributes
@@ -135,7 +135,7 @@ class Cache(nn.Module):
             self._allocator.rollback(slots, counts)
             if any(counts):
                 self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
-                lengths = _on_any_device(self._allocator.slot_lengths())
+                lengths = on_any_device(self._allocator.slot_lengths())
                 self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
 
     def free(self, slots: Sequence[int]) -> None:
@@ -145,7 +145,7 @@ class Cache(nn.Module):
             self._allocator.free(slots)
             if slots:
                 self._origin.outdate(slots)
-                freed = _on_any_device(slots)
+                freed = on_any_device(slots)
                 self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
@@ -373,8 +373,8 @@ class Cache(nn.Module):
         pairs = [pair for pair in zip(sources, slots, strict=True) if pair[0] != pair[1]]
         changed = [slot for _, slot in pairs]
         self._origin.outdate(changed)
-        copy_rings, by_slot = _row_copier(pairs), (self._allocator.max_sequences, -1)
-        copy_pages = {ratio: _row_copier(pages) for ratio, pages in moves.items()}
+        copy_rings, by_slot = row_copier(pairs), (self._allocator.max_sequences, -1)
+        copy_pages = {ratio: row_copier(pages) for ratio, pages in moves.items()}
         try:
             for memory in self._memories():
                 if memory.window is not None:
@@ -399,20 +399,3 @@ def _page_list_sizes(step: Step) -> dict[int, int]:
 def _move_counts(cache: Cache, _: Any) -> None:
     """Buffers that are loaded with `assign` may be on another device."""
     cache._set_counts([counts.read() for counts in cache._counts()])
-
-
-def _row_copier(moves: list[tuple[int, int]]) -> Callable[[Tensor], None]:
-    """A function that copies the first row of each pair to the second."""
-    pairs = _on_any_device(moves)
-
-    def copy_rows(x: Tensor) -> None:
-        if moves:
-            sources, targets = pairs(x.device).unbind(1)
-            x[targets] = x[sources]
-
-    return copy_rows
-
-
-def _on_any_device(values: list[Any]) -> Callable[[torch.device], Tensor]:
-    """A function that gives `values` on a device, and copies them there once."""
-    return functools.cache(functools.partial(to_device, torch.tensor(values, device="cpu")))

@@ -1,5 +1,7 @@
-"""Turns a step that was planned in NumPy into tensors, with one copy to the device."""
+"""Takes what the host has planned to the device: a step in one copy, and the rows that it names."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from c128_inductor._cache.plan import Step
-from c128_inductor._cache.progress import copy_to_device
+from c128_inductor._cache.progress import copy_to_device, to_device
 from c128_inductor._compat import clone_each, copy_each, current_stream, expect_other_rows, is_eager
 
 
@@ -54,3 +56,20 @@ class Staging:
             self._layout = layout if is_eager() else None
         copy_to_device(words, self._buffer)
         return self._views
+
+
+def row_copier(moves: list[tuple[int, int]]) -> Callable[[Tensor], None]:
+    """A function that copies the first row of each pair to the second."""
+    pairs = on_any_device(moves)
+
+    def copy_rows(x: Tensor) -> None:
+        if moves:
+            sources, targets = pairs(x.device).unbind(1)
+            x[targets] = x[sources]
+
+    return copy_rows
+
+
+def on_any_device(values: list[Any]) -> Callable[[torch.device], Tensor]:
+    """A function that gives `values` on a device, and copies them there once."""
+    return functools.cache(functools.partial(to_device, torch.tensor(values, device="cpu")))
