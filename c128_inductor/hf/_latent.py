@@ -14,6 +14,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from c128_inductor._compat import fail
 from c128_inductor._functional.indexer import index_topk, indexer_loss
 from c128_inductor._functional.sparse import sparse_attention
+from c128_inductor.hf._absorbable import check_absorbable
 from c128_inductor.hf._forward import cache_of
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._latent_plan import LatentPlan
@@ -21,8 +22,6 @@ from c128_inductor.hf._per_head import per_head
 from c128_inductor.kernels.common.formulas import widen
 
 Rope = tuple[Tensor, Tensor]
-
-_ONE_MATRIX = "a patched model multiplies kv_b_proj into the queries, so it can have no"
 
 
 class LatentAttention(nn.Module):
@@ -81,11 +80,7 @@ class LatentAttention(nn.Module):
 
         The module is called on the identity, which also reads an adapted or a quantised matrix.
         """
-        for part in self.kv_b_proj.modules():
-            if isinstance(part, nn.Dropout) and part.training and part.p > 0:
-                fail(ValueError, f"{_ONE_MATRIX} dropout: set lora_dropout=0, or do not adapt it")
-            if getattr(part, "bias", None) is not None:
-                fail(ValueError, f"{_ONE_MATRIX} bias")
+        check_absorbable(self.kv_b_proj)
         identity = torch.eye(self.kv_lora_rank, dtype=like.dtype, device=like.device)
         sizes = [self.qk_nope_head_dim, self.v_head_dim]
         return self.kv_b_proj(identity[None])[0].unflatten(1, (-1, sum(sizes))).split(sizes, dim=2)

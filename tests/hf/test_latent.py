@@ -153,6 +153,52 @@ def test_lora_trains_on_every_projection_but_takes_no_dropout():
         ours.train()(texts[0][None])
 
 
+def adapted(method, **fields):
+    peft = pytest.importorskip("peft")
+    fields = {"target_modules": ["kv_b_proj"], "task_type": "CAUSAL_LM"} | fields
+    model = peft.get_peft_model(latent_model(), getattr(peft, f"{method}Config")(**fields))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) / 10
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("method", "fields"), [("Lora", {"use_dora": True}), ("LoHa", {}), ("Vera", {"r": 2})]
+)
+def test_a_linear_adapter_of_kv_b_proj_trains(method, fields):
+    plain, texts = adapted(method, **fields), documents(LENGTHS)
+    assert_trains_alike(patched(plain), plain, packed(texts), texts)
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "name"),
+    [
+        ("Beft", {}, "beft"),  # a bias
+        ("Lily", {"r": 2}, "lily"),  # routed by the tokens
+        ("Pvera", {"r": 2}, "pvera"),  # noise for each token
+        ("Lora", {"alora_invocation_tokens": [1]}, "ALora"),  # only for the last tokens
+    ],
+)
+def test_an_adapter_of_kv_b_proj_that_is_no_matrix_is_refused(method, fields, name):
+    with pytest.raises(ValueError, match=f"kv_b_proj .* can have no {name} adapter"):
+        patched(adapted(method, **fields))(input_ids=documents([9])[0][None])
+
+
+def test_each_row_may_have_its_own_adapter_except_on_kv_b_proj():
+    batch = {"input_ids": torch.stack(documents([9, 9])), "adapter_names": ["default", "__base__"]}
+    plain = adapted("Lora", target_modules=["q_b_proj", "kv_a_proj_with_mqa", "o_proj"])
+    assert_close(patched(plain)(**batch).logits, plain(**batch).logits)
+    with pytest.raises(ValueError, match=r"kv_b_proj .* can have no adapter for each row"):
+        patched(adapted("Lora"))(**batch)
+
+
+def test_an_adapted_model_is_one_graph():
+    plain, ids = adapted("Lora"), documents([9])[0][None]
+    ours = torch.compile(patched(plain), fullgraph=True, backend="eager")
+    assert_close(ours(input_ids=ids, use_cache=False).logits, plain(input_ids=ids).logits)
+
+
 def test_autocast_is_as_near_to_fp32_as_it_is_unpatched():
     plain, ids = latent_model(index_topk=32), documents([30])[0][None]  # rounding changes no choice
     exact = plain(ids).logits
