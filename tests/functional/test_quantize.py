@@ -112,3 +112,16 @@ def test_a_batch_may_be_jagged_or_empty():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         c128.fake_quantize(*arguments)
+
+
+def test_the_gradient_passes_through_a_decomposed_program_that_keeps_detach():
+    class Rounds(torch.nn.Module):
+        def forward(self, x):
+            return c128.fake_quantize(x, "fp8", 16)
+
+    table = torch.export.default_decompositions()
+    table.update(c128.decompositions())
+    del table[torch.ops.aten.detach.default]
+    x = torch.randn(3, 32, requires_grad=True)
+    torch.export.export(Rounds(), (x,)).run_decompositions(table).module()(x).sum().backward()
+    assert x.grad.eq(1).all()
