@@ -14,10 +14,10 @@ _ONE_MATRIX = "a patched model multiplies kv_b_proj into the queries, so it can 
 
 # PEFT's methods, by their packages under `peft.tuners`, and the variants of its LoRA.
 _LINEAR_METHODS = (
-    *("adalora", "boft", "c3a", "deft", "delora", "fourierft", "frod", "gralora", "hira", "hra"),
-    *("ia3", "ln_tuning", "loha", "lokr", "lora", "miss", "oft", "osf", "paca", "peanut", "psoft"),
-    *("randlora", "road", "shira", "supertuning", "tinylora", "unilora", "vblora", "vera"),
-    "waveft",
+    *("adalora", "boft", "c3a", "deft", "delora", "fourierft", "frod", "glora", "gralora", "hira"),
+    *("hra", "ia3", "ln_tuning", "loha", "lokr", "lora", "miss", "oft", "osf", "paca", "peanut"),
+    *("psoft", "randlora", "road", "shira", "supertuning", "tinylora", "unilora", "vblora"),
+    *("vera", "waveft"),
 )
 _LINEAR_VARIANTS = ("BdLora", "Dora", "Kasa", "MiCA", "QALora")
 
