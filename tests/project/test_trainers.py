@@ -126,6 +126,7 @@ def test_torchtitans_call_gives_its_references_results(guide, lengths, k):
 @pytest.mark.parametrize("lengths", [[30], [17, 3, 22]], ids=["one", "packed"])
 @pytest.mark.parametrize("kind", ["SlidingWindow", "HeavilyCompressed", "CompressedSparse"])
 def test_torchtitans_layers_run_on_the_stand_in(guide, monkeypatch, kind, lengths):
+    pytest.importorskip("torch", minversion="2.16")  # torchtitan fails to import on 2.11
     titan = pytest.importorskip("torchtitan.models.deepseek_v4.attention")
     ratio, rows = 1 if kind == "SlidingWindow" else 4, sum(lengths)
     config = getattr(titan, f"{kind}Attention").Config(
