@@ -1,5 +1,6 @@
 """A patched attention module."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,17 +12,17 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._compat import fail
+from c128_inductor._compat import expect_true, fail
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._rotary import TransformersRotary
-from c128_inductor.nn._attention import CompressedAttention, Rope
+from c128_inductor.nn._attention import CompressedAttention, Projections, Rope
 from c128_inductor.nn._small_steps import can_fuse_norm
 
 _NO_BACKWARD = (
     "a patched model has no gradient through a call that continues a cache, if that is a "
-    "c128.Cache or was filled with gradients enabled: fill a DynamicCache under no_grad, or give "
-    "the model the whole sequence"
+    "c128.Cache or was filled under gradient checkpointing: use a DynamicCache without "
+    "checkpointing, or give the model the whole sequence"
 )
 
 
@@ -56,14 +57,18 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
         if c128_loss is not None:
             c128_loss.add(loss.sum() / plan.is_token.sum().clamp(min=1))
         if (fill := plan.fill) is not None and not fill.has_run:  # a checkpoint runs this again
-            with torch.no_grad():
-                self._mix(projections.map(fill.pack), fill.batch_of(self), fill.positions)
-        if not batch._has_gradients and torch.is_grad_enabled():
+            self._fill(fill, projections)
+        if not batch._has_gradients and torch.is_grad_enabled() and expect_true(out.shape[0] > 0):
             inputs = [x for x in (*projections, *self._mixing_weights()) if x is not None]
             out = _WithoutGradient.apply(out, *inputs)
 
         y = self._project_out(plan.unpack(out, *shape))
         return (y.where(is_token, 0) if plan.has_padding else y), None
+
+    def _fill(self, fill: ForwardBatch, projections: Projections) -> None:
+        batch = fill.batch_of(self)
+        with _outside_checkpoints() if batch._has_gradients else torch.no_grad():
+            self._mix(projections.map(fill.pack), batch, fill.positions)
 
     def _mixing_weights(self) -> list[Tensor]:
         """The parameters that reach the output other than through the projections."""
@@ -91,6 +96,13 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
 
         with align_module_device(compressor):
             return super()._entries(compressor, *arguments)
+
+
+def _outside_checkpoints() -> AbstractContextManager[Any]:
+    """Saves tensors for the backward as they are, for work that a checkpoint will not repeat."""
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 class _WithoutGradient(torch.autograd.Function):

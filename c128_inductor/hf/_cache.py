@@ -14,8 +14,8 @@ from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.settings import configs_of
-from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import fail
+from c128_inductor.hf._history import History
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
@@ -33,13 +33,7 @@ class _Pending(NamedTuple):
     droppable: int
     has_gradients: bool
     mask: Tensor | None
-
-
-class _TrainingPlan(ForwardBatch):
-    """Of a call with gradients, on a cache that was filled without."""
-
-    def batch_of(self, layer: Any) -> TrainingBatch:
-        return TrainingBatch(self.batch, self.cache[layer.layer_idx])  # type: ignore[arg-type,index]
+    history: History | None
 
 
 class _ReadOnlyLayer(DynamicLayer):
@@ -67,13 +61,14 @@ class PagedCacheLayer(_ReadOnlyLayer):
         record_past: whether `crop` must be able to drop all that came since the last one.
         droppable: how many columns that is.
         max_columns: a static cache's length, for which room is made at once.
-        has_gradients: whether some call had them enabled. The cache does not keep its graph.
+        history: the graph of the calls that had gradients.
         configs: those of its model's layers, from when it is unpickled until a model takes it.
     """
 
     pending: _Pending | None = None
     configs: list[Any] | None = None
-    record_past, droppable, max_columns, has_gradients = False, 0, 0, False
+    history: History | None = None
+    record_past, droppable, max_columns = False, 0, 0
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
@@ -86,11 +81,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         return clone
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle has the configs of the model's layers in place of the layers and weights."""
+        """A pickle has the configs of the model's layers in place of the layers, and no graph."""
         state, cache = self._settled_state(), copy.copy(self.cache)
         configs = self.configs or [layer.cache_config for layer in cache._layer_numbers]
         cache._layer_numbers = {}
-        return state | {"cache": cache, "configs": configs}
+        return state | {"cache": cache, "configs": configs, "history": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -142,11 +137,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
         pad_to = rows * columns if is_token is None else None
         # A prompt goes to the training kernel, so that a short one needs no graph of its own.
         is_prompt = self.columns == 0 and columns > 1
-        trains = torch.is_grad_enabled() and self.columns > 0 and not self.has_gradients
+        trains = torch.is_grad_enabled() and any(counts)
         batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt or trains)
 
-        kind = _TrainingPlan if trains and batch._mixed is not None else ForwardBatch
-        plan = kind(batch, has_padding=is_token is not None)
+        plan = ForwardBatch(batch, has_padding=is_token is not None)
         padding = [] if is_token is None else [np.flatnonzero(~x) + self.columns for x in is_token]
         self.pending = _Pending(
             plan,
@@ -157,7 +151,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
             droppable,
             torch.is_grad_enabled(),
             mask,
+            self.history,
         )
+        if trains:
+            history = History.of_step(self.cache, counts, self.history)
+            plan.shadows, self.pending = history.shadows, self.pending._replace(history=history)
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
         if is_token is not None:
@@ -174,7 +172,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
         self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
-        self.has_gradients = False
+        self.history = None
 
     def crop(self, tokens_to_remove: int) -> None:
         """A negative argument is the count to drop. Older transformers pass the length to keep."""
@@ -191,6 +189,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
                 f"tokens under the most that it has held, and dropping {count} goes further"
             ) from error
         self.columns, self.droppable, self.padding = self.columns - count, 0, kept
+        self.history = self.history and self.history.cropped([self.columns - len(x) for x in kept])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._settle()
@@ -202,6 +201,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self.cache.reorder(sources[:rows])
         self.cache.free(range(len(sources), rows))
         self.padding = [self.padding[source].copy() for source in sources]
+        self.history = self.history and self.history.selected(sources)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -232,7 +232,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         if pending.plan.has_run:
             self.columns += pending.shape[1]
             self.droppable += pending.droppable
-            self.has_gradients |= pending.has_gradients
+            self.history = pending.history
             self.padding = self.padding or [[] for _ in range(pending.shape[0])]
             for old, new in zip(self.padding, pending.padding, strict=False):
                 old += new

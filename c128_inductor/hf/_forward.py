@@ -209,10 +209,10 @@ def _plan_for_layers(
 ) -> ForwardBatch:
     """The step, unless the call needs what only a whole batch gives: gradients or a loss."""
     wants_loss = arguments.get("c128_losses") is not None
+    is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
     if step is not None and not ((wants_loss or torch.is_grad_enabled()) and step.is_first):
         if wants_loss:
             fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
-        is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
         if is_recomputed and not isinstance(step.cache, Cache):
             fail(
                 ValueError,
@@ -226,7 +226,10 @@ def _plan_for_layers(
     batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
     has_padding = layout.mask is not None or layout.bounds is not None
     plan = ForwardBatch(batch, None, order, has_padding).located()
-    plan.fill = None if step is None else step.located()
+    if step is not None:
+        plan.fill = step.located()
+        if is_recomputed:  # only its outputs may take a graph out of a checkpointed layer
+            plan.fill.shadows = None
     return plan
 
 

@@ -11,6 +11,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.eager import cached_batch, locate
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
+from c128_inductor._cache.training import Shadows, TrainingBatch
 from c128_inductor._compat import map_tensors
 
 
@@ -22,6 +23,7 @@ class ForwardBatch:
         cache: beside a step, its `Cache` or each layer's memory.
         has_padding: false if every one of the `[B, T]` is known to be a token.
         fill: a step that stores the same tokens, beside a whole batch that gives them gradients.
+        shadows: beside a step with gradients, those of each layer that keeps a graph.
     """
 
     positions: Tensor
@@ -36,6 +38,7 @@ class ForwardBatch:
     ) -> None:
         self.batch, self.cache, self.rows, self.has_padding = batch, cache, rows, has_padding
         self.fill: ForwardBatch | None = None
+        self.shadows: list[Shadows | None] | None = None
         self.is_first = False  # whether its cache held nothing before
         self.has_run = False
 
@@ -43,6 +46,7 @@ class ForwardBatch:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
         plan.positions, plan.is_token = locate(self.batch)
+        plan.shadows = self.shadows
         return plan
 
     def batch_of(self, layer: Any) -> Batch:
@@ -50,6 +54,9 @@ class ForwardBatch:
         if cache is None:
             return step
         memory = cache[layer if isinstance(cache, Cache) else layer.layer_idx]
+        shadows = None if self.shadows is None else self.shadows[layer.layer_idx]
+        if shadows is not None and torch.is_grad_enabled():
+            return TrainingBatch(step, memory, shadows)  # type: ignore[arg-type]
         return cached_batch(step, memory)  # type: ignore[arg-type]
 
     def pack(self, x: Tensor) -> Tensor:

@@ -201,21 +201,6 @@ def test_a_long_call_that_fails_between_layers_leaves_a_cache_that_refuses():
     assert_close(ours(ids, past_key_values=cache).logits, ours(ids, use_cache=False).logits)
 
 
-def test_a_cache_is_filled_and_continued_with_gradients_enabled():
-    model, ids = tiny_model(), documents([142])[0][None]
-    ours = patched(model)
-    first, expected = (
-        ours(ids[:, :140], labels=ids[:, :140]),
-        model(ids[:, :140], labels=ids[:, :140]),
-    )
-    (first.loss + expected.loss).backward()
-    assert_close(ours.model.embed_tokens.weight.grad, model.model.embed_tokens.weight.grad)
-    logits = ours(ids[:, 140:], past_key_values=first[CACHE]).logits
-    assert_close(logits, model(ids).logits[:, 140:])
-    with pytest.raises(ValueError, match="no gradient through a call that continues a cache"):
-        logits.sum().backward()
-
-
 @pytest.mark.parametrize(("cached", "new"), [(126, 1), (127, 1), (126, 140)])
 def test_a_call_after_a_prefix_without_gradients_has_those_of_its_own_tokens(device, cached, new):
     """The judge runs the whole sequence, and detaches what a cache would hold of the prefix."""
