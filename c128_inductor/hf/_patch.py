@@ -15,7 +15,7 @@ from c128_inductor._cache.settings import check_dtype
 from c128_inductor._checks import FLOATS, check_flag
 from c128_inductor._old_names import find_moved
 from c128_inductor.hf import _forward as wrappers
-from c128_inductor.hf import _hyper_connection, _indexer, _latent, _latent_plan
+from c128_inductor.hf import _indexer, _latent, _latent_plan, _small_steps
 from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._rotary import TransformersRotary
 from c128_inductor.hf._switch import switch, switch_back
@@ -87,7 +87,7 @@ def patch(
         _set_indexer_training(body, train_indexer)
         for module in body.modules():
             if "forward" not in vars(module):  # one that someone else has replaced stays theirs
-                module.__class__ = _hyper_connection.PATCHED.get(type(module), type(module))
+                module.__class__ = _small_steps.PATCHED.get(type(module), type(module))
         for module, name, wrapper in _wrapped_methods(model, body):
             _wrap(module, name, wrapper, body)
         for module in body, *_heads(model, body):
@@ -105,7 +105,7 @@ def unpatch(model: Model) -> Model:
     for body in bodies:
         _set_indexer_training(body, False)
         for module in body.modules():
-            _restore_class(module, _latent.PATCHED | _hyper_connection.PATCHED)
+            _restore_class(module, _latent.PATCHED | _small_steps.PATCHED)
         for attention in _attentions(body) if wrappers.is_patched(body) else []:
             _set_class(attention, DeepseekV4Attention)
             attention.config = attention.original_config

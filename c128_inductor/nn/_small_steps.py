@@ -21,14 +21,19 @@ def project(module: Any, x: Tensor) -> Tensor:
 
     cuBLAS takes two kernels for each small matrix, and Inductor fuses the sums with each other.
     """
-    if _is_small_step(x, 1) and _is_bare_linear(module, x):
-        return (x.float().unsqueeze(-2) * module.weight.float()).sum(-1).to(x.dtype)
+    if is_small_step(x, 1) and _is_bare_linear(module, x):
+        return sum_of_products(x, module.weight)
     return module(x)
+
+
+def sum_of_products(x: Tensor, matrix: Tensor) -> Tensor:
+    """`[..., A]` times `[..., B, A]` gives `[..., B]`."""
+    return (x.float().unsqueeze(-2) * matrix.float()).sum(-1).to(x.dtype)
 
 
 def within_a_turn(angles: Tensor) -> Tensor:
     """The same angles to 1e-7. A GPU's cosine of a large one adds 2 µs to each kernel with RoPE."""
-    if not _is_small_step(angles, _MOST_POSITIONS):
+    if not is_small_step(angles, _MOST_POSITIONS):
         return angles
     wide = angles.double()
     return (wide - (wide * (1 / math.tau)).round() * math.tau).to(angles.dtype)
@@ -48,7 +53,8 @@ def is_eager_step(x: Tensor) -> bool:
     return x.device.type in _DEVICES and not torch.is_autocast_enabled(x.device.type)
 
 
-def _is_small_step(x: Tensor, most_rows: int) -> bool:
+def is_small_step(x: Tensor, most_rows: int) -> bool:
+    """Whether `x` has at most so many rows, in a decode step that is being compiled."""
     if not torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or is_exporting():
         return False
     if x.device.type not in _DEVICES or torch.are_deterministic_algorithms_enabled():
@@ -62,7 +68,11 @@ def _is_bare_linear(module: Any, x: Tensor) -> bool:
     """Any other module is called, so that its hooks and adapters work."""
     if type(module) is not nn.Linear or module.bias is not None or not runs_only_forward(module):
         return False
-    weight = module.weight
+    return is_plain(module.weight, x) and module.weight.shape[1] == x.shape[-1]
+
+
+def is_plain(weight: Any, x: Tensor) -> bool:
+    """Whether it is an ordinary parameter of the 16-bit dtype of `x`, outside autocast."""
     if type(weight) is not nn.Parameter or torch.is_autocast_enabled(x.device.type):
         return False
-    return weight.dtype == x.dtype and x.dtype in _DTYPES and weight.shape[1] == x.shape[-1]
+    return weight.dtype == x.dtype and x.dtype in _DTYPES

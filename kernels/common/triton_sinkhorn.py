@@ -10,18 +10,22 @@ from c128_inductor.kernels.runtime.triton_host import launch, padded
 
 def sinkhorn(x: Tensor, iterations: int, eps: float) -> Tensor:
     """Each iteration divides the rows of `[..., n, n]` by `eps` + their sums, then the columns."""
-    x, size = x.contiguous(), x.shape[-1]
-    out, config = torch.empty_like(x), {"SIZE": size, "SIDE": padded(size, 1), "num_warps": 1}
-    launch(_sinkhorn, [x.numel() // size**2], [config], x.device, x, out, iterations, eps)
+    x, size = x.contiguous(), int(x.shape[-1])
+    out, grid = torch.empty_like(x), (x.numel() // size**2,)
+    config = {"ITERATIONS": iterations, "EPS": eps, "SIZE": size, "SIDE": padded(size, 1)}
+    if torch.compiler.is_compiling():  # Inductor takes the kernel into its graph
+        _sinkhorn[grid](x, out, **config, num_warps=1)
+    else:
+        launch(_sinkhorn, grid, [config], x.device, x, out, num_warps=1)
     return out
 
 
-@triton.jit(do_not_specialize=["iterations"])
+@triton.jit
 def _sinkhorn(
     x: tl.tensor,
     out: tl.tensor,
-    iterations: tl.tensor,
-    eps: tl.tensor,
+    ITERATIONS: tl.constexpr,
+    EPS: tl.constexpr,
     SIZE: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
@@ -29,7 +33,7 @@ def _sinkhorn(
     places = (tl.program_id(0) * SIZE + rows) * SIZE + columns
     inside = (rows < SIZE) & (columns < SIZE)
     matrix = tl.load(x + places, inside, 0.0)
-    for _ in range(iterations):
-        matrix = tl.where(inside, matrix / (tl.sum(matrix, 1)[:, None] + eps), 0.0)
-        matrix = tl.where(inside, matrix / (tl.sum(matrix, 0)[None, :] + eps), 0.0)
+    for _ in range(ITERATIONS):
+        matrix = tl.where(inside, matrix / (tl.sum(matrix, 1)[:, None] + EPS), 0.0)
+        matrix = tl.where(inside, matrix / (tl.sum(matrix, 0)[None, :] + EPS), 0.0)
     tl.store(out + places, matrix, inside)

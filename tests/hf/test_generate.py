@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +9,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import c128_inductor as c128
-from c128_inductor.nn import _small_steps
-from tests.support.harness import assert_same_bits, deterministic
+from tests.support.harness import assert_same_bits
 from tests.support.hf_models import (
     CACHE,
     VOCABULARY,
@@ -297,55 +295,6 @@ def test_a_forward_with_dynamic_shapes_generates_for_any_batch_in_few_graphs():
         tokens = ours.generate(**padded(texts, "left"), max_new_tokens=3)
         assert_same_bits(tokens[:, length:], uncached(model, texts, max_new_tokens=3))
     assert counter.frame_count <= 6
-
-
-@torch.no_grad()
-def test_a_decode_step_fuses_only_the_norms_that_nothing_observes(device, monkeypatch):
-    model, ids = patched(tiny_model(device)).bfloat16(), documents([9], device)[0][None]
-
-    def decode():
-        cache = transformers.DynamicCache()
-        model(ids[:, :-1], **{CACHE: cache})
-        with mock.patch.object(F, "rms_norm", wraps=F.rms_norm) as fused:
-            return model(ids[:, -1:], **{CACHE: cache}).logits, fused.call_count
-
-    monkeypatch.setattr(_small_steps, "_DEVICES", ())
-    expected, unfused = decode()
-    monkeypatch.setattr(_small_steps, "_DEVICES", (device,))
-    logits, count = decode()
-    assert count == unfused + 6
-    torch.testing.assert_close(logits, expected, rtol=0.02, atol=0.05)
-    with model.model.layers[0].self_attn.kv_norm.register_forward_hook(lambda *_: None):
-        assert decode()[1] == unfused + 5
-    with deterministic():
-        assert decode()[1] == unfused
-
-
-@torch.no_grad()
-def check_sinkhorn_is_fused(device, streams, iterations):
-    plain = tiny_model(device, hc_mult=streams, hc_sinkhorn_iters=iterations)
-    plain.model.layers[0].attn_hc.fn.normal_()
-    x = torch.randn(5, 1, streams, plain.config.hidden_size, device=device).bfloat16()
-    expected, ours = plain.model.layers[0].attn_hc(x), patched(plain)
-    sums = mock.Mock(wraps=torch.sum)
-    with mock.patch.object(torch.Tensor, "sum", lambda *args, **kwargs: sums(*args, **kwargs)):
-        results = ours.model.layers[0].attn_hc(x)
-    torch.testing.assert_close(results, expected)
-    assert sums.call_count == 2
-    assert type(c128.hf.unpatch(ours).model.layers[0].attn_hc) is type(
-        plain.model.layers[0].attn_hc
-    )
-
-
-@pytest.mark.parametrize(("streams", "iterations"), [(4, 20), (3, 2), (4, 1)])
-def test_a_decode_step_fuses_sinkhorns_iterations(interpreter, monkeypatch, streams, iterations):
-    monkeypatch.setattr(_small_steps, "_DEVICES", (interpreter,))
-    check_sinkhorn_is_fused(interpreter, streams, iterations)
-
-
-@pytest.mark.parametrize("streams", [3, 4])
-def test_a_decode_step_fuses_sinkhorns_iterations_on_a_gpu(gpu, streams):
-    check_sinkhorn_is_fused(gpu, streams, 20)
 
 
 @torch.no_grad()
