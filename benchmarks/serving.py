@@ -1,6 +1,7 @@
 """What decides how fast a model generates: the host's time, a layer's step, and `generate`."""
 
 import copy
+import inspect
 import itertools
 import statistics
 import time
@@ -173,10 +174,13 @@ def _generate(is_patched: bool, **options: Any) -> Measurement:
     model = c128.hf.patch(model) if is_patched else model
     prompt = torch.randint(model.config.vocab_size, (1, _PROMPT), device=model.device)
 
-    class Clock:  # transformers reads a signature for each token, which is slow for a function
+    class Clock:
         def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
             times.append(time.perf_counter())
             return logits
+
+    # transformers reads this for each token, and working it out would take 3% of a compiled one.
+    vars(Clock.__call__)["__signature__"] = inspect.signature(Clock.__call__)
 
     def generate() -> Any:
         times.clear()

@@ -20,6 +20,7 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
 MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default
+_SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
 
 
 class _Pending(NamedTuple):
@@ -244,9 +245,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
         """Each row's count of new tokens, and which of the `[B, T]` they are unless all are."""
         mask = arguments.get("attention_mask")
         if self.is_compileable and isinstance(mask, Tensor):  # it may span the whole static cache
-            width = self.columns + TokenLayout.main_input(arguments).shape[1]
-            arguments = arguments | {"attention_mask": mask[..., :width]}
-        layout = TokenLayout(arguments, self.columns)
+            mask = mask[..., : self.columns + TokenLayout.main_input(arguments).shape[1]]
+        if isinstance(mask, Tensor) and mask.numel() <= _SMALL_MASK:
+            mask = mask.cpu()
+        layout = TokenLayout(arguments | {"attention_mask": mask}, self.columns)
         lengths = [self.columns - len(pads) for pads in self.padding] or [0] * layout.rows
         if len(lengths) != layout.rows:
             raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
@@ -327,7 +329,7 @@ def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLay
             "trains or is compiled stores only in a cache that it is given",
         )
     if isinstance(first, PagedCacheLayer):
-        attention = next(x for x in body.modules() if "original_config" in vars(x))
+        attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
         if attention not in first.cache._layer_numbers:
             first.adopt(body)
         return first
