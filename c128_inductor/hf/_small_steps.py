@@ -42,6 +42,8 @@ class PatchedExperts(DeepseekV4Experts):
     Written as sums of products, Inductor reads them where they lie.
     """
 
+    config: Any
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x = hidden_states
         is_step = is_small_step(x, 1) and self.config._experts_implementation == "batched_mm"
