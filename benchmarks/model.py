@@ -49,7 +49,7 @@ def cases() -> Iterator[Case]:
 
 def compiled_cases() -> Iterator[Case]:
     ours, eager = (partial(_measure_flash, is_compiled) for is_compiled in (True, False))
-    yield Case("four Flash layers, each compiled", "8k", ours, {"ours, eager": eager})
+    yield Case("four Flash layers, each compiled", "ragged 16k", ours, {"ours, eager": eager})
 
 
 def flash_model(**fields: Any) -> Any:
@@ -99,7 +99,7 @@ def _measure(patched: bool, workload: str, checkpointed: bool) -> Measurement:
 
 
 def _measure_flash(is_compiled: bool) -> Measurement:
-    model, lengths = c128.hf.patch(flash_model(use_cache=False)), lengths_of("8k")
+    model, lengths = c128.hf.patch(flash_model(use_cache=False)), lengths_of("ragged 16k")
     if is_warming_up():  # the sides share the card's memory then
         del model.model.layers[2:]
     for layer in model.model.layers if is_compiled else []:
