@@ -199,9 +199,9 @@ def _cards(runs: list[Json]) -> str:
 
 
 def _headline(runs: list[Json]) -> str:
-    """A line for each work, but one for all of the compressor's."""
+    """A line for each work, the latest runs' first, but one for all of the compressor's."""
     works: dict[str, list[tuple[float, Json]]] = {}
-    for work, rows in _compared(runs, "kernels").items():
+    for work, rows in _compared(runs[::-1], "kernels").items():
         name = "the compressor" if work.startswith("compress") else work.replace(", bare", "")
         works.setdefault(name, []).extend(rows)
     if not works:
