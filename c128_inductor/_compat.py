@@ -224,6 +224,10 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
+def forward_pre_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values()]
+
+
 def gather_rows(x: Tensor, ranks: int, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
     return ops.wait_tensor(ops.all_gather_into_tensor(x, ranks, group))

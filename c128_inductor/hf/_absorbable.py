@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from c128_inductor._compat import fail
+from c128_inductor._compat import fail, forward_pre_hooks
 
 _ONE_MATRIX = "a patched model multiplies kv_b_proj into the queries, so it can have no"
 
@@ -47,7 +47,7 @@ def _check_adapter(layer: Any) -> None:
                 f"{_ONE_MATRIX} {name} adapter, which is not known to be one linear map for all "
                 "the tokens: leave kv_b_proj out of target_modules",
             )
-    for hook in layer._forward_pre_hooks.values():
+    for hook in forward_pre_hooks(layer):
         if len(getattr(hook, "keywords", {}).get("adapter_names", ())) > 1:
             fail(
                 ValueError,
