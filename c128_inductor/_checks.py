@@ -95,6 +95,12 @@ def check_no_tangent(**tensors: Tensor | None) -> None:
             fail(NotImplementedError, f"{name} has a tangent, and there is no forward-mode AD")
 
 
+def check_sink(sink: Tensor | None, heads: int, device: torch.device) -> None:
+    if sink is not None:
+        check_tensor("sink", sink, FLOATS, device)
+        check_shape("sink", sink, [heads])
+
+
 def check_rotary_width(pairs: int, channels: int) -> None:
     if 2 * pairs > channels:
         fail(

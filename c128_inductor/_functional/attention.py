@@ -21,7 +21,7 @@ from c128_inductor._checks import (
     check_int32,
     check_no_tangent,
     check_rotary_width,
-    check_shape,
+    check_sink,
     check_tensor,
 )
 from c128_inductor._compat import as_text, fail
@@ -127,9 +127,7 @@ def _pack(
             fail(ValueError, "entries must be given with indices, got None")
         check_tensor("indices", indices, INDICES, q.device)
         indices = form.pack("indices", indices, "K")
-    if sink is not None:
-        check_tensor("sink", sink, FLOATS, q.device)
-        check_shape("sink", sink, [heads])
+    check_sink(sink, heads, q.device)
     return form, q, kv, entries, indices, *_pack_query_options(form, q, cos, sin, scale, q_norm_eps)
 
 

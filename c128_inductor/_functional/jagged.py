@@ -14,7 +14,7 @@ from c128_inductor._checks import (
     check_float,
     check_int,
     check_no_tangent,
-    check_shape,
+    check_sink,
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
@@ -168,9 +168,7 @@ def _pack(
             f"k must have a head count that divides the {as_text(heads)} of q, "
             f"got {as_text(key_heads)}",
         )
-    if sink is not None:
-        check_tensor("sink", sink, FLOATS, q.device)
-        check_shape("sink", sink, [heads])
+    check_sink(sink, heads, q.device)
     return form, q, k, v, None if kv_form is form else kv_form.batch
 
 

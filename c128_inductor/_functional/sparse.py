@@ -11,7 +11,7 @@ from c128_inductor._checks import (
     INDICES,
     check_int,
     check_no_tangent,
-    check_shape,
+    check_sink,
     check_tensor,
 )
 from c128_inductor._compat import as_text, expect_true, fail
@@ -74,9 +74,7 @@ def sparse_attention(
             f"value_dim must be at most the {as_text(channels)} channels of kv, "
             f"got {as_text(value_dim)}",
         )
-    if sink is not None:
-        check_tensor("sink", sink, FLOATS, q.device)
-        check_shape("sink", sink, [heads])
+    check_sink(sink, heads, q.device)
     check_no_tangent(q=q, kv=kv, sink=sink)
 
     keys, _, kv_table = kv_form.batch._all_keys(kv[:, None], kv[:, None, :0])  # no separate values
