@@ -27,6 +27,13 @@ _tracing_state = torch._C._get_tracing_state
 _pooled_dims = WeakTensorKeyDictionary()
 
 _STAND_INS = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
+_FLATTENERS = ("c128_inductor.", "torch.utils._pytree")
+_PROGRAMS = (
+    "torch.export._unlift",
+    "torch.export.pt2_archive._package",
+    "torch.export.unflatten",
+    "torch.fx._pytree",
+)
 PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 PLAIN_VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
 
@@ -195,6 +202,14 @@ def before_flattening(kind: type, notify: Callable[[Any], None]) -> None:
         flatten_fn=notifying(node.flatten_fn),
         flatten_with_keys_fn=notifying(node.flatten_with_keys_fn),
     )
+
+
+def is_flattened_by_program() -> bool:
+    """Under `before_flattening`, whether an exported program or a package is reading its inputs."""
+    frame: Any = sys._getframe()
+    while (name := frame.f_globals.get("__name__", "")).startswith(_FLATTENERS) and frame.f_back:
+        frame = frame.f_back
+    return name in _PROGRAMS
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

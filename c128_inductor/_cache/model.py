@@ -172,6 +172,8 @@ class Cache(nn.Module):
             [counts.read() for counts in self._counts()],
             self._allocator.slot_lengths(),
         )
+        if (exported := self._origin.exported) is not None:
+            counts = [exported.added_to(x, lengths) for x in counts]
         return state if all(x == lengths for x in counts) else state | {"counts": counts}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -182,6 +184,7 @@ class Cache(nn.Module):
         counts = saving.read_counts(state, allocator.slot_lengths(), len(self._counts()))
         self._allocator = allocator
         self._origin.outdate(range(allocator.max_sequences))
+        self._edit_counts(Tensor.zero_)
         self._set_counts(counts)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -237,7 +240,7 @@ class Cache(nn.Module):
             except BaseException:
                 self._allocator.restore(slots, marks)
                 raise
-            batch._id = StepId(self._origin, slots, starts, counts)
+            batch._id = StepId(self, slots, starts, counts)
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -315,7 +318,7 @@ class Cache(nn.Module):
         for memory, attributes in grown:
             for name, value in attributes.items():
                 setattr(memory, name, value)
-        self._allocator, self._rings = allocator, rings
+        self._allocator, self._rings, self._origin.exported = allocator, rings, None
 
     def _set_origin(self) -> None:
         self._origin = Origin()
@@ -334,6 +337,8 @@ class Cache(nn.Module):
     def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
         for counts in self._counts():
             counts.edit(change)
+        if self._origin.exported is not None:
+            self._origin.exported.edit(change)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")

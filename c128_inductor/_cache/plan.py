@@ -16,8 +16,15 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import MOST_TOKENS, PageAllocator
-from c128_inductor._cache.progress import StepId
-from c128_inductor._compat import as_text, before_flattening, fail
+from c128_inductor._cache.progress import StepId, runs_once
+from c128_inductor._compat import (
+    as_text,
+    before_flattening,
+    fail,
+    is_exporting,
+    is_flattened_by_program,
+    is_tracing_subgraph,
+)
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.common.table import Sequences
@@ -123,6 +130,8 @@ class Step(Batch):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the fields: the id means nothing in another process."""
+        if self._id is not None and not torch.compiler.is_compiling():
+            self._id.note_copied()
         return {name: x for name, x in vars(self).items() if name in self.__dataclass_fields__}
 
     def _map(self, function: Callable[[Any], Any]) -> "Step":
@@ -192,8 +201,12 @@ def _note_export(step: Step) -> None:
 
     Only a step's first use is checked, since a program's example is taken apart again much later.
     """
-    if not torch.compiler.is_compiling() and (known := step._id) is not None:
-        known.note_flattened()
+    if (known := step._id) is None:
+        return
+    if not torch.compiler.is_compiling():
+        known.note_flattened(is_flattened_by_program())
+    if not runs_once(step.offsets) and not is_exporting() and not is_tracing_subgraph():
+        known.origin.note_traced()
 
 
 before_flattening(Step, _note_export)

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from c128_inductor._cache.exported import ExportedCounts
 from c128_inductor._compat import at_fixed_address, fail, is_traced
 from c128_inductor.kernels.common.table import require
 
@@ -37,7 +38,10 @@ _OUT_OF_STEP = (
 class Origin:
     """Identifies a cache, and knows those of its steps that still exist."""
 
-    def __init__(self, is_exported: bool = False) -> None:
+    is_traced = False  # whether compiled or captured code has taken one of its steps apart
+
+    def __init__(self, is_exported: bool = False, exported: ExportedCounts | None = None) -> None:
+        self.exported = exported  # None until one of its steps is taken apart
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
         self._exported_steps = int(is_exported)
@@ -46,7 +50,13 @@ class Origin:
         )  # held while the cache's sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.is_exported,)
+        return Origin, (self.is_exported, self.exported)
+
+    def note_traced(self) -> None:
+        """If that code is an exported program, it will run batches that the CPU never sees."""
+        self.is_traced = True
+        if self.exported is not None:
+            self.exported.is_blind = True
 
     def count_exported(self, change: int) -> None:
         self._exported_steps += change
@@ -63,10 +73,12 @@ class Origin:
 class StepId:
     """What the CPU knows of a step: its cache, and where each slot's new tokens start."""
 
-    def __init__(
-        self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
-    ) -> None:
+    _earlier_ends: Any = None  # those of `origin.exported` before a tool took this step apart
+
+    def __init__(self, cache: Any, slots: list[int], starts: list[int], counts: list[int]) -> None:
+        origin: Origin = cache._origin
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
+        self._cache = weakref.ref(cache)
         self.is_outdated = self.is_exported = self.is_counted = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
@@ -83,19 +95,55 @@ class StepId:
                 "or loaded since Cache.extend returned it",
             )
 
-    def note_flattened(self) -> None:
-        """It was taken apart, so it may have gone to an exported program."""
+    def note_flattened(self, by_program: bool) -> None:
+        """It was taken apart by an exported program, or by a tool that may hand it to one."""
+        origin, cache = self.origin, self._cache()
         if not self.is_exported:
-            self.check(self.origin)
+            self.check(origin)
+            if cache is not None and origin.exported is None:
+                only_plans = by_program and not any(any(x.read()) for x in cache._counts())
+                slots = cache._allocator.max_sequences
+                origin.exported = ExportedCounts(slots, only_plans, origin.is_traced)
+            if cache is not None and by_program:
+                self._check_starts(cache)
             self.is_exported = True
             if not self.is_counted:
-                self.origin.count_exported(1)
+                origin.count_exported(1)
+                self.note_copied()
+        if by_program:
+            self.note_copied()
+            self._earlier_ends = None
+
+    def note_copied(self) -> None:
+        """Its tensors have gone where the cache cannot follow them, so they may have run."""
+        if self.origin.exported is not None and not self.is_outdated:
+            places, _, ends = self.spans
+            earlier = self.origin.exported.advance(places - 1, ends)
+            self._earlier_ends = earlier if self._earlier_ends is None else self._earlier_ends
+
+    def _check_starts(self, cache: Any) -> None:
+        """Each slot's earlier tokens must have gone to a program, or to every layer in use."""
+        places, starts, _ = self.spans
+        is_open = ~cache._origin.exported.covers(places - 1, starts)
+        places, starts = places[is_open], starts[is_open]
+        rings: list[TokenCounts] = cache._counts() if len(places) else []
+        for ring in rings:
+            if (ring.on_host.numpy()[places] < starts).any():
+                ring.read()
+        for ring in [x for x in rings if x.on_host.any()] or rings[:1]:
+            for place, held, start in zip(
+                places, ring.on_host.numpy()[places], starts, strict=True
+            ):
+                if held < start:
+                    _check_count(self.origin, place - 1, held, start)
 
     def note_counted(self) -> None:
         """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
         self.is_counted = True
         if self.is_exported:
             self.origin.count_exported(-1)
+        if self.origin.exported is not None and self._earlier_ends is not None:
+            self.origin.exported.ends[self.spans[0] - 1] = self._earlier_ends
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
@@ -169,13 +217,13 @@ class TokenCounts:
             step.note_counted()
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
-        if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
+        if is_read := self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
             self.read()
             for index in np.flatnonzero(counts[places] != starts):
                 _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
         counts[places] = ends
         sent_places, sent_starts, sent_ends = step.spans_on(self.on_device.device)
-        if self.may_be_behind:
+        if self.may_be_behind and not is_read:
             require(self.on_device[sent_places] == sent_starts, _OUT_OF_STEP)
         self.on_device.index_copy_(0, sent_places, sent_ends)
 
@@ -206,7 +254,9 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
         )
     if held > start:
         raise ValueError(_RAN_TWICE)
-    if not origin.is_exported:
+    if (exported := origin.exported) is not None:
+        held = start if exported.covers(slot, start) else max(held, exported.ends[slot])
+    if held < start:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "
