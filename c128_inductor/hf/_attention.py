@@ -13,10 +13,14 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._compat import expect_true, fail
+from c128_inductor._functional.jagged import jagged_attention
+from c128_inductor._functional.positions import apply_rope
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._rotary import TransformersRotary
+from c128_inductor.kernels.common.formulas import widen
 from c128_inductor.nn._attention import CompressedAttention, Projections, Rope
+from c128_inductor.nn._rounding import rounded_keys
 from c128_inductor.nn._small_steps import can_fuse_norm
 
 _NO_BACKWARD = (
@@ -53,7 +57,11 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
             x = x.where(is_token, 0)
 
         projections, with_loss = self._project(x), c128_loss is not None
-        out, _, loss = self._mix(projections.map(plan.pack), batch, plan.positions, None, with_loss)
+        packed = projections.map(plan.pack)
+        if plan.is_causal:
+            out, _, loss = self._mix(packed, batch, plan.positions, None, with_loss)
+        else:
+            out = self._mix_both_ways(packed, batch, plan.positions)
         if c128_loss is not None:
             c128_loss.add(loss.sum() / plan.is_token.sum().clamp(min=1))
         if (fill := plan.fill) is not None and not fill.has_run:  # a checkpoint runs this again
@@ -64,6 +72,18 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
 
         y = self._project_out(plan.unpack(out, *shape))
         return (y.where(is_token, 0) if plan.has_padding else y), None
+
+    def _mix_both_ways(self, projections: Projections, batch: Batch, positions: Tensor) -> Tensor:
+        """A sliding layer with `is_causal=False`, which sees a whole window on either side."""
+        config, rope = self.config, [x.unsqueeze(1) for x in self.rotary_emb(positions)]
+        q = projections.q.unflatten(1, (-1, config.head_dim))
+        q = F.rms_norm(widen(q), q.shape[2:], None, config.rms_norm_eps)
+        q, kv = (apply_rope(x, *rope).to(projections.q.dtype) for x in (q, projections.kv[:, None]))
+        if config.quantize_keys:
+            kv = rounded_keys(kv, 2 * rope[0].shape[2])
+        window, sink = (config.sliding_window, config.sliding_window), self._local(self.sinks)
+        out = jagged_attention(q, kv, kv, offsets=batch, window=window, sink=sink)
+        return apply_rope(out, *rope, inverse=True)
 
     def _fill(self, fill: ForwardBatch, projections: Projections) -> None:
         batch = fill.batch_of(self)
@@ -86,16 +106,22 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
         return super()._entry_rope(batch, ratio)
 
     def _entries(self, compressor: Any, *arguments: Any) -> Tensor:
-        """Load an offloaded compressor's weights first.
-
-        Accelerate does that when a module is called, but we only read the compressor's attributes.
-        """
-        if not compressor.position_bias.is_meta or not hasattr(compressor, "_hf_hook"):
+        if not compressor.position_bias.is_meta:
             return super()._entries(compressor, *arguments)
-        from accelerate.utils import align_module_device
-
-        with align_module_device(compressor):
+        with loaded(compressor):
             return super()._entries(compressor, *arguments)
+
+
+def loaded(compressor: Any) -> AbstractContextManager[Any]:
+    """Loads an offloaded compressor's weights.
+
+    Accelerate does that when a module is called, but we only read the compressor's attributes.
+    """
+    if not hasattr(compressor, "_hf_hook"):
+        return nullcontext()
+    from accelerate.utils import align_module_device
+
+    return align_module_device(compressor)
 
 
 def _outside_checkpoints() -> AbstractContextManager[Any]:

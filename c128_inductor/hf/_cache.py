@@ -7,19 +7,18 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import cache_utils
-from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
+from transformers.cache_utils import DynamicLayer
 
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.settings import configs_of
-from c128_inductor._compat import fail
+from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._history import History
 from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._positions import given_positions
 from c128_inductor.hf._sequences import TokenLayout
 
-MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
 
 
@@ -61,6 +60,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
         padding: for each row, which of those were padding.
         record_past: whether `crop` must be able to drop all that came since the last one.
         droppable: how many columns that is.
+        keeps_all: whether `crop` must be able to drop any number of columns.
+        follows_positions: whether its keys are rotated by `position_ids`, if a call has those.
+        counts_padding: whether they are rotated by their columns otherwise.
         max_columns: a static cache's length, for which room is made at once.
         history: the graph of the calls that had gradients.
         configs: those of its model's layers, from when it is unpickled until a model takes it.
@@ -70,6 +72,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
     configs: list[Any] | None = None
     history: History | None = None
     record_past, droppable, max_columns = False, 0, 0
+    keeps_all = follows_positions = counts_padding = False
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
@@ -113,6 +116,27 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self.cache._layer_numbers = {layer: number for number, layer in enumerate(configs)}
         self.configs = None
 
+    @property
+    def only_slides(self) -> bool:
+        """Whether the model has no layer with entries."""
+        return not self.cache._allocator.ratios
+
+    def take_over(self, layers: list[Any], arguments: dict[str, Any]) -> None:
+        """Copy the `layers` that an unpatched model filled. This call's mask has their padding."""
+        rows, columns = len(layers[0].keys), int(layers[0].get_seq_length())
+        mask = self._layout(arguments, rows, columns).mask
+        is_token = torch.ones(rows, columns, dtype=torch.bool, device="cpu")
+        if mask is not None:
+            is_token = mask[:, :columns].cpu() != 0
+        # Only a layer that records, or one without a window, has more keys than its window needs.
+        spare = min(layers[0].keys.shape[2], columns) - self.cache._rings.window
+        self.droppable = max(spare + 1, 0) if self.only_slides else 0
+        self._make_room(rows, columns, self.droppable)
+        (conversion := Conversion(self.cache, layers, is_token)).run()
+        self.columns, self.history = columns, conversion.history
+        self.padding = [np.flatnonzero(~row).tolist() for row in is_token.numpy()]
+        self.follows_positions = self.counts_padding = self.only_slides
+
     def plan(self, arguments: dict[str, Any]) -> ForwardBatch:
         """The plan of a call: the one that it brings, if that is still to run, or a new one."""
         pending, shape = self.pending, TokenLayout.main_input(arguments).shape[:2]
@@ -131,8 +155,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
         counts, is_token = self._read_tokens(arguments)
 
         droppable = 0
-        if self.record_past:  # a draft is the tokens whose logits are kept, and never the prompt
-            kept = arguments.get("logits_to_keep")
+        if self.record_past:
+            # A draft is the tokens whose logits are kept. Without entries a prompt may go as well.
+            kept = None if self.only_slides else arguments.get("logits_to_keep")
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._make_room(rows, self.columns + columns, self.droppable + droppable)
         pad_to = rows * columns if is_token is None else None
@@ -161,6 +186,14 @@ class PagedCacheLayer(_ReadOnlyLayer):
         plan.is_first = self.columns == 0
         if is_token is not None:
             plan.rows = to_device(torch.from_numpy(np.flatnonzero(is_token)), batch.offsets.device)
+        if plan.is_first:
+            # Calls disagree on whether padding takes up positions, so with any we count for them.
+            self.follows_positions = self.only_slides and is_token is None
+            self.counts_padding = False
+        if self.counts_padding and arguments.get("position_ids") is None:
+            arguments = arguments | {"position_ids": torch.arange(columns) + self.columns}
+        if self.follows_positions and arguments.get("position_ids") is not None:
+            plan.given_positions = given_positions(plan, arguments)
         return plan
 
     def get_seq_length(self) -> int:
@@ -180,6 +213,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self._settle()
         count = int(tokens_to_remove)
         count = min(-count, self.columns) if count <= 0 else max(self.columns - count, 0)
+        if count == self.columns:
+            self.reset()
+            return
         kept = [pads[: bisect_left(pads, self.columns - count)] for pads in self.padding]
         tokens = [count - len(old) + len(new) for old, new in zip(self.padding, kept, strict=True)]
         try:
@@ -187,7 +223,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
         except ValueError as error:
             raise ValueError(
                 f"a patched model's cache can be cropped to {self.cache._allocator.max_rollback} "
-                f"tokens under the most that it has held, and dropping {count} goes further"
+                "tokens under the most that it has held, as far as an unpatched model that filled "
+                f"it kept them, and dropping {count} goes further: call activate_past_recording "
+                "before the calls that you may crop, and keep their logits"
             ) from error
         self.columns, self.droppable, self.padding = self.columns - count, 0, kept
         self.history = self.history and self.history.cropped([self.columns - len(x) for x in kept])
@@ -241,19 +279,24 @@ class PagedCacheLayer(_ReadOnlyLayer):
             self.cache._retract(pending.step, pending.marks)
         self.pending = None
 
-    def _read_tokens(self, arguments: dict[str, Any]) -> tuple[list[int], Any]:
-        """Each row's count of new tokens, and which of the `[B, T]` they are unless all are."""
+    def _layout(self, arguments: dict[str, Any], rows: int, columns: int) -> TokenLayout:
+        """That of a call which goes on from so many rows and columns. No rows stand for any."""
         mask = arguments.get("attention_mask")
         if self.is_compileable and isinstance(mask, Tensor):  # it may span the whole static cache
-            mask = mask[..., : self.columns + TokenLayout.main_input(arguments).shape[1]]
+            mask = mask[..., : columns + TokenLayout.main_input(arguments).shape[1]]
         if isinstance(mask, Tensor) and mask.numel() <= _SMALL_MASK:
             mask = mask.cpu()
-        layout = TokenLayout(arguments | {"attention_mask": mask}, self.columns)
+        layout = TokenLayout(arguments | {"attention_mask": mask}, columns)
+        if rows not in (0, layout.rows):
+            raise ValueError(f"the cache holds {rows} rows, and the batch {layout.rows}")
+        return layout
+
+    def _read_tokens(self, arguments: dict[str, Any]) -> tuple[list[int], Any]:
+        """Each row's count of new tokens, and which of the `[B, T]` they are unless all are."""
+        layout = self._layout(arguments, len(self.padding), self.columns)
         lengths = [self.columns - len(pads) for pads in self.padding] or [0] * layout.rows
-        if len(lengths) != layout.rows:
-            raise ValueError(f"the cache holds {len(lengths)} rows, and the batch {layout.rows}")
         if layout.columns > 1 and layout.has_documents():
-            raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
+            self._check_jumps(layout)
 
         earlier, is_token = [self.columns] * layout.rows, None
         if layout.mask is not None:
@@ -268,8 +311,21 @@ class PagedCacheLayer(_ReadOnlyLayer):
             return [layout.columns] * layout.rows, None
         return is_token.sum(1).tolist(), is_token
 
+    def _check_jumps(self, layout: TokenLayout) -> None:
+        """A row seems to hold several sequences. It may be one, whose `position_ids` skip ahead."""
+        if not layout.has_jump():
+            raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
+        if not (self.columns and self.follows_positions) or layout.has_documents(jumps=False):
+            raise ValueError(
+                "position_ids jump within a row, which starts another document, and packed "
+                "documents cannot go into a cache: pass use_cache=False, or positions that go up "
+                "by one"
+            )
+
     def _make_room(self, rows: int, columns: int, droppable: int = 0) -> None:
         """Grow in powers of two, since each new size copies the cache."""
+        if self.only_slides:  # transformers can then crop whatever it still has the keys for
+            droppable = columns if self.keeps_all else droppable + self.cache._rings.window
         self.cache._grow(
             max_sequences=rows,
             max_tokens=rows * _power_of_two(max(columns, self.max_columns, 4096)),
@@ -298,62 +354,6 @@ class LaterCacheLayer(_ReadOnlyLayer):
 
 class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
-
-
-def unfilled_cache() -> DynamicCache:
-    return _with_layers(DynamicCache(), UnfilledCacheLayer())
-
-
-def static_cache(body: nn.Module, device: torch.device, max_columns: int) -> StaticCache:
-    """transformers 5.17 cannot construct one for DeepSeek-V4."""
-    cache = object.__new__(StaticCache)
-    cache_utils.Cache.__init__(cache, layers=[])
-    paged_layer_of(cache, body, device).max_columns = max_columns
-    return cache
-
-
-def paged_layer_of(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
-    """Our layer in `cache`. An empty cache gets one in place, as its owner may pass it again."""
-    if not isinstance(cache, DynamicCache | StaticCache):
-        fail(
-            ValueError,
-            "a patched model keeps its own pages in a DynamicCache or a StaticCache, and takes no "
-            f"other cache_implementation, got {type(cache).__name__}; for FP8 pages, patch it with "
-            "cache_dtype",
-        )
-    first = next(iter(cache.layers), None)
-    if isinstance(first, UnfilledCacheLayer):
-        fail(
-            ValueError,
-            "this cache holds nothing: a call that has packed documents stores none, and one that "
-            "trains or is compiled stores only in a cache that it is given",
-        )
-    if isinstance(first, PagedCacheLayer):
-        attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
-        if attention not in first.cache._layer_numbers:
-            first.adopt(body)
-        return first
-    if cache.get_seq_length():
-        fail(
-            ValueError,
-            "the cache must be empty or filled by the patched model, and this one holds keys from "
-            "another model or from prefix tuning",
-        )
-    layer = PagedCacheLayer(Cache(body, 1, 1, MAX_ROLLBACK, vars(body).get("c128_cache_dtype")))
-    for memory in layer.cache.layers:
-        if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
-            memory.to_empty(device=device)
-    layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
-    layer.is_compileable = isinstance(cache, StaticCache)
-    layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
-    later = [LaterCacheLayer(layer, number) for number in range(1, len(layer.cache.layers))]
-    _with_layers(cache, layer, *later)
-    return layer
-
-
-def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:
-    cache.layers, cache.layer_class_to_replicate, cache.offloading = [*layers], None, False
-    return cache
 
 
 def _are_equal(x: Any, y: Any) -> bool:

@@ -16,11 +16,12 @@ from transformers import DeepseekV4ForCausalLM, DeepseekV4Model, DynamicCache
 from c128_inductor._batch.batch import DEFAULT_RATIO
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.plan import Step
-from c128_inductor._compat import as_text, expect_true, fail, is_traced, skip_when_outermost
+from c128_inductor._compat import as_text, expect_true, fail, skip_when_outermost
 from c128_inductor.hf._attention import PatchedAttention
-from c128_inductor.hf._cache import paged_layer_of, static_cache, unfilled_cache
+from c128_inductor.hf._cache_setup import paged_layer_of, static_cache, unfilled_cache
 from c128_inductor.hf._indexer import Losses, with_losses
 from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._positions import check_step, check_whole, given_positions, only_slides
 from c128_inductor.hf._sequences import TokenLayout
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
@@ -42,6 +43,7 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     cache, step = cache_of(arguments), arguments.get("c128_plan")
     if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
         step = _packed_plan(cache, arguments)
+        check_step(body, step, arguments)
     elif step is None and cache is None:
         step, cache = _first_plan(body, arguments)
     elif step is None:
@@ -49,7 +51,8 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     plan = _plan_for_layers(body, step, arguments)
 
     ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, "c128_plan": plan}
-    passed = {name: x for name, x in arguments.items() if name not in (*_CACHE_NAMES, "offsets")}
+    taken = (*_CACHE_NAMES, "offsets", "c128_is_checked")
+    passed = {name: x for name, x in arguments.items() if name not in taken}
     if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
         passed["past_key_values"] = None
     output = inner(**passed | ours)
@@ -86,11 +89,20 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
 
 @skip_when_outermost
 def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Plan a cached call in a forward pre-hook, which runs before any compiled graph begins."""
+    """A forward pre-hook, which runs before any compiled graph begins.
+
+    It plans a cached call, and checks the `position_ids` of any other.
+    """
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     cache = cache_of(arguments)
     is_planned = "c128_plan" in kwargs and torch.compiler.is_compiling()  # eager code checks it
-    if cache is None or isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
+    if cache is None:
+        is_done = "c128_is_checked" in kwargs or arguments.get("position_ids") is None
+        if is_done or torch.compiler.is_compiling() or not hasattr(body, "c128_hook"):
+            return None
+        _check_ahead(body, arguments)
+        return args, kwargs | {"c128_is_checked": True}
+    if isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
         return None
     return args, kwargs | {"c128_plan": _cached_plan(body, cache, arguments)}
 
@@ -104,12 +116,15 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     # The cache is left out, or a static one would have a 4-D mask built for it.
     inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in _CACHE_NAMES})
     inputs[CACHE] = cache
-    layer = paged_layer_of(cache, body, TokenLayout.main_input(inputs).device)
-    if layer.record_past and kwargs.get("is_first_iteration"):
-        return inputs  # `generate` has yet to say where the prompt ends and the draft begins
+    is_first = kwargs.get("is_first_iteration")
     # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
     with contextlib.suppress(ValueError):
-        inputs["c128_plan"] = _cached_plan(body, cache, inputs | {"logits_to_keep": None})
+        if paged_layer_of(cache, body, inputs).record_past and is_first:
+            return inputs  # `generate` has yet to say where the prompt ends and the draft begins
+        # `generate` counts on from the prompt's positions, and reading them would cost it a wait.
+        is_checked = not is_first and TokenLayout.main_input(inputs).shape[1] == 1
+        arguments = inputs | {"logits_to_keep": None}
+        inputs["c128_plan"] = _cached_plan(body, cache, arguments, is_checked)
     return inputs
 
 
@@ -128,7 +143,7 @@ def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwa
     if not is_patched(body):
         return inner(*args, **kwargs)
     max_columns = inspect.signature(inner).bind(*args, **kwargs).arguments["max_cache_len"]
-    return static_cache(body, body.device, max_columns)
+    return static_cache(body, max_columns)
 
 
 def losses_for(body: Any, arguments: dict[str, Any]) -> Losses | None:
@@ -157,8 +172,18 @@ def cache_of(arguments: dict[str, Any]) -> Any:
 def check_options(body: Any, arguments: dict[str, Any]) -> None:
     if arguments.get("output_attentions", body.config.output_attentions):
         fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
-    if arguments.get("is_causal", getattr(body.config, "is_causal", None)) is False:
-        fail(ValueError, "a patched model is causal, got is_causal=False")
+    if not _is_causal(body, arguments) and not only_slides(body):
+        fail(
+            ValueError,
+            "a patched model is causal, got is_causal=False: in transformers too, compressed "
+            "entries and an indexer's choice never look ahead, so only a model whose layers are "
+            "all sliding_attention can attend both ways",
+        )
+
+
+def _is_causal(body: Any, arguments: dict[str, Any]) -> bool:
+    given = arguments.get("is_causal")
+    return bool(getattr(body.config, "is_causal", True) if given is None else given)
 
 
 def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | None, Any]:
@@ -174,12 +199,22 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
     is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
     if is_wasted or torch.compiler.is_compiling() or TokenLayout(arguments).has_documents():
         return None, unfilled_cache()
-    return _cached_plan(body, cache := DynamicCache(), arguments), cache
+    cache = DynamicCache(config=body.config)
+    return _cached_plan(body, cache, arguments), cache
 
 
 @torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
-def _cached_plan(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
-    return paged_layer_of(cache, body, TokenLayout.main_input(arguments).device).plan(arguments)
+def _cached_plan(
+    body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
+) -> ForwardBatch:
+    plan = paged_layer_of(cache, body, arguments).plan(arguments)
+    if not (is_checked or plan.is_checked):
+        check_step(body, plan, arguments)
+    plan.is_checked = True
+    return plan
+
+
+_check_ahead = torch.compiler.disable(check_whole)
 
 
 def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
@@ -207,10 +242,21 @@ def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
 def _plan_for_layers(
     body: Any, step: ForwardBatch | None, arguments: dict[str, Any]
 ) -> ForwardBatch:
-    """The step, unless the call needs what only a whole batch gives: gradients or a loss."""
+    """The step, unless the call needs what only a whole batch gives.
+
+    That is gradients, a loss, or attention to later tokens.
+    """
+    is_causal = _is_causal(body, arguments)
     wants_loss = arguments.get("c128_losses") is not None
     is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
-    if step is not None and not ((wants_loss or torch.is_grad_enabled()) and step.is_first):
+    needs_whole = wants_loss or torch.is_grad_enabled() or not is_causal
+    if step is not None and not (needs_whole and step.is_first):
+        if not is_causal:
+            fail(
+                ValueError,
+                "is_causal=False cannot continue a cache or use a c128.Cache, since stored tokens "
+                "would not see the new ones: give the model the whole sequence",
+            )
         if wants_loss:
             fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
         if is_recomputed and not isinstance(step.cache, Cache):
@@ -221,27 +267,19 @@ def _plan_for_layers(
             )
         return step.located()
     layout = TokenLayout(arguments)
-    warn_of_jumps(body, layout)
+    if step is None and "c128_is_checked" not in arguments:
+        check_whole(body, arguments)
     layers = [module for module in body.modules() if isinstance(module, PatchedAttention)]
     batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
     has_padding = layout.mask is not None or layout.bounds is not None
-    plan = ForwardBatch(batch, None, order, has_padding).located()
+    plan = ForwardBatch(batch, None, order, has_padding)
+    if only_slides(body) and layout.positions is not None and layout.bounds is None:
+        given, counted = given_positions(plan, arguments), plan.pack(layout.counts())
+        plan.given_positions = given.where(layout.is_token().all(), counted)
+    plan = plan.located()
+    plan.is_causal = is_causal
     if step is not None:
         plan.fill = step.located()
         if is_recomputed:  # only its outputs may take a graph out of a checkpointed layer
             plan.fill.shadows = None
     return plan
-
-
-def warn_of_jumps(body: Any, layout: TokenLayout) -> None:
-    if (
-        not is_traced(layout.positions)
-        and "c128_has_warned" not in vars(body)
-        and layout.has_jump()
-    ):
-        body.c128_has_warned = True
-        warnings.warn(
-            "position_ids jump to a position other than 0. A patched model takes that for the "
-            "start of another document, which sees nothing before it and counts from 0.",
-            stacklevel=2,
-        )

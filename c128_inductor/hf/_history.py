@@ -87,14 +87,12 @@ class History:
                 held = np.arange(old.length // ratio)
             else:
                 held = np.arange(max(new.length - count - self._ring(name, ratio), 0), old.length)
-            moves.append(
-                [earlier._rows(name, ratio, old, held), self._rows(name, ratio, new, held)]
-            )
+            moves.append([earlier.rows(name, ratio, old, held), self.rows(name, ratio, new, held)])
         joined = np.concatenate(moves, axis=1)
         # A page that sequences share is moved once, or its gradient would count several times.
         return joined.take(np.unique(joined[1], return_index=True)[1], axis=1)
 
-    def _rows(self, name: str, ratio: int, place: _Place, numbers: Ints) -> Ints:
+    def rows(self, name: str, ratio: int, place: _Place, numbers: Ints) -> Ints:
         """The pool's rows for these entries or tokens of a sequence."""
         if name == "entries":
             return place.pages[ratio][numbers // PAGE_ROWS] * PAGE_ROWS + numbers % PAGE_ROWS

@@ -17,6 +17,7 @@ from c128_inductor._compat import fail
 from c128_inductor.hf import _forward as wrappers
 from c128_inductor.hf._indexer import with_losses
 from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._positions import warn_of_jumps
 from c128_inductor.hf._sequences import TokenLayout
 from c128_inductor.kernels.common.table import Sequences, table_of
 
@@ -63,7 +64,7 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
         torch.ops.c128.require(~(has_documents | earlier), _PACKED)
         queries, keys = _continued(layout, past)
     else:
-        wrappers.warn_of_jumps(body, layout)
+        warn_of_jumps(body, layout)
         batch, order = layout.batch([1])
         has_padding = layout.mask is not None or layout.bounds is not None
         queries = keys = ForwardBatch(batch, None, order, has_padding)

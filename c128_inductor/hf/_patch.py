@@ -31,6 +31,7 @@ _SETTINGS = (
     "c128_trains_indexer",
     "c128_has_warned",
     "c128_has_warned_of_labels",
+    "c128_has_warned_of_positions",
 )
 
 

@@ -24,10 +24,14 @@ class ForwardBatch:
         has_padding: false if every one of the `[B, T]` is known to be a token.
         fill: a step that stores the same tokens, beside a whole batch that gives them gradients.
         shadows: beside a step with gradients, those of each layer that keeps a graph.
+        given_positions: those by which the packed rows are rotated, if not by their own count.
+        is_causal: false if a token also sees the window after it.
     """
 
     positions: Tensor
     is_token: Tensor
+    given_positions: Tensor | None = None
+    is_causal = True
 
     def __init__(
         self,
@@ -41,11 +45,14 @@ class ForwardBatch:
         self.shadows: list[Shadows | None] | None = None
         self.is_first = False  # whether its cache held nothing before
         self.has_run = False
+        self.is_checked = False  # whether the call's `position_ids` need no more looking at
 
     def located(self) -> Self:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
         plan.positions, plan.is_token = locate(self.batch)
+        if self.given_positions is not None:
+            plan.positions = self.given_positions
         plan.shadows = self.shadows
         return plan
 

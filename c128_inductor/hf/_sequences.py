@@ -24,7 +24,8 @@ class TokenLayout:
         self.rows, self.columns, self.device = given.shape[0], given.shape[1], given.device
         self.mask = arguments.get("attention_mask")
         self.bounds: Any = arguments.get("cu_seq_lens_q")
-        self.positions, self.numbers = arguments.get("position_ids"), arguments.get("seq_idx")
+        self.positions: Any = arguments.get("position_ids")
+        self.numbers = arguments.get("seq_idx")
 
         for name, marks in ("position_ids", self.positions), ("seq_idx", self.numbers):
             if marks is not None and not expect_true(marks.shape[-1] >= self.columns):
@@ -73,7 +74,7 @@ class TokenLayout:
         """`[B, T]`: true for a token, and false for padding."""
         if self.mask is None:
             return torch.ones(self.rows, self.columns, dtype=torch.bool, device=self.device)
-        return self._new(self.mask) != 0
+        return self.new(self.mask) != 0
 
     def starts(self) -> Tensor:
         """`[B, T]`: true for a token that begins a sequence, and for each row's first token."""
@@ -81,7 +82,7 @@ class TokenLayout:
         starts = previous < 0
         if self.positions is not None:
             # Padding may or may not count as a position, so only a 0 begins a sequence after it.
-            positions = self._new(self.positions)
+            positions = self.new(self.positions)
             restarts = _increments(positions, previous) != 1
             if self.mask is not None:
                 restarts = torch.where(self._follows_a_gap(), positions == 0, restarts)
@@ -89,24 +90,32 @@ class TokenLayout:
         # Some collators number the documents in the mask.
         for numbers in self.mask, self.numbers, self._numbers_of_bounds():
             if numbers is not None:
-                starts = starts | (_increments(self._new(numbers), previous) != 0)
+                starts = starts | (_increments(self.new(numbers), previous) != 0)
         return starts & self.is_token()
 
-    def has_documents(self) -> bool:
-        """Whether some row holds more than one sequence."""
-        return bool(self.starts().sum(1).max() > 1)
+    def counts(self) -> Tensor:
+        """`[B, T]`: how many tokens of its sequence come before each token, within this call."""
+        earlier = self.is_token().cumsum(1) - 1
+        return earlier - earlier.where(self.starts(), 0).cummax(1).values
+
+    def has_documents(self, jumps: bool = True) -> bool:
+        """Whether some row holds more than one sequence, with or without those after a jump."""
+        starts = self.starts() if jumps else self.starts() & ~self._jumps()
+        return bool(starts.sum(1).max() > 1)
 
     def has_jump(self) -> bool:
         """Whether `position_ids` alone begin a sequence at another position than 0."""
         if self.positions is None or self.bounds is not None or self.numbers is not None:
             return False
-        is_later = self.starts() & (self._previous() >= 0)
-        return bool((is_later & (self._new(self.positions) > 0)).any())
+        return bool(self._jumps().any())
 
-    def _new(self, x: Tensor) -> Tensor:
+    def new(self, x: Tensor) -> Tensor:
         """The columns of this call's tokens, for each row."""
         x = x.narrow(-1, x.shape[-1] - self.columns, self.columns)
         return x.to(self.device).expand(self.rows, self.columns)
+
+    def _jumps(self) -> Tensor:
+        return self.starts() & (self._previous() >= 0) & (self.new(self.positions) > 0)
 
     def _previous(self) -> Tensor:
         """`[B, T]`: the column of the token before, or -1."""

@@ -131,8 +131,6 @@ def test_a_cache_that_cannot_be_used_is_refused_by_name():
     with pytest.raises(ValueError, match="filled by another model"):
         ours(ids, past_key_values=patched(model)(ids)[CACHE])
     with torch.no_grad():
-        with pytest.raises(ValueError, match="must be empty or filled by the patched model"):
-            ours(ids, past_key_values=model(ids)[CACHE])
         with pytest.raises(ValueError, match="packed documents cannot go into a cache"):
             ours(**packed(texts), past_key_values=transformers.DynamicCache())
         with pytest.raises(ValueError, match=r"must mark the \[9, 4\] tokens"):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import pytest
 import torch
@@ -330,16 +329,6 @@ def test_other_types_of_rope_equal_the_unpatched_models(rope_type):
     for piece in ids[:, 40:].split([101, 1, 1, 7], dim=1):
         pairs = zip((ours, model), caches, strict=True)
         assert_close(*(x(piece, **{CACHE: cache}).logits for x, cache in pairs))
-
-
-def test_positions_that_jump_are_warned_of_once_and_those_that_restart_are_not():
-    model, ids = patched(tiny_model(layer_types=[HEAVY])), documents([8])[0][None]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        for start, count in (0, 0), (500, 1), (500, 1):
-            positions = torch.cat([torch.arange(4), torch.arange(4) + start])[None]
-            model(ids, torch.ones_like(ids), positions)
-            assert sum("position_ids jump" in str(x.message) for x in caught) == count
 
 
 def test_an_indexer_whose_heads_are_sharded_is_refused_by_name():

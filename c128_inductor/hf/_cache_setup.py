@@ -1,0 +1,79 @@
+"""Puts our layers into one of transformers' caches, when a patched model is first given it."""
+
+from typing import Any
+
+import torch
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
+
+from c128_inductor._cache.model import Cache
+from c128_inductor._compat import fail
+from c128_inductor.hf._cache import LaterCacheLayer, PagedCacheLayer, UnfilledCacheLayer
+from c128_inductor.hf._sequences import TokenLayout
+
+MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default
+
+
+def unfilled_cache() -> DynamicCache:
+    return _with_layers(DynamicCache(), UnfilledCacheLayer())
+
+
+def static_cache(body: Any, max_columns: int) -> StaticCache:
+    """transformers 5.17 cannot construct one for DeepSeek-V4."""
+    cache = object.__new__(StaticCache)
+    cache_utils.Cache.__init__(cache, layers=[])
+    layer = _new_layer(cache, body, body.device)
+    layer.max_columns = max_columns
+    _install(cache, layer)
+    return cache
+
+
+def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCacheLayer:
+    """Our layer in `cache`. It is put there in place, as its owner may pass it again."""
+    if not isinstance(cache, DynamicCache | StaticCache):
+        fail(
+            ValueError,
+            "a patched model keeps its own pages in a DynamicCache or a StaticCache, and takes no "
+            f"other cache_implementation, got {type(cache).__name__}; for FP8 pages, patch it with "
+            "cache_dtype",
+        )
+    first = next(iter(cache.layers), None)
+    if isinstance(first, UnfilledCacheLayer):
+        fail(
+            ValueError,
+            "this cache holds nothing: a call that has packed documents stores none, and one that "
+            "trains or is compiled stores only in a cache that it is given",
+        )
+    if isinstance(first, PagedCacheLayer):
+        attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
+        if attention not in first.cache._layer_numbers:
+            first.adopt(body)
+        return first
+    layer = _new_layer(cache, body, TokenLayout.main_input(arguments).device)
+    if cache.get_seq_length():
+        layer.take_over(cache.layers, arguments)
+    _install(cache, layer)
+    return layer
+
+
+def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
+    layer = PagedCacheLayer(Cache(body, 1, 1, MAX_ROLLBACK, vars(body).get("c128_cache_dtype")))
+    for memory in layer.cache.layers:
+        if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
+            memory.to_empty(device=device)
+    layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
+    layer.is_compileable = isinstance(cache, StaticCache)
+    layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
+    has_windows = layer.is_compileable or any(x.is_sliding for x in cache.layers)
+    layer.keeps_all = layer.only_slides and not has_windows
+    return layer
+
+
+def _install(cache: Any, first: PagedCacheLayer) -> None:
+    later = [LaterCacheLayer(first, number) for number in range(1, len(first.cache.layers))]
+    _with_layers(cache, first, *later)
+
+
+def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:
+    cache.layers, cache.layer_class_to_replicate, cache.offloading = [*layers], None, False
+    return cache

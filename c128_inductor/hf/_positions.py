@@ -1,0 +1,80 @@
+"""What a patched DeepSeek-V4 makes of `position_ids` that do not count each sequence from 0.
+
+transformers rotates tokens by `position_ids`, and entries by their own count. Other values than the
+tokens' count therefore have a meaning only in a model without entries, and there we follow them.
+Any other call gets the answer for the count, and a warning.
+"""
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from c128_inductor._cache.progress import runs_once
+from c128_inductor._compat import is_traced
+from c128_inductor._config import SLIDING
+from c128_inductor.hf._plan import ForwardBatch
+from c128_inductor.hf._sequences import TokenLayout
+
+
+def given_positions(plan: ForwardBatch, arguments: dict[str, Any]) -> Tensor:
+    """The call's `position_ids`, for each packed row of its plan."""
+    layout = TokenLayout(arguments | {"attention_mask": None})
+    return plan.pack(layout.new(arguments["position_ids"])).to(plan.batch.offsets.device, copy=True)
+
+
+def only_slides(body: Any) -> bool:
+    return all(kind == SLIDING for kind in body.config.layer_types)
+
+
+def check_step(body: Any, plan: ForwardBatch, arguments: dict[str, Any]) -> None:
+    """Warn once if a cached call's `position_ids` are not followed. This reads the device."""
+    if plan.given_positions is None and _may_warn(body, arguments):
+        located = plan.located()
+        if ((given_positions(plan, arguments) != located.positions) & located.is_token).any():
+            _warn_of_count(body)
+
+
+def check_whole(body: Any, arguments: dict[str, Any]) -> None:
+    """The same for a call that continues no cache, where a jump has a warning of its own."""
+    given = arguments.get("position_ids")
+    if given is None or not runs_once(given) or arguments.get("cu_seq_lens_q") is not None:
+        return
+    layout = TokenLayout(arguments)
+    is_token = layout.is_token()
+    if ((layout.new(given) != layout.counts()) & is_token).any():
+        if layout.has_jump():
+            warn_of_jumps(body, layout)
+        elif _may_warn(body, arguments) and not (only_slides(body) and is_token.all()):
+            _warn_of_count(body)
+
+
+def warn_of_jumps(body: Any, layout: TokenLayout) -> None:
+    if (
+        not is_traced(layout.positions)
+        and "c128_has_warned" not in vars(body)
+        and layout.has_jump()
+    ):
+        body.c128_has_warned = True
+        warnings.warn(
+            "position_ids jump to a position other than 0. A patched model takes that for the "
+            "start of another document, which sees nothing before it and counts from 0.",
+            stacklevel=2,
+        )
+
+
+def _may_warn(body: Any, arguments: dict[str, Any]) -> bool:
+    given = arguments.get("position_ids")
+    is_readable = given is not None and runs_once(given)
+    return is_readable and "c128_has_warned_of_positions" not in vars(body)
+
+
+def _warn_of_count(body: Any) -> None:
+    body.c128_has_warned_of_positions = True
+    warnings.warn(
+        "position_ids do not count each sequence's tokens from 0, including those in the cache and "
+        "leaving out padding. A patched model rotates the tokens by that count instead, as "
+        "transformers does the compressed entries, so its results may differ from the unpatched "
+        "model's.",
+        stacklevel=2,
+    )
