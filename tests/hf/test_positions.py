@@ -139,7 +139,7 @@ def test_a_model_of_sliding_layers_follows_any_positions(gradients):
         assert_close(ours(**call).logits, model(**call).logits)
 
 
-def test_a_model_of_sliding_layers_generates_from_any_position_in_one_graph():
+def test_a_model_of_sliding_layers_generates_from_any_position_with_no_break():
     model, ids = tiny_model(layer_types=[SLIDING]), documents([20])[0][None]
     ours, options = patched(model), {"position_ids": span(500, 520), "max_new_tokens": 6}
     ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=True)
