@@ -133,15 +133,7 @@ __device__ void wgmma(float* d, uint4 a, Operand<kB, kGroupB> b, int k, bool add
 #undef C128_INPUTS
 }
 
-// Step k of a product of 128 columns in e4m3. It takes 32 terms of the sum, which are as many bytes.
-__device__ inline void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %64, 0;\n"
-               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" C128_LIST_128 "}, "
-               "%65, %66, add, 1, 1; }"
-               : C128_BIND_128(0) : "r"(int(add)), "l"(a[k]), "l"(b[k]));
-}
-
-// The same for fewer columns.
+// Step k of a product in e4m3. It takes 32 terms of the sum, which are as many bytes.
 template <int N>
 __device__ void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool add) {
 #define C128_WGMMA_FP8(N, ADD, OPERANDS)                                                       \
@@ -149,9 +141,10 @@ __device__ void wgmma_fp8(float* d, AlongSum a, AlongSum b, int k, bool add) {
                "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" C128_LIST_##N "}, " \
                OPERANDS ", add, 1, 1; }"                                                       \
                : C128_BIND_##N(0) : "r"(int(add)), "l"(a[k]), "l"(b[k]))
-  static_assert(N == 32 || N == 64);
+  static_assert(N == 32 || N == 64 || N == 128);
   if constexpr (N == 32) C128_WGMMA_FP8(32, "%16", "%17, %18");
   if constexpr (N == 64) C128_WGMMA_FP8(64, "%32", "%33, %34");
+  if constexpr (N == 128) C128_WGMMA_FP8(128, "%64", "%65, %66");
 #undef C128_WGMMA_FP8
 }
 // clang-format on

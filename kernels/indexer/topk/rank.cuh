@@ -257,12 +257,10 @@ __device__ void rank_share(const Arguments& a, const Tokens<kTokens<Tiling>>& to
     wgmma_begin(dots);
 #pragma unroll
     for (int k = 0; k < 4 * kLines; ++k) {
-      if constexpr (!kFp8) {
-        wgmma<Element, kColumns>(dots, keys, queries, k, k > 0);
-      } else if constexpr (kColumns < 128) {
+      if constexpr (kFp8) {
         wgmma_fp8<kColumns>(dots, keys, queries, k, k > 0);
       } else {
-        wgmma_fp8(dots, keys, queries, k, k > 0);
+        wgmma<Element, kColumns>(dots, keys, queries, k, k > 0);
       }
     }
     wgmma_commit();
