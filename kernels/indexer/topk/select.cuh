@@ -184,7 +184,12 @@ __device__ void list_best(int32_t* indices, int k, const Ranks& ranks, Histogram
   for (int bits = 32; bits > 0 && interval.held > interval.wanted; bits -= kDigitBits) {
     interval = narrow<kThreads>(interval, max(bits - kDigitBits, 0), ranks, histogram);
   }
-  list<kThreads>(indices, interval, ranks);
+  if (k > kBins) return list<kThreads>(indices, interval, ranks);
+
+  // Each thread's few indices would take a request to L2 apiece, so they are gathered in the bins.
+  list<kThreads>(histogram.bins, interval, ranks);
+  sync_team<kThreads>();
+  for (int i = threadIdx.x % kThreads; i < k; i += kThreads) indices[i] = histogram.bins[i];
 }
 
 template <int kThreads, class Columns>
