@@ -62,8 +62,9 @@ __device__ inline Chunk read_last_chunk(const Element* q_rows, const Tile& tile)
 // frees its slot for the next load at once. The last chunks do not fit, and stay in shared memory.
 class Query {
  public:
-  static constexpr int kInShared = kChunks > 6 ? kChunks - 6 : 1,
-                       kInRegisters = kChunks - kInShared;
+  // With a tail the blocks of keys are shorter, and so their dots leave more registers.
+  static constexpr int kInRegisters = std::min(kChunks - 1, kHasTail ? 7 : 6);
+  static constexpr int kInShared = kChunks - kInRegisters;
   using SharedChunks = uint8_t[kInShared + kHasTail][kTileChunkBytes];
 
   // A slot has no room for the tail. Call this before the constructor.
