@@ -71,7 +71,7 @@ auto first_kernel(const Call& call, const Tensor& q, const Record& r,
                      r.data<Element>("grad_q")};
   return [&call, a](const Tiles& tiles) mutable {
     a.params.tiles = tiles;
-    const Grid grid{call.blocks(tiles.end - tiles.begin), kThreads, sizeof(GradQ::Shared)};
+    const Grid grid{call.blocks(tiles.count()), kThreads, sizeof(GradQ::Shared)};
     call.stream.launch(kernel<GradQ>, grid, a);
   };
 #endif
@@ -80,7 +80,7 @@ auto first_kernel(const Call& call, const Tensor& q, const Record& r,
 // Sums the gradient of the keys that are not listed, over one pass.
 void launch_grad_keys(const Stream& stream, const grad_keys::Arguments& a) {
   using namespace grad_keys;
-  const int runs = ceil_div(a.tiles.end - a.tiles.begin, a.run_tiles);
+  const int runs = ceil_div(a.tiles.count(), a.run_tiles);
   const int window_rows = a.sums.window_rows, entry_rows = a.sums.partial_rows - window_rows;
   const int shares =
       ceil_div(ceil_div(window_rows, kKeys) + ceil_div(entry_rows, kKeys), kMostBlocks);
@@ -119,7 +119,7 @@ void run_backward(Tensor q, Record::Fields fields) {
                .partial_keys = reinterpret_cast<Keys*>(r.data<int32_t>("partial_keys"))}};
 
   for (int begin = 0; begin < call.tile_count; begin += pass_tiles) {
-    of_keys.tiles = {call.tiles, begin, std::min(begin + pass_tiles, call.tile_count)};
+    of_keys.tiles = call.pass(begin, std::min(begin + pass_tiles, call.tile_count));
     launch_first(of_keys.tiles);
     launch_grad_keys(call.stream, of_keys);
   }

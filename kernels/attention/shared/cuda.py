@@ -26,7 +26,7 @@ def tile_count(q: Tensor, table: Tensor) -> int:
 
 def new_tiles(q: Tensor, table: Tensor) -> Tensor:
     """Room for what `plan.cuh` writes."""
-    return table.new_empty(tile_count(q, table), _TILE_INTS)
+    return table.new_empty(tile_count(q, table) + 1, _TILE_INTS)
 
 
 def record_of(options: Options) -> sm90.Record:
@@ -51,5 +51,4 @@ def backward_record(tensors: Tensors, sink_terms: Tensor | None) -> sm90.Record:
         "lse": dense_floats(tensors.lse),
         "grad_q": tensors.grad_q,
         "sink_terms": sink_terms,
-        "started": tensors.lse.new_empty(1, dtype=torch.int32),
     }

@@ -30,14 +30,14 @@ struct Planner {
 };
 
 // What the forward and the backward both take. Making one plans the tiles, and first puts the lists
-// in order if there is room for that.
+// in order if there is room for that and a sequence may be long.
 struct Call : plan::Batch {
   Call(const Tensor& q, const Record& r, const plan::Cleared& cleared)
       : Batch(q, r), stream(q), kv(r.tensor("kv")) {
     const Planner planner{as_table(r.tensor("kv_table")), int(kv.size(0))};
     C128_CHECK(planner.kv_table.size == table.size, ValueError,
                "the two tables must have the same number of sequences");
-    if (r.has("ordered")) {
+    if (r.has("ordered") && kv.size(0) >= pace::kLeastRows) {
       const order::Arguments lists{table,
                                    planner.kv_table,
                                    params.geometry.lists,

@@ -1,9 +1,10 @@
 // Puts each token's list roughly in order, and moves the places that name no key to its end.
 //
-// The backward needs that to keep the rows that it adds to in L2, as `pace.cuh` explains.
+// The backward needs that to keep the rows that it adds to in L2, as `pace.cuh` explains. A
+// short sequence's rows all fit, so its lists stay as they are.
 #pragma once
 
-#include "common/cuda.cuh"
+#include "attention/shared/hopper/grad_listed/pace.cuh"
 
 namespace c128::attention::order {
 
@@ -38,6 +39,10 @@ __global__ void __launch_bounds__(kThreads) kernel(const Arguments a) {
   const int shift = max(kLeastShift, 32 - kBucketBits - __clz(max(keys, 1u) - 1));
   const int32_t* list = a.lists + int64_t(token) * a.size;
   int32_t* ordered = a.ordered + int64_t(token) * a.size;
+  if (keys < pace::kLeastRows) {
+    for (int place = lane; place < a.size; place += 32) ordered[place] = __ldg(list + place);
+    return;
+  }
 
   const auto for_keys = [&](auto visit) {
     constexpr int kLoads = 8;

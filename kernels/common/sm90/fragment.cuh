@@ -73,17 +73,18 @@ __device__ inline float row_max(float x) {
 
 // A thread's pairs of one chunk. Step k is channels 16k to 16k + 15: pairs 4k to 4k + 3.
 struct Chunk {
-  // The warp's 16 rows, of a chunk of the whole tile in shared memory.
-  __device__ static Chunk load(uint32_t lines) {
+  // The warp's 16 rows, of a chunk of the whole tile in shared memory. With
+  // `thread_in_block()`, the addresses are not kept in registers between calls.
+  __device__ static Chunk load(uint32_t lines, uint32_t thread = threadIdx.x) {
     Chunk chunk;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) chunk.steps[k] = load_matrices(lines + offset(k));
+    for (int k = 0; k < 4; ++k) chunk.steps[k] = load_matrices(lines + offset(k, thread));
     return chunk;
   }
 
   __device__ void store(uint32_t lines) const {
 #pragma unroll
-    for (int k = 0; k < 4; ++k) store_matrices(lines + offset(k), steps[k]);
+    for (int k = 0; k < 4; ++k) store_matrices(lines + offset(k, threadIdx.x), steps[k]);
   }
 
   // Adds the squares of this thread's part of each of its two rows.
@@ -102,8 +103,8 @@ struct Chunk {
   uint4 steps[4];
 
  private:
-  __device__ static uint32_t offset(int k) {
-    return swizzled(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, threadIdx.x / 16 % 2) ^ k * 32;
+  __device__ static uint32_t offset(int k, uint32_t thread) {
+    return swizzled(thread / 32 % 4 * 16 + thread % 16, thread / 16 % 2) ^ k * 32;
   }
 };
 

@@ -50,6 +50,17 @@ __device__ void sync_group() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
+// The same, and returns whether `holds` in all of them.
+template <int kThreads, int kNumber = 1>
+__device__ bool all_in_group(bool holds) {
+  int all;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.and.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(all)
+      : "r"(int(holds)), "n"(kNumber), "n"(kThreads));
+  return all;
+}
+
 // Orders this warp's ordinary accesses to shared memory before the tensor cores' and the TMA's.
 __device__ inline void fence_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

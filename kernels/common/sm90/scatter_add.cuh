@@ -32,10 +32,11 @@ struct Sums {
 constexpr int kWidth = 32;  // a cache line
 
 // Eight threads hold two rows. They trade halves, so that each addition covers a whole cache line,
-// which is 10% faster in attention's backward.
+// which is 10% faster in attention's backward. A warp that kIsFull has no row of -1.
+template <bool kIsFull>
 class Add {
  public:
-  __device__ Add(const Sums& sums, int row) : total_(sums.total + threadIdx.x % 8 * 4) {
+  __device__ Add(const Sums& sums, int row) : total_(sums.total + lane() % 8 * 4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       rows_[i / 2][i % 2] = __shfl_sync(kWholeWarp, row, i / 2 * 8 + lane() / 8 * 2 + i % 2);
@@ -44,14 +45,13 @@ class Add {
 
   // The shuffles come first, since one would wait behind the additions before it.
   __device__ void operator()(const float* values, int channel) const {
-    const bool is_second = threadIdx.x & 4;
     float of_row[2][2][4];
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       const int h = n / 4, e = n % 4, i = e / 2 * 4 + 2 * h + e % 2;
       const float left = values[i], right = values[i + 8];
-      const float traded = __shfl_xor_sync(kWholeWarp, is_second ? left : right, 4);
-      of_row[h][0][e] = is_second ? traded : left, of_row[h][1][e] = is_second ? right : traded;
+      const float traded = __shfl_xor_sync(kWholeWarp, is_second_ ? left : right, 4);
+      of_row[h][0][e] = is_second_ ? traded : left, of_row[h][1][e] = is_second_ ? right : traded;
     }
 #pragma unroll
     for (int n = 0; n < 4; ++n) add(rows_[n / 2][n % 2], channel, of_row[n / 2][n % 2]);
@@ -63,11 +63,12 @@ class Add {
         "{ .reg .pred exists; setp.ge.s32 exists, %5, 0;\n"
         "@exists red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
             total_ + int64_t(row) * kKeyChannels + channel),
-        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(row)
+        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(kIsFull ? 0 : row)
         : "memory");
   }
 
   float* total_;
+  bool is_second_ = lane() & 4;
   int rows_[2][2];
 };
 
@@ -104,7 +105,7 @@ class FindPeaks {
 class AddExactly {
  public:
   __device__ AddExactly(const Sums& sums, int row)
-      : exact_(sums.exact + threadIdx.x % 4), rows_{own_row(row, 0), own_row(row, 1)} {
+      : exact_(sums.exact + lane() % 4), rows_{own_row(row, 0), own_row(row, 1)} {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       powers_[h] =
@@ -131,11 +132,12 @@ class AddExactly {
   float powers_[2];
 };
 
-// Calls body(add) with an object of the mode's class.
+// Calls body(add) with an object of the mode's class. ptxas branches around a predicated atomic,
+// which `is_full` saves where no row is -1.
 template <class Body>
-__device__ void with_mode(const Sums& sums, int row, Body body) {
+__device__ void with_mode(const Sums& sums, int row, bool is_full, Body body) {
   if (sums.mode == Mode::kAdd) {
-    body(Add(sums, row));
+    is_full ? body(Add<true>(sums, row)) : body(Add<false>(sums, row));
   } else if (sums.mode == Mode::kFindPeaks) {
     body(FindPeaks(sums, row));
   } else {

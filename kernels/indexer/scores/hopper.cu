@@ -168,7 +168,8 @@ __global__ void __launch_bounds__(kWarpgroup)
 
 #pragma unroll
     for (int i = 0; i < kChannels / 2; ++i) of_keys[i] *= of_score[row_half(i)];
-    scatter::with_mode(grad.keys, keys.row(), [&](auto add) {
+    const bool is_full = __all_sync(kWholeWarp, keys.row() >= 0);
+    scatter::with_mode(grad.keys, keys.row(), is_full, [&](auto add) {
 #pragma unroll
       for (int first = 0; first < kChannels; first += scatter::kWidth)
         add(of_keys + first / 2, first);

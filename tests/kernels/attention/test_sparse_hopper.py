@@ -80,6 +80,28 @@ def test_the_backward_orders_lists_of_many_keys_and_keeps_its_blocks_in_step(fas
     sparse.check([ROWS - 40, 3, 30], [35_000, 0, 4_999], indices, inputs, value_dim=512)
 
 
+def test_a_short_sequence_keeps_its_bits_beside_one_whose_lists_are_ordered(fast_gpu, channels):
+    inputs = sparse.inputs_for(60, 20_300, fast_gpu, BF16, 64, channels)
+    indices = random_indices(60, 150, fast_gpu, most=320)
+
+    def results(lengths, kv_lengths):
+        own = inputs | {"q": inputs["q"][: sum(lengths)], "kv": inputs["kv"][: sum(kv_lengths)]}
+        lists = indices[: sum(lengths)]
+        found = run(
+            partial(sparse.packed, lengths, kv_lengths, lists, value_dim=512), own, torch.ones_like
+        )
+        return {name: found[name][:40] for name in ("out", "q")}
+
+    assert_same_bits(results([40, 20], [300, 20_000]), results([40], [300]))
+
+
+@pytest.mark.parametrize("rows", [1024, 1025, 1500])
+def test_the_tiles_that_the_scheduler_defers_are_served_too(fast_gpu, channels, rows):
+    inputs = sparse.inputs_for(rows, 200, fast_gpu, BF16, 64, channels)
+    indices = torch.rand(rows, 200, device=fast_gpu).argsort()[:, :150]
+    sparse.check([rows], [200], indices, inputs, value_dim=512)
+
+
 def test_the_keys_may_be_part_of_a_wider_projection(fast_gpu, channels):
     indices, inputs = case(fast_gpu, channels)
     wider = torch.cat([inputs["kv"], inputs["kv"]], dim=1)

@@ -21,7 +21,7 @@ struct ForwardArguments {
 
 struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
   __device__ void schedule() const {
-    shared.scheduler.schedule(p.tiles, [&](const Tile& tile) {
+    shared.scheduler.schedule</*kLongEntries=*/1024>(p.tiles, [&](const Tile& tile) {
       prefetch_lists(tile, p.geometry);
       prefetch_angles(p.rope, tile, p.geometry);
     });

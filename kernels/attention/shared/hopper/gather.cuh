@@ -33,14 +33,15 @@ class Gather {
     return (thread / 8 * kProducers + producer_) * 8 + thread % 8;
   }
 
-  // Starts the copy of kCount chunks of a block. `row` is that of this lane's key, or -1 for none.
-  template <int kWidth, int kCount = kKeyChunks>
+  // Starts the copy of a block. `row` is that of this lane's key, or -1 for none.
+  template <int kWidth, int kBatch = 1>
   __device__ void copy(const Matrix& matrix, int row, const Destination& to) const {
     const char* first = reinterpret_cast<const char*>(matrix.first) + unsigned(lane()) % 8 * 16;
-    for_pieces<kWidth, kCount == kKeyChunks ? 1 : 2>(row, to.lines, [&](uint32_t target, int own) {
+    asm volatile("" : "+l"(first));  // or its two terms are added again for each row
+    for_pieces<kWidth, kBatch>(row, to.lines, [&](uint32_t target, int own) {
       const char* source = first + uint64_t(unsigned(own)) * matrix.row_bytes;
 #pragma unroll
-      for (int chunk = 0; chunk < kCount; ++chunk) {
+      for (int chunk = 0; chunk < kKeyChunks; ++chunk) {
         copy_async(target + chunk * kWidth * kLineBytes, source + chunk * kLineBytes, own);
       }
     });

@@ -20,11 +20,10 @@ namespace c128::attention::grad_listed {
 
 struct Producer : Role {
   int number;
-  Pace pace;
 
   __device__ void run(const Tile& tile, uint32_t) {
     ListedEntries<kKeys, kProducers> listed(tile, p.geometry, number);
-    if (number == 0) pace.start(tile, p, a.started);
+    if (number == 0) pace::start(tile, p);
     const Keys keys = keys_of(tile);
     const int blocks = keys.blocks<kKeys>();
 #pragma unroll 1
@@ -44,19 +43,16 @@ struct Producer : Role {
     }
   }
 
+  // Takes all slices at once, since each shuffle and each new address waits behind the additions.
+  // The first slot's barrier stands for them all.
   __device__ void gather(const Gather<kKeys, kProducers>& keys, int row) {
-    if constexpr (kHasTail) {
-      const Matrix tails{a.entries.first + kChannels, a.entries.row_bytes};
-      shared.tail_ring.wait_empty(factor_step);
-      keys.copy<kKeys, 1>(tails, row, {key_tail(), key_mask(), shared.tail_ring.full(factor_step)});
+    for (int slice = 0; slice < kSlices; ++slice) {
+      shared.slot_ring.wait_empty(slot_step + slice);
+      if (slice > 0) shared.slot_ring.full(slot_step + slice).arrive();
     }
-#pragma unroll 1
-    for (int slice = 0; slice < kSlices; ++slice, ++slot_step) {
-      const Matrix channels{a.entries.first + slice * kSliceWidth, a.entries.row_bytes};
-      const Destination to{shared.slots[slot_step], key_mask(), shared.slot_ring.full(slot_step)};
-      shared.slot_ring.wait_empty(slot_step);
-      keys.copy<kKeys, kSliceChunks>(channels, row, to);
-    }
+    keys.copy<kKeys, 2>(a.entries, row,
+                        {shared.slots[slot_step], key_mask(), shared.slot_ring.full(slot_step)});
+    slot_step += kSlices;
   }
 
   __device__ void load_window(int row, int count) {
@@ -144,16 +140,18 @@ struct Mover : Role {
 struct Scatterer : Role {
   __device__ void run(const Tile& tile, uint32_t) {
     const Keys keys = keys_of(tile);
-    const int blocks = keys.blocks<kKeys>(), own_key = 16 * warp_in_group() + lane() % 16;
-    int next = tile.listed(own_key, p.geometry);  // a load waits behind the additions before it
+    const int blocks = keys.blocks<kKeys>();
+    int next = tile.listed(own_key(), p.geometry);  // a load waits behind the additions before it
 #pragma unroll 1
     for (int i = 0; i < blocks; ++i, ++factor_step) {
       const KeyBlock block = block_at(keys, i);
       if (block.of_entries) {
-        const int row = tile.listed_row(block.first + own_key, next, p.geometry);
-        next = tile.listed(block.first + kKeys + own_key, p.geometry);
+        const int row = tile.listed_row(block.first + own_key(), next, p.geometry);
+        next = tile.listed(block.first + kKeys + own_key(), p.geometry);
         shared.factor_ring.wait_full(factor_step);
-        scatter::with_mode(a.entry_sums, row, [&](auto add) { multiply(add); });
+        const bool is_full = all_in_group<kWarpgroup>(row >= 0);
+        scatter::with_mode(a.entry_sums, row, is_full, [&](auto add) { multiply(add); });
+        __syncwarp();  // or the loop's counters leave the uniform registers, and spill
       } else {
         shared.factor_ring.wait_full(factor_step);
         shared.factor_ring.empty(factor_step).arrive();
@@ -163,12 +161,16 @@ struct Scatterer : Role {
     if constexpr (!kWindowed) release_rows(kOfValue), release_rows(kOfKey);
   }
 
+  __device__ static int own_key() { return 16 * warp_in_group() + lane() % 16; }
+
   // Hands each part of the keys' gradient to `add`, while the next is multiplied. The factors are
   // read into registers once, since shared memory is nearly saturated.
   template <class Add>
   __device__ void multiply(Add add) const {
     constexpr int kWidth = scatter::kWidth, kParts = kKeyChannels / kWidth;
-    const Chunk left[kTerms] = {Chunk::load(factors(kOfKey)), Chunk::load(factors(kOfValue))};
+    const uint32_t thread = thread_in_block();
+    const Chunk left[kTerms] = {Chunk::load(factors(kOfKey), thread),
+                                Chunk::load(factors(kOfValue), thread)};
     float values[2][kWidth / 2];
     const auto start = [&](int part) {
       const auto add_term = [&](int term, auto right) {
@@ -215,10 +217,10 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Ar
     grow_registers<192>();
     play(Consumer{start, warp});
   } else if (spare < 0) {
-    shrink_registers<96>();
+    shrink_registers<104>();
     play(Scatterer{start});
   } else {
-    shrink_registers<32>();
+    shrink_registers<24>();
     if (spare < kProducers) {
       play(Producer{start, spare});
     } else if (spare == kProducers) {
@@ -232,9 +234,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ Ar
 // Adds the gradient of the entries that these tiles list, of `entry_rows` in all.
 inline void run(const Stream& stream, Arguments a, const Tiles& tiles, int entry_rows) {
   a.params.tiles = tiles;
-  const unsigned blocks = std::min(tiles.end - tiles.begin, stream.multiprocessors());
+  const unsigned blocks = std::min(tiles.count(), stream.multiprocessors());
   scatter::run(stream, a.entry_sums, entry_rows, [&] {
-    stream.clear(a.started);
+    stream.clear(&tiles.progress->started);
     stream.launch(kernel, {blocks, kThreads, sizeof(Shared)}, a);
   });
 }

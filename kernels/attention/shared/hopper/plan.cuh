@@ -13,15 +13,19 @@ namespace c128::attention::plan {
 constexpr int kThreads = 256;
 
 struct Batch {
-  // The record's `tiles` is room for the plan.
+  // The record's `tiles` is room for the plan, and its last row for the kernels' `Progress`.
   Batch(const Tensor& q, const Record& r)
       : table(as_table(r.tensor("table"))),
         tokens(q.size(0)),
         tiles(reinterpret_cast<Tile*>(r.data<int32_t>("tiles"))),
-        tile_count(r.tensor("tiles").size(0)),
-        params(Params::from(r, q.size(1), {tiles, 0, tile_count})) {
+        tile_count(r.tensor("tiles").size(0) - 1),
+        params(Params::from(r, q.size(1), pass(0, tile_count))) {
     C128_CHECK(r.tensor("tiles").size(1) * sizeof(int32_t) == sizeof(Tile), ValueError,
                "a row of `tiles` must hold one Tile");
+  }
+
+  Tiles pass(int begin, int end) const {
+    return {tiles, begin, end, reinterpret_cast<Progress*>(tiles + tile_count)};
   }
 
   // Index -1 stands for the padding before the first sequence.
@@ -108,6 +112,7 @@ __global__ void __launch_bounds__(kThreads)
     batch.check(index);
     planner.check(batch, index);
   }
+  if (thread == 0) *batch.params.tiles.progress = {};
   if (thread / 32 >= batch.tile_count) return;
   const int number = thread / 32, lane = thread % 32, index = batch.sequence_of_tile(number);
   Tile tile = batch.cut(batch.table[index], number - batch.first_tile(index));

@@ -5,22 +5,26 @@
 
 namespace c128::attention {
 
-// A queue of the block's tiles. Neighbouring tiles cost about the same, so assigning them
-// round-robin balances the blocks.
+// A queue of the block's tiles. SMs differ in their share of the memory's bandwidth, so a block
+// takes a tile when it needs one. Dealing them round-robin is up to 5% slower.
 template <class Work = Tile>
 class TileScheduler {
  public:
   __device__ void init(int readers) { ring_.init(1, readers); }
 
-  // Queues this block's share of the planned tiles, and calls prepare(tile) for each.
-  template <class Prepare>
+  // Queues planned tiles until none is left, and calls prepare(tile) for each. A tile of
+  // kLongEntries leaves time to fetch the next, and taking that one any earlier costs 2%.
+  template <int kLongEntries = 0, class Prepare>
   __device__ void schedule(const Tiles& tiles, Prepare prepare) {
     uint32_t step = 0;
-    for (int index = tiles.begin + blockIdx.x; index < tiles.end; index += gridDim.x) {
-      if (tiles.all[index].rows == 0) continue;
-      load_bytes(shared_address(&at(step)), ring_.expect(step), tiles.all + index, sizeof(Tile));
-      prepare(tiles.all[index]);
+    for (int turn = blockIdx.x; turn < tiles.count(); turn = next_turn(turn, tiles)) {
+      const Tile& tile = tile_of(turn, tiles);
+      if (tile.rows == 0) continue;
+      load_bytes(shared_address(&at(step)), ring_.expect(step), &tile, sizeof(Tile));
+      prepare(tile);
       ++step;
+      const int most_queued = tile.keys.entry_count >= kLongEntries ? 2 : 3;
+      if (kOnDemand) ring_.wait_empty(step + kDepth - most_queued);
     }
     close(step);
   }
@@ -54,7 +58,21 @@ class TileScheduler {
   }
 
  private:
-  static constexpr int kDepth = 4;
+  static constexpr int kDepth = 4, kDeferred = 1024;
+  static constexpr bool kOnDemand = kChannels >= 512;  // narrower tiles are done too soon for that
+
+  // Each turn is followed by one increment, so the last of them wraps the counter to 0.
+  __device__ static int next_turn(int turn, const Tiles& tiles) {
+    if (!kOnDemand) return turn + gridDim.x;
+    const uint32_t taken = lane() == 0 ? atomicInc(&tiles.progress->taken, tiles.count() - 1) : 0;
+    return gridDim.x + uniform(taken);
+  }
+
+  // The first tiles see the fewest keys, so they come last, where they even out the blocks' ends.
+  __device__ static const Tile& tile_of(int turn, const Tiles& tiles) {
+    const int ahead = tiles.begin + kDeferred + turn;
+    return tiles.all[ahead < tiles.end ? ahead : tiles.end - 1 - turn];
+  }
 
   __device__ Work& at(uint32_t step) { return tiles_[step % kDepth]; }
 

@@ -158,9 +158,18 @@ struct alignas(16) Tile {
   __device__ static bool takes_sink() { return true; }
 };
 
+// What the blocks of a persistent kernel count together, over one launch.
+struct Progress {
+  uint32_t taken;  // by `TileScheduler`, which leaves it at 0
+  int started;     // by `pace::start`
+};
+
 struct Tiles {
+  __host__ __device__ int count() const { return end - begin; }
+
   const Tile* all;
   int begin, end;
+  Progress* progress;
 };
 
 }  // namespace c128::attention

@@ -14,19 +14,20 @@ constexpr int kProducers = 2;
 constexpr int kThreads = 32 * (kConsumerWarps + kScatterWarps) + kWarpgroup;
 
 // Beside q and grad_out there is room for just one block of keys. So the ring holds
-// slices of a block's channels, and a slot is filled again as soon as its slice has been used.
+// slices of a block's channels, and the TMA fills a slot again as soon as its slice has been used.
 constexpr int kKeys = 64;
 constexpr int kSliceChunks = std::max(1, kChunks / 4), kSliceWidth = kSliceChunks * kChunk;
 constexpr int kSlices = kChunks / kSliceChunks;
 using SliceMap = RowMap<kKeys, kSliceChunks>;
 using ChunkMap = RowMap<kKeys, 1>;
 
-// The factors of so many blocks are kept. The tails of q and of the keys take the second one's
-// room.
+// The factors of so many blocks are kept. The tails of the keys and of q take the first one's
+// room, so that the keys' tail follows their slices.
 constexpr int kFactorStages = kHasTail ? 1 : 2;
 
 constexpr int kRingBytes = 192 * 1024 - sizeof(QueryRows);
 constexpr int kSlots = std::min(12, kRingBytes / SliceMap::kBytes);
+static_assert(kHasTail ? kSlots == kSlices : kSlots % kSlices == 0, "a block must be contiguous");
 
 struct Arguments : BackwardArguments {
   // All but the window's maps.
@@ -36,7 +37,6 @@ struct Arguments : BackwardArguments {
     a.grad_q = map_of<SliceMap>(r.tensor("grad_q"));
     a.entries = Matrix::of(entries);
     a.entry_sums = scatter::Sums::from(r);
-    a.started = r.data<int>("started");
     if (kHasTail) a.q_tail = map_of<ChunkMap>(q), a.grad_q_rows = r.data<Element>("grad_q");
     return a;
   }
@@ -46,7 +46,6 @@ struct Arguments : BackwardArguments {
   ChunkMap factors;
   Matrix entries;
   scatter::Sums entry_sums;
-  int* started;  // for `Pace`
   Element* grad_q_rows;
   ChunkMap q_tail;
 };
@@ -67,7 +66,6 @@ struct Shared {
   decltype(slots)::Ring slot_ring;
   Ring<kFactorStages, 0> factor_ring;
   Ring<2, 0> result_ring;  // a step for each two slices of grad_q that are ready to be stored
-  Ring<1, 0> tail_ring;    // of the keys, with the steps of `factor_ring`
 
   __device__ void init() {
     scheduler.init(kConsumerWarps + kScatterWarps + kProducers + 1);
@@ -75,7 +73,6 @@ struct Shared {
     slot_ring.init(kProducers, kConsumerWarps / 2);
     factor_ring.init(kConsumerWarps, kConsumerWarps + kScatterWarps + kWindowed);
     result_ring.init(kConsumerWarps, 1);
-    if constexpr (kHasTail) tail_ring.init(kProducers, kConsumerWarps);
   }
 };
 
@@ -106,11 +103,12 @@ struct Role {
 
   __device__ uint32_t factors(int term) const {
     // With one stage the terms trade places, or the compiler would hoist and spill their addresses.
-    return shared.factors[kHasTail ? (factor_step + term) % kTerms : kTerms * factor_step + term];
+    if (kHasTail) return shared.factors[kTerms + (factor_step + term) % kTerms];
+    return shared.factors[kTerms * factor_step + term];
   }
 
-  __device__ uint32_t q_tail() const { return shared.factors[kTerms]; }
-  __device__ uint32_t key_tail() const { return shared.factors[kTerms + 1]; }
+  __device__ uint32_t key_tail() const { return shared.factors[0]; }
+  __device__ uint32_t q_tail() const { return shared.factors[1]; }
 
   __device__ void release_rows(int term, bool enabled = true) const {
     shared.row_ring.empty(term).arrive(1, enabled);

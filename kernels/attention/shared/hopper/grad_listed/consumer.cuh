@@ -17,7 +17,7 @@ struct Consumer : Role {
 
   struct Gradient {
     float slices[kSlices / 2][kSliceWidth / 2];
-    float tail[kTailWidth / 2];  // no wgmma's accumulator, so that it can spill beside the dots
+    float tail[kTailWidth / 2];
   };
 
   __device__ int half() const { return warp / 4; }
@@ -35,7 +35,7 @@ struct Consumer : Role {
     for (int i = 0; i < blocks; ++i, slot_step += kSlices, ++factor_step) {
       // Elements 4j and 4j + 1 are q · keys, and the next two are grad_out · keys.
       float dots[kKeys / 2];
-      if constexpr (kHasTail) multiply_tails(dots);
+      if constexpr (kHasTail) park(grad.tail), multiply_tails(dots);
       start_dots(dots);
       const uint64_t seen = seen_keys(tile, block_at(keys, i));
       wait_for_stores();  // of the changed chunks, before their rows are released
@@ -45,7 +45,7 @@ struct Consumer : Role {
 
       uint32_t pairs[kTerms][kKeys / 8];
       along_q += differentiate(dots, row, seen, pairs);
-      shared.factor_ring.wait_empty(factor_step);
+      kHasTail ? unpark(grad.tail) : shared.factor_ring.wait_empty(factor_step);
       if (kWindowed && i == blocks - 1) {
         const float total = row_sum(along_q);
         if (lane() % 4 == 0) projection.along_q = p.normalizes() ? projection.along_q * total : 0;
@@ -107,10 +107,36 @@ struct Consumer : Role {
     }
   }
 
+  // The tail's gradient and the dots do not both fit in registers, and a spill would go through L2,
+  // whose input sets this kernel's speed. So the tail waits where this warp will put its factors.
+  __device__ uint32_t parking(int piece) const {
+    return factors(piece / 2) + swizzled(lane(), warp) + piece % 2 * 32 * kLineBytes;
+  }
+
+  __device__ void park(const float (&tail)[kTailWidth / 2]) const {
+    shared.factor_ring.wait_empty(factor_step);
+#pragma unroll
+    for (int piece = 0; piece < kTailWidth / 8; ++piece) {
+      const auto bits = [&](int i) { return __float_as_uint(tail[4 * piece + i]); };
+      store_shared(parking(piece), {bits(0), bits(1), bits(2), bits(3)});
+    }
+  }
+
+  __device__ void unpark(float (&tail)[kTailWidth / 2]) const {
+#pragma unroll
+    for (int piece = 0; piece < kTailWidth / 8; ++piece) {
+      const uint4 x = load_shared(parking(piece));
+      float* four = tail + 4 * piece;
+      four[0] = __uint_as_float(x.x), four[1] = __uint_as_float(x.y);
+      four[2] = __uint_as_float(x.z), four[3] = __uint_as_float(x.w);
+    }
+    __syncwarp();
+  }
+
   // grad_out has no tail, so its rows are zeros here, and the left operand is made in registers.
-  // There are only enough of those for one step. The waits hide behind the slices' gather.
+  // There are only enough of those for one step.
   __device__ void multiply_tails(float (&dots)[kKeys / 2]) const {
-    shared.tail_ring.wait_full(factor_step);
+    shared.slot_ring.wait_full(slot_step);
     fence_async();
     const AlongSum keys(key_tail(), 0);
     const int line = QueryRows::kGroupRows * warp + lane() % 8;
@@ -129,7 +155,7 @@ struct Consumer : Role {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       shared.slot_ring.wait_full(slot_step + slice);
-      fence_async();  // gathered keys were written by threads
+      if (slice == 0 && !kHasTail) fence_async();  // gathered keys were written by threads
       const AlongSum keys(shared.slots[slot_step + slice], kKeys * kLineBytes);
       wgmma_begin();
 #pragma unroll
@@ -190,16 +216,15 @@ struct Consumer : Role {
   // Adds grad_logits · keys, and frees each slice as soon as its product is done.
   __device__ void accumulate(Gradient& grad) const {
     const auto step_of = [&](int own) { return slot_step + 2 * own + half(); };
-    float tail[kTailWidth / 2];
     for (auto& slice : grad.slices) pin(slice);
+    if constexpr (kHasTail) pin(grad.tail);
     wgmma_begin();
     if constexpr (kHasTail) {
       const auto keys = AcrossSum(key_tail(), 0).after_columns(half() * kTailWidth);
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) {
-        wgmma<Element, kTailWidth>(tail, AcrossSum(factors(kOfKey), 0), keys, k, k > 0);
+        wgmma<Element, kTailWidth>(grad.tail, AcrossSum(factors(kOfKey), 0), keys, k, true);
       }
-      wgmma_commit();
     }
 #pragma unroll
     for (int own = 0; own < kSlices / 2; ++own) {
@@ -210,10 +235,6 @@ struct Consumer : Role {
       }
       wgmma_commit();
     }
-    if constexpr (kHasTail) {
-      wgmma_wait<kSlices / 2>();
-      shared.tail_ring.empty(factor_step).arrive();
-    }
     if constexpr (kSlices > 2) {
       wgmma_wait<1>();
       shared.slot_ring.empty(step_of(0)).arrive();
@@ -222,11 +243,7 @@ struct Consumer : Role {
     for (auto& slice : grad.slices) pin(slice);
     shared.slot_ring.empty(step_of(kSlices / 2 - 1)).arrive();
     shared.factor_ring.empty(factor_step).arrive();
-    if constexpr (kHasTail) {
-      pin(tail);
-#pragma unroll
-      for (int i = 0; i < kTailWidth / 2; ++i) grad.tail[i] += tail[i];
-    }
+    if constexpr (kHasTail) pin(grad.tail);
   }
 
   // Rotates the gradient back, applies the norm's derivative, and leaves it in the result's slots.

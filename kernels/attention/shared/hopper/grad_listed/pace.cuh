@@ -7,34 +7,27 @@
 
 #include "attention/shared/hopper/params.cuh"
 
-namespace c128::attention::grad_listed {
+namespace c128::attention::pace {
 
-class Pace {
- public:
-  // One warp calls this before each of the block's tiles. `started` counts the launch's tiles that
-  // have been started or skipped.
-  __device__ void start(const Tile& tile, const Params& p, int* started) {
-    const int blocks = gridDim.x, rounds = unsigned(tile.number - p.tiles.begin) / blocks + 1;
-    if (elect_one()) atomicAdd(started, rounds - rounds_);
-    rounds_ = rounds;
-    if (tile.entries_of(tile.token(0, p.geometry), p.geometry) < kLeastRows) return;
+// Waiting costs 5% while the gradient fits in L2. With a quarter of this patience, the blocks still
+// drift apart.
+constexpr int kLeastRows = (24 << 20) / (kKeyChannels * sizeof(float));
+constexpr int kStragglers = 4;      // blocks that are not waited for
+constexpr int kClocksPerKey = 128;  // two thirds of what a key takes
 
-    const int enough = min(rounds * blocks, p.tiles.end - p.tiles.begin) - kStragglers;
-    const uint32_t begin = clock(), patience = kClocksPerKey * tile.keys.entry_count;
-    while (uniform(*static_cast<volatile int*>(started) < enough &&
-                   uint32_t(clock()) - begin < patience)) {
-      __nanosleep(200);
-    }
+// One warp calls this before each of the block's tiles. It waits until a whole wave has started.
+__device__ inline void start(const Tile& tile, const Params& p) {
+  int* started = &p.tiles.progress->started;
+  const uint32_t earlier = lane() == 0 ? atomicAdd(started, 1) : 0;
+  if (tile.entries_of(tile.token(0, p.geometry), p.geometry) < kLeastRows) return;
+
+  const int wave_end = (uniform(earlier) / gridDim.x + 1) * gridDim.x;
+  const int enough = min(wave_end, p.tiles.count()) - kStragglers;
+  const uint32_t begin = clock(), patience = kClocksPerKey * tile.keys.entry_count;
+  while (uniform(*static_cast<volatile int*>(started) < enough &&
+                 uint32_t(clock()) - begin < patience)) {
+    __nanosleep(200);
   }
+}
 
- private:
-  // Waiting costs 5% while the gradient fits in L2. With a quarter of this patience,
-  // the blocks still drift apart.
-  static constexpr int kLeastRows = (24 << 20) / (kKeyChannels * sizeof(float));
-  static constexpr int kStragglers = 4;      // blocks that are not waited for
-  static constexpr int kClocksPerKey = 128;  // two thirds of what a key takes
-
-  int rounds_ = 0;
-};
-
-}  // namespace c128::attention::grad_listed
+}  // namespace c128::attention::pace
