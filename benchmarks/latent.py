@@ -20,6 +20,7 @@ from benchmarks.measure import (
     median_us,
     not_finite,
     peak_gib,
+    steady_us,
 )
 from benchmarks.model import training_step
 from benchmarks.workloads import (
@@ -105,7 +106,7 @@ def _measure(side: Side, workload: str, backward: bool, is_shuffled: bool = Fals
         with c128.use_backend("triton" if ON_GPU else "torch"):
             return _ours(inputs, grad, is_compiled=False)()
 
-    return checked(side(inputs, grad), reference)
+    return checked(side(inputs, grad), reference, steady_us)
 
 
 def _measure_model(workload: str, is_patched: bool) -> Measurement:

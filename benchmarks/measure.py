@@ -163,6 +163,11 @@ def device_us(run: Callable[[], object]) -> float:
     return covered(spans) / _PROFILED_CALLS
 
 
+def steady_us(run: Callable[[], object]) -> float:
+    """The median of several `device_us`. At its power limit a card's speed wanders by 3%."""
+    return statistics.median(device_us(run) for _ in range(_REPEATS if ON_GPU else 1))
+
+
 def covered(spans: Iterable[tuple[float, float]]) -> float:
     """The length of the spans' union: kernels that overlap count once."""
     total, reached = 0.0, -math.inf
@@ -201,8 +206,8 @@ def measured(
     """Check the first result of `run`, then time one of its `calls`, whatever the check found."""
     result = run()
     if is_warming_up():
-        if timer is device_us:
-            timer(lambda: random(1) + 1)  # the profiler is slow to start
+        if timer in (device_us, steady_us):
+            device_us(lambda: random(1) + 1)  # the profiler is slow to start
         return Measurement(None)
     error, check_failed = 0.0, None
     try:
