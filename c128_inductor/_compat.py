@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -204,12 +204,12 @@ def before_flattening(kind: type, notify: Callable[[Any], None]) -> None:
     )
 
 
-def is_flattened_by_program() -> bool:
-    """Under `before_flattening`, whether an exported program or a package is reading its inputs."""
+def flattener() -> Literal["program", "torch", "user"]:
+    """Under `before_flattening`, who flattens: an exported program or a package, or other code."""
     frame: Any = sys._getframe()
     while (name := frame.f_globals.get("__name__", "")).startswith(_FLATTENERS) and frame.f_back:
         frame = frame.f_back
-    return name in _PROGRAMS
+    return "program" if name in _PROGRAMS else "torch" if name.startswith("torch.") else "user"
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

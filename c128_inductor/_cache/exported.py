@@ -15,9 +15,11 @@ from torch import Tensor
 
 Ints = NDArray[np.int64]
 
+DAMAGED = -1  # the count of a slot whose write was interrupted
+
 
 class ExportedCounts:
-    """For each slot, where the latest batch ends that a program may have run.
+    """For each slot, where the latest batch ends that a program may have run, or `DAMAGED`.
 
     Attributes:
         only_plans: whether a program came before any layer did. It may hold sequences of which the
@@ -29,16 +31,21 @@ class ExportedCounts:
         self.ends: Ints = np.zeros(slots, np.int64)
         self.only_plans, self.is_blind = only_plans, is_blind
 
-    def covers(self, slots: Any, lengths: Any) -> Any:
+    def covers(self, slots: Ints, lengths: Ints) -> NDArray[np.bool_]:
         """Whether programs may have been given so many tokens of each slot."""
         ends = self.ends[slots]
-        return (ends >= lengths) | (self.only_plans & (ends == 0)) | self.is_blind
+        return (ends >= lengths) | (self.is_blind & (ends != DAMAGED))
 
     def advance(self, slots: Ints, ends: Ints) -> Ints:
         """Returns the earlier ends."""
         earlier = self.ends[slots]
-        self.ends[slots] = np.maximum(earlier, ends)
+        self.ends[slots] = np.where(earlier == DAMAGED, earlier, np.maximum(earlier, ends))
         return earlier
+
+    def retract(self, slots: Ints, ends: Ints, earlier: Ints) -> None:
+        """Take back an `advance`, except in the slots that a later batch has advanced."""
+        latest = self.ends[slots]
+        self.ends[slots] = np.where(latest == ends, earlier, latest)
 
     def edit(self, change: Callable[[Tensor], Any]) -> None:
         change(torch.from_numpy(self.ends))

@@ -15,7 +15,7 @@ from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, damaging
 from c128_inductor._cache.transfer import Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail, is_dynamo_compiling, untraced
@@ -241,6 +241,8 @@ class Cache(nn.Module):
                 self._allocator.restore(slots, marks)
                 raise
             batch._id = StepId(self, slots, starts, counts)
+            if out is not None and out._is_lent:
+                batch._id.note_copied()
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -389,8 +391,7 @@ class Cache(nn.Module):
                     copy_pages[memory._ratio](memory.entries)
             self._edit_counts(copy_rings)
         except BaseException:
-            for counts in self._counts():
-                counts.damage(changed)
+            self._edit_counts(damaging(changed))
             raise
 
     def _memories(self) -> list[LayerCache]:

@@ -21,8 +21,8 @@ from c128_inductor._compat import (
     as_text,
     before_flattening,
     fail,
+    flattener,
     is_exporting,
-    is_flattened_by_program,
     is_tracing_subgraph,
 )
 from c128_inductor._old_names import add_safe_global
@@ -123,6 +123,7 @@ class Step(Batch):
 
     lengths = None
     _id = cast(StepId | None, None)  # not a field, so that exported programs do not see it
+    _is_lent = False  # whether its tensors may be held elsewhere, where `out=` changes them too
 
     @property
     def rows(self) -> int:  # type: ignore[override]
@@ -131,6 +132,7 @@ class Step(Batch):
     def __getstate__(self) -> dict[str, Any]:
         """Only the fields: the id means nothing in another process."""
         if self._id is not None and not torch.compiler.is_compiling():
+            self._is_lent = True
             self._id.note_copied()
         return {name: x for name, x in vars(self).items() if name in self.__dataclass_fields__}
 
@@ -203,10 +205,13 @@ def _note_export(step: Step) -> None:
     """
     if (known := step._id) is None:
         return
-    if not torch.compiler.is_compiling():
-        known.note_flattened(is_flattened_by_program())
+    # This comes first, so that nothing reads the device while a CUDA graph is captured.
     if not runs_once(step.offsets) and not is_exporting() and not is_tracing_subgraph():
         known.origin.note_traced()
+    if not torch.compiler.is_compiling():
+        who = flattener()
+        step._is_lent |= who == "user"
+        known.note_flattened(who == "program")
 
 
 before_flattening(Step, _note_export)

@@ -2,12 +2,16 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
+from torch.utils import _pytree
 
 import c128_inductor as c128
-from c128_inductor._compat import flatten
+from c128_inductor._cache.batch import CachedBatch
+from c128_inductor._cache.progress import TokenCounts
+from c128_inductor._compat import flatten, map_tensors
 from tests.support.serving import SPARSE, Decoder, Server, Stack, failing
 
 ROWS = 16
@@ -20,8 +24,8 @@ def server():
     return server
 
 
-def plan(server, counts):
-    return server.cache.extend([*counts], [*counts.values()], pad_to=ROWS)
+def plan(server, counts, **options):
+    return server.cache.extend([*counts], [*counts.values()], pad_to=ROWS, **options)
 
 
 def exported(server, counts):
@@ -30,9 +34,17 @@ def exported(server, counts):
 
 
 @torch.no_grad()
-def run(server, step, counts):
-    y = step(server.draw(counts, ROWS), plan(server, counts))
+def run(server, step, counts, **options):
+    y = step(server.draw(counts, ROWS), plan(server, counts, **options))
     server.check(counts, y)
+
+
+def program_of_another_cache(server):
+    """A program on the buffers of the server's cache, which has had no part in any export."""
+    step = exported(Server(server.model, max_sequences=3, max_tokens=400), {}).module()
+    buffers = dict(Decoder(server.model, server.cache).named_buffers())
+    step.load_state_dict(buffers, assign=True, strict=False)
+    return step
 
 
 def assert_refused(server, step, slot):
@@ -132,3 +144,71 @@ def test_a_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_example(ser
     with pytest.raises(ValueError, match="out of date"):
         program.module()(server.draw({}, ROWS), batch)
     assert flatten(program.example_inputs)[0]
+
+
+@pytest.mark.parametrize("send", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("then", ["program", "eager", "compiled"])
+def test_a_cache_carries_on_if_its_first_batch_for_a_program_was_a_copy(server, send, then):
+    step, decoder = program_of_another_cache(server), Decoder(server.model, server.cache)
+    compiled = torch.compile(decoder, backend="eager", fullgraph=True)
+    run(server, lambda x, batch: step(x, send(batch)), {0: 1})
+    run(server, {"program": step, "eager": decoder, "compiled": compiled}[then], {0: 1})
+
+
+@pytest.mark.parametrize("how", ["flatten", "copy"])
+def test_a_program_may_hold_the_tensors_of_a_batch_that_is_overwritten(server, how):
+    step, batch = exported(server, {}).module(), plan(server, {})
+    held = copy.copy(batch) if how == "copy" else _pytree.tree_map(lambda x: x, batch)
+    run(server, step, {0: 1}, out=batch)
+    for _ in range(2):
+        run(server, lambda x, _: step(x, held), {0: 1}, out=batch)
+    server.feed({0: 20})
+
+
+def test_an_example_that_is_overwritten_is_still_followed(server):
+    example = server.draw({}, ROWS), plan(server, {})
+    step = torch.export.export(Decoder(server.model, server.cache), example).module()
+    run(server, step, {0: 1}, out=example[1])
+    plan(server, {0: 1}, out=example[1])
+    assert_refused(server, step, 0)
+
+
+@torch.no_grad()
+def test_a_batch_that_layers_run_does_not_hide_a_later_one_that_a_program_has(server):
+    step = exported(server, {}).module()
+    first, second = plan(server, {0: 1}), plan(server, {0: 2})
+    flatten(first)
+    sent = map_tensors(torch.clone, second)
+    server.model(server.draw({0: 1}, ROWS), first, cache=server.cache)
+    step(server.draw({0: 2}, ROWS), sent)
+    server.feed({0: 1})
+
+
+def test_a_program_refuses_a_damaged_slot_until_it_is_freed(server, monkeypatch):
+    step = exported(server, {}).module()
+    run(server, step, {0: 2})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(CachedBatch, "_decode", lambda *_: 1 / 0)
+        server.feed({0: 2})
+    server.rollback(0, 2)
+    with pytest.raises(ValueError, match="slot 0 was damaged"):
+        run(server, step, {0: 1})
+    server.free(0)
+    run(server, step, {0: 3, 1: 1})
+
+
+def test_a_program_that_warmed_up_first_does_not_hide_a_batch_that_never_ran():
+    server = Server(Stack([SPARSE]).double(), max_sequences=3, max_tokens=400)
+    run(server, step := program_of_another_cache(server), {})
+    server.feed({0: 40})
+    plan(server, {0: 1})
+    for each in step, Decoder(server.model, server.cache):
+        assert_refused(server, each, 0)
+
+
+def test_a_program_that_is_captured_does_not_read_the_device(server, monkeypatch):
+    step = program_of_another_cache(server)
+    run(server, torch.compile(Decoder(server.model, server.cache), backend="eager"), {0: 1})
+    monkeypatch.setattr("c128_inductor._cache.plan.runs_once", lambda _: False)
+    monkeypatch.delattr(TokenCounts, "read")
+    run(server, step, {0: 1})
