@@ -16,7 +16,6 @@ from c128_inductor._cache.settings import configs_of
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._history import History
 from c128_inductor.hf._plan import ForwardBatch
-from c128_inductor.hf._positions import given_positions
 from c128_inductor.hf._sequences import TokenLayout
 
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
@@ -135,7 +134,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
         (conversion := Conversion(self.cache, layers, is_token)).run()
         self.columns, self.history = columns, conversion.history
         self.padding = [np.flatnonzero(~row).tolist() for row in is_token.numpy()]
-        self.follows_positions = self.counts_padding = self.only_slides
+        self.follows_positions = self.only_slides
+        self.counts_padding = self.only_slides and any(self.padding)
 
     def plan(self, arguments: dict[str, Any]) -> ForwardBatch:
         """The plan of a call: the one that it brings, if that is still to run, or a new one."""
@@ -190,10 +190,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
             # Calls disagree on whether padding takes up positions, so with any we count for them.
             self.follows_positions = self.only_slides and is_token is None
             self.counts_padding = False
-        if self.counts_padding and arguments.get("position_ids") is None:
-            arguments = arguments | {"position_ids": torch.arange(columns) + self.columns}
-        if self.follows_positions and arguments.get("position_ids") is not None:
-            plan.given_positions = given_positions(plan, arguments)
+        plan.follows_positions = self.follows_positions
+        if self.counts_padding:
+            span = self.columns, self.columns + columns
+            plan.default_positions = torch.arange(*span, device=batch.offsets.device)
         return plan
 
     def get_seq_length(self) -> int:

@@ -104,7 +104,8 @@ class Conversion:
         dropped = self.is_token[:, :start].sum(1, keepdim=True)
         least = (dropped + memory._window - 1).where(dropped > 0, 0)
         if (least > self.lengths).any():
-            _refuse("has dropped keys that are still in a row's window, as padding took their room")
+            cause = "it was cropped" if self.is_token.all() else "padding took their room"
+            _refuse(f"has dropped keys that are still in a row's window, as {cause}")
         self._limit_rollback(least)
         positions = self.is_token.cumsum(1)[:, start:] - 1
         return (

@@ -21,7 +21,13 @@ from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._cache_setup import paged_layer_of, static_cache, unfilled_cache
 from c128_inductor.hf._indexer import Losses, with_losses
 from c128_inductor.hf._plan import ForwardBatch
-from c128_inductor.hf._positions import check_step, check_whole, given_positions, only_slides
+from c128_inductor.hf._positions import (
+    check_step,
+    check_whole,
+    located_step,
+    only_slides,
+    packed_positions,
+)
 from c128_inductor.hf._sequences import TokenLayout
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
@@ -186,6 +192,18 @@ def _is_causal(body: Any, arguments: dict[str, Any]) -> bool:
     return bool(getattr(body.config, "is_causal", True) if given is None else given)
 
 
+def _sees_as_if_causal(arguments: dict[str, Any]) -> bool:
+    """Whether a call with `is_causal=False` has one token, and a cache of just the causal window.
+
+    In its other caches transformers may keep one more key, which that token would see.
+    """
+    cache, columns = cache_of(arguments), TokenLayout.main_input(arguments).shape[1]
+    if isinstance(cache, Cache) or columns != 1:
+        return False
+    layer = cache.layers[0]
+    return not (layer.keeps_all or layer.record_past or layer.is_compileable)
+
+
 def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | None, Any]:
     """The step and the cache for a call that was given no cache.
 
@@ -251,11 +269,12 @@ def _plan_for_layers(
     is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
     needs_whole = wants_loss or torch.is_grad_enabled() or not is_causal
     if step is not None and not (needs_whole and step.is_first):
-        if not is_causal:
+        if not (is_causal or _sees_as_if_causal(arguments)):
             fail(
                 ValueError,
                 "is_causal=False cannot continue a cache or use a c128.Cache, since stored tokens "
-                "would not see the new ones: give the model the whole sequence",
+                "would not see the new ones: give the model the whole sequence, or one token at a "
+                "time beside a DynamicCache that has the model's config and does not record",
             )
         if wants_loss:
             fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
@@ -265,21 +284,20 @@ def _plan_for_layers(
                 "a call that continues a cache cannot use gradient checkpointing, which would "
                 "store its tokens twice: disable that, or give the model the whole sequence",
             )
-        return step.located()
+        return located_step(step, arguments)
     layout = TokenLayout(arguments)
     if step is None and "c128_is_checked" not in arguments:
         check_whole(body, arguments)
     layers = [module for module in body.modules() if isinstance(module, PatchedAttention)]
     batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
     has_padding = layout.mask is not None or layout.bounds is not None
-    plan = ForwardBatch(batch, None, order, has_padding)
+    plan = ForwardBatch(batch, None, order, has_padding).located()
     if only_slides(body) and layout.positions is not None and layout.bounds is None:
-        given, counted = given_positions(plan, arguments), plan.pack(layout.counts())
-        plan.given_positions = given.where(layout.is_token().all(), counted)
-    plan = plan.located()
+        given = packed_positions(plan, arguments, layout.positions)
+        plan.positions = given.where(layout.is_token().all(), plan.positions)
     plan.is_causal = is_causal
     if step is not None:
-        plan.fill = step.located()
+        plan.fill = located_step(step, arguments)
         if is_recomputed:  # only its outputs may take a graph out of a checkpointed layer
             plan.fill.shadows = None
     return plan

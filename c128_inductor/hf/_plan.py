@@ -1,6 +1,5 @@
 """The plan of one call of a patched model, which it hands to each of its attention modules."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -24,13 +23,15 @@ class ForwardBatch:
         has_padding: false if every one of the `[B, T]` is known to be a token.
         fill: a step that stores the same tokens, beside a whole batch that gives them gradients.
         shadows: beside a step with gradients, those of each layer that keeps a graph.
-        given_positions: those by which the packed rows are rotated, if not by their own count.
+        follows_positions: whether a step is rotated by the call's `position_ids`, if it has any.
+        default_positions: `[T]`, what stands for those otherwise, unless the tokens' count does.
         is_causal: false if a token also sees the window after it.
     """
 
     positions: Tensor
     is_token: Tensor
-    given_positions: Tensor | None = None
+    follows_positions = False
+    default_positions: Tensor | None = None
     is_causal = True
 
     def __init__(
@@ -51,8 +52,6 @@ class ForwardBatch:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
         plan.positions, plan.is_token = locate(self.batch)
-        if self.given_positions is not None:
-            plan.positions = self.given_positions
         plan.shadows = self.shadows
         return plan
 
@@ -88,7 +87,7 @@ class ForwardBatch:
 
 def _mapped(record: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """A copy of `record`, with `function` applied to the tensors among its attributes."""
-    clone = copy.copy(record)
+    clone = object.__new__(type(record))  # a cache would take `copy.copy` of its step for an export
     fields = {name: x for name, x in vars(record).items() if name != "batch"}
     vars(clone).update(map_tensors(function, fields))
     return clone

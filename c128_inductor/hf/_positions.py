@@ -17,10 +17,24 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
 
-def given_positions(plan: ForwardBatch, arguments: dict[str, Any]) -> Tensor:
-    """The call's `position_ids`, for each packed row of its plan."""
+def packed_positions(plan: ForwardBatch, arguments: dict[str, Any], positions: Tensor) -> Tensor:
+    """The call's columns of `positions`, for each packed row of its plan."""
     layout = TokenLayout(arguments | {"attention_mask": None})
-    return plan.pack(layout.new(arguments["position_ids"])).to(plan.batch.offsets.device, copy=True)
+    return plan.pack(layout.new(positions).to(plan.batch.offsets.device))
+
+
+def located_step(step: ForwardBatch, arguments: dict[str, Any]) -> ForwardBatch:
+    """The step as the layers get it.
+
+    It takes its `position_ids` only now, since a wrapper such as PEFT's may change them after the
+    step was planned.
+    """
+    plan = step.located()
+    if step.follows_positions:
+        given = arguments.get("position_ids")
+        if (positions := step.default_positions if given is None else given) is not None:
+            plan.positions = packed_positions(plan, arguments, positions)
+    return plan
 
 
 def only_slides(body: Any) -> bool:
@@ -29,9 +43,10 @@ def only_slides(body: Any) -> bool:
 
 def check_step(body: Any, plan: ForwardBatch, arguments: dict[str, Any]) -> None:
     """Warn once if a cached call's `position_ids` are not followed. This reads the device."""
-    if plan.given_positions is None and _may_warn(body, arguments):
-        located = plan.located()
-        if ((given_positions(plan, arguments) != located.positions) & located.is_token).any():
+    if not plan.follows_positions and _may_warn(body, arguments):
+        given = packed_positions(plan, arguments, arguments["position_ids"])
+        counted = plan.located()
+        if ((given != counted.positions) & counted.is_token).any():
             _warn_of_count(body)
 
 

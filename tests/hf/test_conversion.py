@@ -77,6 +77,16 @@ def test_a_left_padded_cache_is_continued_unless_its_entries_hold_the_padding(ki
         assert_close(patched(model)(ids[:, -20:], **call).logits, expected)
 
 
+@torch.no_grad()
+def test_a_padded_cache_of_sliding_layers_goes_on_counting_its_columns():
+    model = tiny_model(layer_types=[SLIDING])
+    ids, mask = padded(documents([30, 12]), "left").values()
+    given = {CACHE: model(ids[:, :-3], mask[:, :-3])[CACHE]}
+    ours, expected = patched(model), model(ids, mask).logits
+    assert_close(ours(ids[:, -3:-1], mask[:, :-1], **given).logits, expected[:, -3:-1])
+    assert_close(ours(ids[:, -1:], mask, **given).logits, expected[:, -1:])
+
+
 def test_gradients_reach_the_call_of_the_unpatched_model():
     model, ids = tiny_model(), torch.stack(documents([270] * 2))
     ours = copy.deepcopy(model)

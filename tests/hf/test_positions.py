@@ -147,6 +147,18 @@ def test_a_model_of_sliding_layers_generates_from_any_position_with_no_break():
         assert_same_bits(ours.generate(ids, **options), model.generate(ids, **options))
 
 
+@pytest.mark.parametrize("positions", [None, span(50, 52)], ids=["dropped", "replaced"])
+@torch.no_grad()
+def test_positions_that_change_after_a_step_is_prepared_are_followed(positions):
+    """PEFT's prompt tuning drops those of `generate`, which leave out its virtual tokens."""
+    model, ids, logits = tiny_model(layer_types=[SLIDING]), documents([11])[0][None], []
+    for side in patched(model), model:
+        given = {"position_ids": span(5, 7), CACHE: side(ids[:, :9])[CACHE]}
+        inputs = side.prepare_inputs_for_generation(ids[:, 9:], **given)
+        logits.append(side(**inputs | {"position_ids": positions}).logits)
+    assert_close(*logits)
+
+
 @pytest.mark.parametrize(
     ("kind", "start", "message"),
     [(SPARSE, 500, "position_ids jump within a row"), (SLIDING, 0, "^packed documents cannot")],
@@ -179,13 +191,31 @@ def test_a_model_of_sliding_layers_attends_both_ways(device, form):
 
 
 @torch.no_grad()
-def test_a_prefix_that_attends_both_ways_is_continued_causally_and_in_no_other_way():
+def test_a_prefix_that_attends_both_ways_takes_several_more_tokens_only_causally():
     model, ids = tiny_model(layer_types=[SLIDING] * 2), documents([150])[0][None]
     ours = patched(model)
     given, theirs = ({CACHE: x(ids[:, :140], is_causal=False)[CACHE]} for x in (ours, model))
     with pytest.raises(ValueError, match="is_causal=False cannot continue a cache"):
         ours(ids[:, 140:], is_causal=False, **given)
     assert_close(ours(ids[:, 140:], **given).logits, model(ids[:, 140:], **theirs).logits)
+
+
+@torch.no_grad()
+def test_generate_attends_both_ways_where_the_cache_holds_only_the_causal_window():
+    model, ids = tiny_model(layer_types=[SLIDING] * 2), documents([126])[0][None]
+    model.config.is_causal = False
+    ours, options = patched(model), {"output_logits": True, "return_dict_in_generate": True}
+    assert_close(*(x.generate(ids, max_new_tokens=6, **options).logits for x in (ours, model)))
+    recording = transformers.DynamicCache(config=model.config)
+    recording.activate_past_recording()
+    for cache in (
+        recording,
+        transformers.DynamicCache(),
+        transformers.StaticCache(model.config, 200),
+    ):
+        ours(ids, **{CACHE: cache})
+        with pytest.raises(ValueError, match="is_causal=False cannot continue a cache"):
+            ours(ids[:, :1], **{CACHE: cache})
 
 
 @pytest.mark.parametrize("kind", [HEAVY, SPARSE])
