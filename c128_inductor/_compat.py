@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,13 +27,6 @@ _tracing_state = torch._C._get_tracing_state
 _pooled_dims = WeakTensorKeyDictionary()
 
 _STAND_INS = (torch.SymInt, torch.SymBool, FakeTensor, FunctionalTensor)
-_FLATTENERS = ("c128_inductor.", "torch.utils._pytree")
-_PROGRAMS = (
-    "torch.export._unlift",
-    "torch.export.pt2_archive._package",
-    "torch.export.unflatten",
-    "torch.fx._pytree",
-)
 PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
 PLAIN_VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
 
@@ -202,14 +195,6 @@ def before_flattening(kind: type, notify: Callable[[Any], None]) -> None:
         flatten_fn=notifying(node.flatten_fn),
         flatten_with_keys_fn=notifying(node.flatten_with_keys_fn),
     )
-
-
-def flattener() -> Literal["program", "torch", "user"]:
-    """Under `before_flattening`, who flattens: an exported program or a package, or other code."""
-    frame: Any = sys._getframe()
-    while (name := frame.f_globals.get("__name__", "")).startswith(_FLATTENERS) and frame.f_back:
-        frame = frame.f_back
-    return "program" if name in _PROGRAMS else "torch" if name.startswith("torch.") else "user"
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

@@ -179,7 +179,7 @@ class CachedBatch(Batch):
         try:
             return write(*inputs)
         except BaseException:
-            counts.damage(step_id)
+            counts.damage((step_id.spans[0] - 1).tolist())
             raise
 
     def _decode(

@@ -15,7 +15,7 @@ from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts, damaging
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts
 from c128_inductor._cache.transfer import Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail, is_dynamo_compiling, untraced
@@ -172,8 +172,6 @@ class Cache(nn.Module):
             [counts.read() for counts in self._counts()],
             self._allocator.slot_lengths(),
         )
-        if (exported := self._origin.exported) is not None:
-            counts = [exported.added_to(x, lengths) for x in counts]
         return state if all(x == lengths for x in counts) else state | {"counts": counts}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -184,7 +182,6 @@ class Cache(nn.Module):
         counts = saving.read_counts(state, allocator.slot_lengths(), len(self._counts()))
         self._allocator = allocator
         self._origin.outdate(range(allocator.max_sequences))
-        self._edit_counts(Tensor.zero_)
         self._set_counts(counts)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -240,9 +237,7 @@ class Cache(nn.Module):
             except BaseException:
                 self._allocator.restore(slots, marks)
                 raise
-            batch._id = StepId(self, slots, starts, counts)
-            if out is not None and out._is_lent:
-                batch._id.note_copied()
+            batch._id = StepId(self._origin, slots, starts, counts)
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -320,7 +315,7 @@ class Cache(nn.Module):
         for memory, attributes in grown:
             for name, value in attributes.items():
                 setattr(memory, name, value)
-        self._allocator, self._rings, self._origin.exported = allocator, rings, None
+        self._allocator, self._rings = allocator, rings
 
     def _set_origin(self) -> None:
         self._origin = Origin()
@@ -339,8 +334,6 @@ class Cache(nn.Module):
     def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
         for counts in self._counts():
             counts.edit(change)
-        if self._origin.exported is not None:
-            self._origin.exported.edit(change)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")
@@ -391,7 +384,8 @@ class Cache(nn.Module):
                     copy_pages[memory._ratio](memory.entries)
             self._edit_counts(copy_rings)
         except BaseException:
-            self._edit_counts(damaging(changed))
+            for counts in self._counts():
+                counts.damage(changed)
             raise
 
     def _memories(self) -> list[LayerCache]:

@@ -16,15 +16,8 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import MOST_TOKENS, PageAllocator
-from c128_inductor._cache.progress import StepId, runs_once
-from c128_inductor._compat import (
-    as_text,
-    before_flattening,
-    fail,
-    flattener,
-    is_exporting,
-    is_tracing_subgraph,
-)
+from c128_inductor._cache.progress import StepId
+from c128_inductor._compat import as_text, before_flattening, fail
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.common.table import Sequences
@@ -123,7 +116,6 @@ class Step(Batch):
 
     lengths = None
     _id = cast(StepId | None, None)  # not a field, so that exported programs do not see it
-    _is_lent = False  # whether its tensors may be held elsewhere, where `out=` changes them too
 
     @property
     def rows(self) -> int:  # type: ignore[override]
@@ -131,9 +123,6 @@ class Step(Batch):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the fields: the id means nothing in another process."""
-        if self._id is not None and not torch.compiler.is_compiling():
-            self._is_lent = True
-            self._id.note_copied()
         return {name: x for name, x in vars(self).items() if name in self.__dataclass_fields__}
 
     def _map(self, function: Callable[[Any], Any]) -> "Step":
@@ -203,15 +192,8 @@ def _note_export(step: Step) -> None:
 
     Only a step's first use is checked, since a program's example is taken apart again much later.
     """
-    if (known := step._id) is None:
-        return
-    # This comes first, so that nothing reads the device while a CUDA graph is captured.
-    if not runs_once(step.offsets) and not is_exporting() and not is_tracing_subgraph():
-        known.origin.note_traced()
-    if not torch.compiler.is_compiling():
-        who = flattener()
-        step._is_lent |= who == "user"
-        known.note_flattened(who == "program")
+    if not torch.compiler.is_compiling() and (known := step._id) is not None:
+        known.note_flattened()
 
 
 before_flattening(Step, _note_export)

@@ -12,13 +12,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from c128_inductor._cache.exported import DAMAGED, ExportedCounts, Ints
 from c128_inductor._compat import at_fixed_address, fail, is_traced
 from c128_inductor.kernels.common.table import require
 
 T = TypeVar("T")
+
+DAMAGED = -1  # the count of a slot whose write was interrupted
 
 _SMALL_COPY_BYTES = 64 * 1024  # CUDA queues a copy of up to this size with its data
 
@@ -35,10 +37,7 @@ _OUT_OF_STEP = (
 class Origin:
     """Identifies a cache, and knows those of its steps that still exist."""
 
-    is_traced = False  # whether compiled or captured code has taken one of its steps apart
-
-    def __init__(self, is_exported: bool = False, exported: ExportedCounts | None = None) -> None:
-        self.exported = exported  # None until one of its steps is taken apart or copied
+    def __init__(self, is_exported: bool = False) -> None:
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
         self._exported_steps = int(is_exported)
@@ -47,20 +46,7 @@ class Origin:
         )  # held while the cache's sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.is_exported, self.exported)
-
-    def note_traced(self) -> None:
-        """If that code is an exported program, it will run batches that the CPU never sees."""
-        self.is_traced = True
-        if self.exported is not None:
-            self.exported.is_blind = True
-
-    def exported_counts(self, cache: Any, by_program: bool = False) -> ExportedCounts:
-        if self.exported is None:
-            is_used = any(x.may_be_behind or x.on_host.any() for x in cache._counts())
-            slots = cache._allocator.max_sequences
-            self.exported = ExportedCounts(slots, by_program and not is_used, self.is_traced)
-        return self.exported
+        return Origin, (self.is_exported,)
 
     def count_exported(self, change: int) -> None:
         self._exported_steps += change
@@ -75,21 +61,13 @@ class Origin:
 
 
 class StepId:
-    """What the CPU knows of a step: its cache, and where each slot's new tokens start.
+    """What the CPU knows of a step: its cache, and where each slot's new tokens start."""
 
-    Attributes:
-        is_flattened: whether it was taken apart, which checks it only the first time.
-        is_exported: whether its tensors left the cache's sight before an eager layer had it.
-        is_counted: whether an eager layer has had it.
-    """
-
-    is_outdated = is_flattened = is_exported = is_counted = False
-    _earlier_ends: Ints | None = None  # those of `origin.exported` before a tool had this step
-
-    def __init__(self, cache: Any, slots: list[int], starts: list[int], counts: list[int]) -> None:
-        origin: Origin = cache._origin
+    def __init__(
+        self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
+    ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self._cache = weakref.ref(cache)
+        self.is_outdated = self.is_exported = self.is_counted = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -105,60 +83,22 @@ class StepId:
                 "or loaded since Cache.extend returned it",
             )
 
-    def note_flattened(self, by_program: bool) -> None:
-        """It was taken apart by an exported program, or by a tool that may hand it to one."""
-        with self.origin.lock:
-            if not self.is_flattened:
-                self.check(self.origin)
-                if by_program and (cache := self._cache()) is not None:
-                    self._check_starts(cache)
-                self.is_flattened = True
-                self.note_copied()
-            if by_program:
-                self._advance_exported()
-                self._earlier_ends = None
-
-    def note_copied(self) -> None:
-        """Its tensors have gone where the cache cannot follow them, so they may have run."""
-        with self.origin.lock:
-            if not (self.is_exported or self.is_counted):
-                self.is_exported = True
+    def note_flattened(self) -> None:
+        """It was taken apart, so it may have gone to an exported program."""
+        if not self.is_exported:
+            self.check(self.origin)
+            self.is_exported = True
+            if not self.is_counted:
                 self.origin.count_exported(1)
-                self._earlier_ends = self._advance_exported()
 
     def note_counted(self) -> None:
         """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
         self.is_counted = True
         if self.is_exported:
-            with self.origin.lock:
-                self.origin.count_exported(-1)
-                if self.origin.exported is not None and self._earlier_ends is not None:
-                    places, _, ends = self.spans
-                    self.origin.exported.retract(places - 1, ends, self._earlier_ends)
-
-    def _advance_exported(self) -> Ints | None:
-        """Returns the earlier ends."""
-        if self.is_outdated or (cache := self._cache()) is None:
-            return None
-        places, _, ends = self.spans
-        return self.origin.exported_counts(cache).advance(places - 1, ends)
-
-    def _check_starts(self, cache: Any) -> None:
-        """Each slot's earlier tokens must have gone to a program, or to every layer in use."""
-        places, starts, _ = self.spans
-        is_open = ~self.origin.exported_counts(cache, by_program=True).covers(places - 1, starts)
-        places, starts = places[is_open], starts[is_open]
-        rings: list[TokenCounts] = cache._counts() if len(places) else []
-        for ring in rings:
-            if (ring.on_host.numpy()[places] < starts).any():
-                ring.read()
-        for ring in [x for x in rings if x.on_host.any()] or rings[:1]:
-            held = ring.on_host.numpy()[places]
-            for index in np.flatnonzero(held < starts):
-                _check_count(self.origin, places[index] - 1, held[index], starts[index])
+            self.origin.count_exported(-1)
 
     @functools.cached_property
-    def spans(self) -> tuple[Ints, ...]:
+    def spans(self) -> tuple[NDArray[np.int64], ...]:
         """For the slots with new tokens: their places in `TokenCounts`, their starts and ends."""
         spans = np.array([self.slots, self.starts, self.counts], np.int64)
         slots, starts, counts = spans if all(self.counts) else spans[:, spans[2] > 0]
@@ -229,13 +169,13 @@ class TokenCounts:
             step.note_counted()
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
-        if is_read := self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
+        if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
             self.read()
             for index in np.flatnonzero(counts[places] != starts):
                 _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
         counts[places] = ends
         sent_places, sent_starts, sent_ends = step.spans_on(self.on_device.device)
-        if self.may_be_behind and not is_read:
+        if self.may_be_behind:
             require(self.on_device[sent_places] == sent_starts, _OUT_OF_STEP)
         self.on_device.index_copy_(0, sent_places, sent_ends)
 
@@ -254,32 +194,19 @@ class TokenCounts:
             ends = ends.where(fits, DAMAGED)
         self.on_device.index_put_((places,), ends)
 
-    def damage(self, step: StepId) -> None:
-        change = damaging((step.spans[0] - 1).tolist())
-        self.edit(change)
-        if step.origin.exported is not None:
-            step.origin.exported.edit(change)
-
-
-def damaging(slots: list[int]) -> Callable[[Tensor], Tensor]:
-    """The edit that marks these slots' counts."""
-    return lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED)
+    def damage(self, slots: list[int]) -> None:
+        self.edit(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED))
 
 
 def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
-    exported = origin.exported
-    if held == DAMAGED or (exported is not None and exported.ends[slot] == DAMAGED):
+    if held == DAMAGED:
         raise ValueError(
             f"slot {slot} was damaged by a call that failed while it wrote, or after it had "
             "written more than can be rolled back: free it, or reset a patched model's own cache"
         )
     if held > start:
         raise ValueError(_RAN_TWICE)
-    if exported is not None:
-        held = max(held, exported.ends[slot])
-        if exported.is_blind or (exported.only_plans and held == 0):
-            return
-    if held < start:
+    if not origin.is_exported:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "

@@ -14,9 +14,20 @@ import c128_inductor as c128
 from c128_inductor.nn import _small_steps
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import SMALL, assert_same_bits, deterministic
-from tests.support.serving import HEAVY, SLIDING, SPARSE, Decoder, Server, Stack
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
 
 ROWS = 8
+
+
+class Decoder(torch.nn.Module):
+    """Holds its cache, so that an exported program does too."""
+
+    def __init__(self, model, cache):
+        super().__init__()
+        self.model, self.cache = model, cache
+
+    def forward(self, x, batch):
+        return self.model(x, batch, cache=self.cache)
 
 
 def traffic(server, steps, prompt):

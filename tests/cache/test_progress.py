@@ -134,6 +134,34 @@ def test_a_write_that_is_interrupted_damages_its_slots_alone(device, monkeypatch
     server.feed({0: 5, 1: 1})
 
 
+def exported(server, counts):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.cache = server.model, server.cache
+
+        def forward(self, x, batch):
+            return self.model(x, batch, cache=self.cache)
+
+    return torch.export.export(Decoder(), (server.draw({}, 16), plan(server, counts)[0]))
+
+
+def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
+    step = exported(server, {}).module()
+    batch, counts = plan(server, {0: 2})
+    server.check(counts, step(server.draw(counts, 16), batch))
+    server.feed({0: 20})
+
+
+def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_example(server):
+    program = exported(server, {2: 1})
+    batch, _ = plan(server, {0: 2})
+    server.cache.free([0, 2])
+    with pytest.raises(ValueError, match="out of date"):
+        program.module()(server.draw({}, 16), batch)
+    assert flatten(program.example_inputs)[0]
+
+
 def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
     with torch.no_grad(), FlopCounterMode(display=False):
         server.feed({0: 1})

@@ -157,9 +157,6 @@ def test_a_decode_step_updates_the_buffers_of_a_cache(packaged, tmp_path):
         results = [decoder(x[:110], cache.extend([0], [110]))]
     results += [model(rows, cache.extend([0], [4], pad_to=4)) for rows in x[110:].split(4)]
     assert_as_good_as_eager(results, layer, [(x, offsets_of([150], x.device))])
-    cache.extend([0], [1])
-    with pytest.raises(ValueError, match="an earlier batch never ran"):
-        model(x[:4], cache.extend([0], [1], pad_to=4))
 
 
 @slow

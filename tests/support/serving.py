@@ -60,17 +60,6 @@ class Stack(torch.nn.Sequential):
         return x
 
 
-class Decoder(torch.nn.Module):
-    """Holds its cache, so that an exported program does too."""
-
-    def __init__(self, model, cache):
-        super().__init__()
-        self.model, self.cache = model, cache
-
-    def forward(self, x, batch):
-        return self.model(x, batch, cache=self.cache)
-
-
 class Server:
     """Feeds random tokens through a cache, and keeps each slot's for the stateless model."""
 
