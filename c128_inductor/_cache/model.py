@@ -168,10 +168,9 @@ class Cache(nn.Module):
             for slot, x in self._allocator.sequences.items()
         }
         state = {"format": saving.FORMAT, "made with": self._description(), "sequences": sequences}
-        counts, lengths = (
-            [counts.read() for counts in self._counts()],
-            self._allocator.slot_lengths(),
-        )
+        counts, lengths = [x.read() for x in self._counts()], self._allocator.slot_lengths()
+        if self._origin.is_exported:  # a program counts nothing, so only damage is kept
+            counts = [[x if x < 0 else n for x, n in zip(c, lengths, strict=True)] for c in counts]
         return state if all(x == lengths for x in counts) else state | {"counts": counts}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:

@@ -169,13 +169,13 @@ class TokenCounts:
             step.note_counted()
         places, starts, ends = step.spans
         counts = self.on_host.numpy()
-        if self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
+        if is_read := self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
             self.read()
             for index in np.flatnonzero(counts[places] != starts):
                 _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
         counts[places] = ends
         sent_places, sent_starts, sent_ends = step.spans_on(self.on_device.device)
-        if self.may_be_behind:
+        if self.may_be_behind and not is_read:
             require(self.on_device[sent_places] == sent_starts, _OUT_OF_STEP)
         self.on_device.index_copy_(0, sent_places, sent_ends)
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -151,6 +152,25 @@ def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
     batch, counts = plan(server, {0: 2})
     server.check(counts, step(server.draw(counts, 16), batch))
     server.feed({0: 20})
+
+
+def test_eager_compiled_and_exported_steps_may_take_turns(server):
+    step = exported(server, {}).module()
+    eager = partial(server.model, cache=server.cache)
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True)
+    for each in step, compiled, step, eager, step:
+        batch, counts = plan(server, {0: 2})
+        with torch.no_grad():
+            server.check(counts, each(server.draw(counts, 16), batch))
+
+
+def test_a_cache_that_is_saved_after_a_programs_steps_carries_on(server):
+    step = exported(server, {}).module()
+    batch, counts = plan(server, {0: 2})
+    server.check(counts, step(server.draw(counts, 16), batch))
+    saved, server.cache = server.cache.state_dict(), c128.Cache(server.model, 3, 400)
+    server.cache.load_state_dict(saved)
+    server.feed({0: 3})
 
 
 def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_example(server):
