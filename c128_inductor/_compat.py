@@ -278,6 +278,15 @@ def is_eager() -> bool:
     return not (is_dynamo_compiling() or _frame_callback() or _dispatch_modes() or _tracing_state())
 
 
+def is_under_func_grad() -> bool:
+    """Whether eager code runs inside `torch.func.grad`, `vjp` or the like."""
+    if is_dynamo_compiling():
+        return False
+    functorch = torch._C._functorch
+    levels = functorch.get_interpreter_stack() or ()
+    return any(level.key() == functorch.TransformType.Grad for level in levels)
+
+
 def dispatch_is_idle(arguments: Iterable[Any]) -> bool:
     """Whether the dispatcher would do nothing with an op's arguments but pass them to its kernel.
 

@@ -14,9 +14,11 @@ from c128_inductor._compat import (
     decompose_in_place,
     define_op,
     dispatch_is_idle,
+    is_under_func_grad,
     mutated_arguments,
     schema_of,
 )
+from c128_inductor._ops.transforms import as_function
 from c128_inductor.kernels.runtime import backends
 
 
@@ -73,6 +75,7 @@ class KernelOp:
         declared = schema_of(self.overload).arguments
         self._floats = [x.name for x in declared if "float" in str(x.type)]
         self.outputs = [result.name for result in schema_of(self.overload).returns]
+        self._function: Callable[..., Any] | None = None  # for torch.func
         KERNEL_OPS.append(self)
 
     def __call__(self, options: Any = None, /, **arguments: Any) -> Any:
@@ -82,7 +85,7 @@ class KernelOp:
         elif options is not None:
             arguments |= vars(options)
         if not dispatch_is_idle(arguments.values()):
-            return self.overload(**arguments, backend=backends.forced_backend)
+            return self._dispatch(**arguments, backend=backends.forced_backend)
 
         # A round trip through the dispatcher takes as long as the rest of a small call.
         for name in self._floats:
@@ -150,7 +153,7 @@ class KernelOp:
             if grads[0] is None:  # the schemas make only the later results' gradients optional
                 grads = (torch.zeros_like(arguments[self.outputs[0]]), *grads[1:])
             arguments |= {f"grad_{name}": g for name, g in zip(self.outputs, grads, strict=True)}
-            results = backward.name_results(backward.overload(**arguments))
+            results = backward.name_results(backward._dispatch(**arguments))
             for name in ctx.lists:
                 given = iter(results[f"grad_{name}"])
                 results[f"grad_{name}"] = [next(given) if x else None for x in needs[name]]
@@ -160,6 +163,9 @@ class KernelOp:
         backward = KernelOp(name, self.record, schema, allocate, contiguous)
         backward.flops(flops)
         self._definition.register_autograd(gradients, setup_context=save)
+        if "Tensor[]" not in schema:  # a Function would miss the tensors in a list
+            self._function = as_function(self.overload, save, gradients)
+            backward._function = as_function(backward.overload)
         return backward
 
     def bind(self, args: Sequence[Any]) -> Arguments:
@@ -182,6 +188,11 @@ class KernelOp:
         if len(self.outputs) < 2:
             return dict.fromkeys(self.outputs, results)
         return dict(zip(self.outputs, results, strict=True))
+
+    def _dispatch(self, **arguments: Any) -> Any:
+        if is_under_func_grad() and self._function:
+            return self._function(*(self._defaults | arguments).values())
+        return self.overload(**arguments)
 
     def _run(self, *args: Any) -> Any:
         return self._launch(*self.bind(args))

@@ -41,8 +41,8 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     if isinstance(first, UnfilledCacheLayer):
         fail(
             ValueError,
-            "this cache holds nothing: a call that has packed documents stores none, and one that "
-            "trains or is compiled stores only in a cache that it is given",
+            "this cache holds nothing: a call that has packed documents or is inside torch.func "
+            "stores none, and one that trains or is compiled stores only in a given cache",
         )
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))

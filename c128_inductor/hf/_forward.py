@@ -16,7 +16,13 @@ from transformers import DeepseekV4ForCausalLM, DeepseekV4Model, DynamicCache
 from c128_inductor._batch.batch import DEFAULT_RATIO
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.plan import Step
-from c128_inductor._compat import as_text, expect_true, fail, skip_when_outermost
+from c128_inductor._compat import (
+    as_text,
+    expect_true,
+    fail,
+    is_under_func_grad,
+    skip_when_outermost,
+)
 from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._cache_setup import paged_layer_of, static_cache, unfilled_cache
 from c128_inductor.hf._indexer import Losses, with_losses
@@ -215,7 +221,8 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
         return None, None
     trains = body.training and torch.is_grad_enabled()
     is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
-    if is_wasted or torch.compiler.is_compiling() or TokenLayout(arguments).has_documents():
+    is_transformed = torch.compiler.is_compiling() or is_under_func_grad()
+    if is_wasted or is_transformed or TokenLayout(arguments).has_documents():
         return None, unfilled_cache()
     cache = DynamicCache(config=body.config)
     return _cached_plan(body, cache, arguments), cache
@@ -225,6 +232,8 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
+    if is_under_func_grad():
+        raise ValueError("a patched model takes no cache inside torch.func.grad: use autograd")
     plan = paged_layer_of(cache, body, arguments).plan(arguments)
     if not (is_checked or plan.is_checked):
         check_step(body, plan, arguments)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._compat import is_eager
+from c128_inductor._compat import is_eager, is_under_func_grad
 
 
 def per_head(x: Tensor, matrices: Tensor, tail: Tensor | None = None) -> Tensor:
     """`x` `[N, H, A]` times `matrices` `[H, A, B]`, followed by `tail` `[N, H, C]`."""
     tail = x[..., :0].detach() if tail is None else tail
-    if is_eager() and x.dtype == matrices.dtype and not torch.is_autocast_enabled(x.device.type):
+    is_plain = is_eager() and not is_under_func_grad()
+    if is_plain and x.dtype == matrices.dtype and not torch.is_autocast_enabled(x.device.type):
         return _PerHead.apply(x, matrices, tail.to(x.dtype))  # type: ignore[no-any-return]
     product = torch.einsum("nha,hab->nhb", x, matrices)
     return torch.cat([product, tail.to(product.dtype)], dim=2)

@@ -14,6 +14,7 @@ from tests.support.hf_models import (
     VOCABULARY,
     assert_close,
     documents,
+    func_gradients,
     packed,
     padded,
     patched,
@@ -333,3 +334,8 @@ def test_models_and_options_that_are_not_served_are_refused_by_name():
         c128.hf.patch(latent_model(attention_dropout=0.1))
     with pytest.raises(ValueError, match="AXK2Attention is not served"):
         c128.hf.patch(latent_model("AXK2"))
+
+
+def test_torch_func_grad_gives_the_unpatched_models_gradients():
+    plain, ids = latent_model(), documents([21])[0][None]
+    assert_close(*(func_gradients(x, ids) for x in (patched(plain), plain)))

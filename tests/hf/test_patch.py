@@ -14,6 +14,7 @@ from tests.support.hf_models import (
     CACHE,
     assert_close,
     documents,
+    func_gradients,
     packed,
     padded,
     patched,
@@ -361,3 +362,15 @@ def test_quantize_keys_reaches_every_layer_until_the_model_is_patched_again():
         cache = getattr(model(ids[:, :-1], use_cache=True), CACHE)
         assert_close(model(ids[:, -1:], **{CACHE: cache}).logits, rounded[:, -1:])
     assert_close(c128.hf.patch(model)(ids).logits, plain)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_torch_func_grad_gives_the_unpatched_models_gradients(use_cache):
+    plain, ids = tiny_model(index_topk=64), documents([150])[0][None]
+    assert_close(*(func_gradients(x, ids, use_cache=use_cache) for x in (patched(plain), plain)))
+
+
+def test_torch_func_grad_takes_no_cache():
+    model, ids = patched(tiny_model()), documents([9])[0][None]
+    with pytest.raises(ValueError, match=r"no cache inside torch\.func\.grad"):
+        func_gradients(model, ids, **{CACHE: transformers.DynamicCache(config=model.config)})

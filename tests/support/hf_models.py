@@ -76,6 +76,13 @@ def uncached(model, texts, **options):
     return torch.cat([output[:, len(text) :] for output, text in zip(outputs, texts, strict=True)])
 
 
+def func_gradients(model, ids, **options):
+    def loss(weights):
+        return torch.func.functional_call(model, weights, (ids,), options).logits.square().mean()
+
+    return torch.func.grad(loss)({name: x.detach() for name, x in model.named_parameters()})
+
+
 def assert_close(actual, expected):
     """transformers' norms and softmaxes are fp32 in any model, so there is no fp64 judge."""
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,46 @@
+"""`torch.func.grad` gives autograd's gradients, and what it cannot give is refused."""
+
+import pytest
+import torch
+from torch.func import grad
+
+import c128_inductor as c128
+from tests.support.harness import offsets_of
+
+FUNCTIONS = {
+    "compress": lambda q, kv, o: c128.compress(kv, kv, kv[:2], offsets=o),
+    "attention": lambda q, kv, o: c128.compressed_attention(q, kv, offsets=o),
+    "jagged": lambda q, kv, o: c128.jagged_attention(q, q, q, offsets=o, causal=True),
+    "sparse": lambda q, kv, o: c128.sparse_attention(q, kv, o.new_zeros(9, 1), offsets=o),
+}
+
+
+def loss_of(name):
+    return lambda q, kv: FUNCTIONS[name](q, kv, offsets_of([5, 4], "cpu")).square().sum()
+
+
+def inputs():
+    return torch.randn(9, 2, 8, dtype=torch.float64), torch.randn(9, 8, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_gradient_is_autograds(name):
+    leaves = [x.requires_grad_() for x in inputs()]
+    expected = torch.autograd.grad(loss_of(name)(*leaves), leaves, materialize_grads=True)
+    found = grad(loss_of(name), argnums=(0, 1))(*(x.detach() for x in leaves))
+    assert any(x.any() for x in expected)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_second_derivative_is_refused():
+    with pytest.raises(NotImplementedError, match=r"jagged_backward.* has no derivative"):
+        grad(lambda *x: grad(loss_of("jagged"))(*x).sum())(*inputs())
+
+
+def test_a_tensor_that_a_mod_reads_is_refused_rather_than_missed():
+    def loss(slopes, q):
+        biased = lambda score, b, h, i, j: score + slopes[h] * j  # noqa: E731
+        return c128.jagged_attention(q, q, q, score_mod=biased).sum()
+
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        grad(loss)(torch.ones(2), torch.randn(1, 9, 2, 8))
