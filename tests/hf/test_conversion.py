@@ -65,8 +65,8 @@ def test_an_unpatched_models_static_cache_is_continued(cached):
 
 @pytest.mark.parametrize("kinds", [[SLIDING], [HEAVY, SPARSE]], ids=["sliding", "compressed"])
 @torch.no_grad()
-def test_a_left_padded_cache_is_continued_unless_its_entries_hold_the_padding(kinds):
-    model, texts = tiny_model(layer_types=kinds), documents([270, 21, 150])
+def test_a_left_padded_cache_is_continued_unless_its_entries_hold_the_padding(device, kinds):
+    model, texts = tiny_model(device, kinds), documents([270, 21, 150], device)
     ids, mask = padded(texts, "left").values()
     call = {CACHE: model(ids[:, :-20], mask[:, :-20])[CACHE], "attention_mask": mask}
     if POOLS_PADDING and SPARSE in kinds:

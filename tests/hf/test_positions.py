@@ -125,17 +125,18 @@ def test_generate_reads_only_the_prompts_positions_and_warns_of_nothing(options,
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-def test_a_model_of_sliding_layers_follows_any_positions(gradients):
-    model, ids = tiny_model(layer_types=[SLIDING] * 2), torch.stack(documents([150] * 2))
+def test_a_model_of_sliding_layers_follows_any_positions(device, gradients):
+    model, ids = tiny_model(device, [SLIDING] * 2), torch.stack(documents([150] * 2, device))
     ours, rows = patched(model), torch.tensor([[0], [7]])
     jumping = torch.cat([span(720, 723), span(800, 803)], dim=1)
     calls = [span(500, 640) + rows, span(700, 701) - rows, jumping, span(790, 793)]
+    calls = [x.to(device) for x in calls]
     caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
     with no_warning(), torch.set_grad_enabled(gradients):
         for piece, positions in zip(ids.split([140, 1, 6, 3], dim=1), calls, strict=True):
             pairs = zip((ours, model), caches, strict=True)
             assert_close(*(x(piece, None, positions, **{CACHE: y}).logits for x, y in pairs))
-        call = {"input_ids": ids, "position_ids": span(500, 650), "use_cache": False}
+        call = {"input_ids": ids, "position_ids": span(500, 650).to(device), "use_cache": False}
         assert_close(ours(**call).logits, model(**call).logits)
 
 
