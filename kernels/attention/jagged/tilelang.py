@@ -121,14 +121,15 @@ def _launch(
     numbers = int(has_optional), window, float(inputs.scale), multiprocessors
     kernels = _library(direction, inputs, captured).load(device).main
     with torch.cuda.device(device.index):
-        kernels(*tensors, *numbers, *arguments_of(captured))
+        kernels(*tensors, *numbers, *(arguments_of(captured) if captured.tensors else ()))
 
 
 def _tensors(inputs: Inputs, lse: Tensor) -> tuple[Tensor, ...]:
     """The inputs as the kernels read them, and room for a plan. `lse` stands in for no sink."""
     q, k, v = map(_aligned_heads, map(_nonempty, (inputs.q, inputs.k, inputs.v)))
-    table, kv_table = dense(_nonempty(inputs.table)), dense(_nonempty(inputs.kv_table))
-    plan = table.new_empty(plan_shape(max(q.shape[0], k.shape[0]), table.shape[0]))
+    table = dense(_nonempty(inputs.table))
+    kv_table = table if inputs.kv_table is inputs.table else dense(_nonempty(inputs.kv_table))
+    plan = table.new_empty(*plan_shape(max(q.shape[0], k.shape[0]), table.shape[0]))
     sink = lse[0] if inputs.sink is None else dense(inputs.sink.float())
     return q, k, v, table, kv_table, sink, plan
 

@@ -33,12 +33,13 @@ class WorkTile(NamedTuple):
 
 
 FIELDS = len(WorkTile._fields)
+PLAN_COLUMNS = 2 * FIELDS  # two plans lie side by side
 
 
 def plan_shape(rows: int, sequences: int) -> tuple[int, int]:
     """Room for a header and the smallest tiles. Each sequence, and each run of padding, may add a
     partial tile."""
-    return 1 + rows // _WARPGROUP_ROWS + 2 * sequences + 1, FIELDS
+    return 1 + rows // _WARPGROUP_ROWS + 2 * sequences + 1, PLAN_COLUMNS
 
 
 class Config(NamedTuple):

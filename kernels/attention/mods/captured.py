@@ -1,7 +1,7 @@
 """How the GPU kernels get the tensors that a mod captured, and how they sum their gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,8 +35,10 @@ class Captured(NamedTuple):
     integer_sums: Sequence[Tensor] = ()  # read and written only with "fixed_point"
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> Self:
+    def of(cls, tensors: Sequence[Tensor]) -> "Captured":
         """With no gradients. A kernel clamps every index, so it needs an element to land on."""
+        if not tensors:
+            return _NOTHING
         tensors = [x if x.numel() else x.new_zeros([1] * x.dim()) for x in tensors]
         return cls(tensors, [False] * len(tensors))
 
@@ -49,6 +51,9 @@ class Captured(NamedTuple):
     def numbers(self) -> list[int]:
         """Each tensor's sizes and then its strides."""
         return [number for x in self.tensors for number in (*x.shape, *x.stride())]
+
+
+_NOTHING = Captured((), ())
 
 
 def differentiate(

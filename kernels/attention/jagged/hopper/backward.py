@@ -31,6 +31,7 @@ from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
 )
 from c128_inductor.kernels.attention.jagged.hopper.plan import (
     PADDING,
+    Plan,
     Side,
     plan_tiles,
 )
@@ -40,7 +41,12 @@ from c128_inductor.kernels.attention.jagged.hopper.statistics import (
     SINK_TERM,
     gather_statistics,
 )
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, SHORT_STEP, STATISTICS, Configs
+from c128_inductor.kernels.attention.jagged.tiling import (
+    PLAN_COLUMNS,
+    SHORT_STEP,
+    STATISTICS,
+    Configs,
+)
 from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
 
@@ -52,7 +58,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
     (channels, value_channels), mods = widths, Mods(code) if code else None
     rows, kv_rows, heads, kv_heads = map(T.dynamic, ("rows", "kv_rows", "heads", "kv_heads"))
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
-    plan_shape = [T.dynamic("slots"), FIELDS]
+    plan_shape = [T.dynamic("slots"), PLAN_COLUMNS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
     summed_rows = T.dynamic("summed_rows")  # `rows`, if there are sums
     fused = configs.fused if mods is None else None
@@ -86,22 +92,24 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
 
         if fused is None:
             config = configs.grad_queries
-            plan_tiles(plan, Side(table, kv_table, rows), window, config.rows, config.step)
+            own = Plan(plan, Side(table, kv_table, rows), config)
+            plan_tiles([own], window)
             with T.Kernel(
                 multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
             ):
-                pipeline = Pipeline(plan, [q, grad_out, statistics], [k, v], config)
+                pipeline = Pipeline(own, [q, grad_out, statistics], [k, v])
                 pipeline.run(_Queries(pipeline, mods, scale, grad_q, sink_terms).differentiate)
 
         config, side = of_keys, Side(kv_table, table, kv_rows, is_keys=True)
         apart = [(grad_k, None), (None, grad_v)]
         for grads in [(grad_k, grad_v)] if sum(widths) <= _WIDEST_PAIR else apart:
-            plan_tiles(plan, side, window, config.rows, config.step)
+            own = Plan(plan, side, config)
+            plan_tiles([own], window)
             with T.Kernel(
                 multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
             ):
                 streamed = [q, statistics, grad_out]
-                pipeline = Pipeline(plan, [k, v], streamed, config, holds_keys=True)
+                pipeline = Pipeline(own, [k, v], streamed)
                 parts = Parts(pipeline, statistics, sums) if config.parts else None
                 keys = _Keys(pipeline, mods, scale, *grads, parts)
                 pipeline.run(keys.differentiate, None if parts is None else parts.add)

@@ -24,8 +24,14 @@ from c128_inductor.kernels.attention.jagged.hopper.pipeline import (
     start_dots,
     strides_of,
 )
-from c128_inductor.kernels.attention.jagged.hopper.plan import ANY_LENGTH, PADDING, Side, plan_tiles
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, Config, Configs
+from c128_inductor.kernels.attention.jagged.hopper.plan import (
+    ANY_LENGTH,
+    PADDING,
+    Plan,
+    Side,
+    plan_tiles,
+)
+from c128_inductor.kernels.attention.jagged.tiling import PLAN_COLUMNS, Config, Configs
 from c128_inductor.kernels.attention.mods.cuda import Code
 from c128_inductor.kernels.common.table import Sequences
 
@@ -41,7 +47,7 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
     (channels, value_channels), mods = widths, Mods(code) if code else None
     rows, kv_rows, heads, kv_heads = map(T.dynamic, ("rows", "kv_rows", "heads", "kv_heads"))
     table_shape = [T.dynamic("sequences"), len(Sequences._fields)]
-    plan_shape = [T.dynamic("slots"), FIELDS]
+    plan_shape = [T.dynamic("slots"), PLAN_COLUMNS]
     q_strides, k_strides, v_strides = map(strides_of, "qkv")
     long = configs.long._replace(rows=_ROWS_WITH_MODS) if mods else configs.long
     passes = [(long, ANY_LENGTH)]
@@ -64,13 +70,15 @@ def program(dtype: str, widths: tuple[int, int], configs: Configs, code: Code | 
         scale: T.float32,
         multiprocessors: T.int32,
     ) -> None:
-        for config, lengths in passes:
-            side = Side(table, kv_table, rows, lengths=lengths)
-            plan_tiles(plan, side, window, config.rows, config.step)
-            with T.Kernel(
-                multiprocessors * config.blocks, threads=config.threads, prelude=prelude_of(mods)
-            ):
-                pipeline = Pipeline(plan, [q], [k, v], config)
+        plans = [
+            Plan(plan, Side(table, kv_table, rows, lengths=lengths), config, number)
+            for number, (config, lengths) in enumerate(passes)
+        ]
+        plan_tiles(plans, window)
+        for own in plans:
+            blocks = multiprocessors * own.config.blocks
+            with T.Kernel(blocks, threads=own.config.threads, prelude=prelude_of(mods)):
+                pipeline = Pipeline(own, [q], [k, v])
                 pipeline.run(_Attention(pipeline, mods, sink, has_sink, scale, out, lse).attend)
 
     return with_arguments(jagged_forward, mods)

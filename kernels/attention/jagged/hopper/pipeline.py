@@ -16,13 +16,12 @@ from c128_inductor.kernels.attention.jagged.hopper.macros import (
     method,
     named,
 )
-from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN
+from c128_inductor.kernels.attention.jagged.hopper.plan import COUNT, TAKEN, Plan
 from c128_inductor.kernels.attention.jagged.hopper.rings import InputRing, Ring
 from c128_inductor.kernels.attention.jagged.tiling import (
     FIELDS,
     PRODUCER_REGISTERS,
     WARP,
-    Config,
     WorkTile,
 )
 
@@ -69,15 +68,9 @@ class Work(NamedTuple):
 class Pipeline:
     """A block's rings. Head h of the held tensors meets the streamed heads of its group."""
 
-    def __init__(
-        self,
-        plan: Any,
-        held: Sequence[Any],
-        streamed: Sequence[Any],
-        config: Config,
-        holds_keys: bool = False,
-    ) -> None:
-        self.plan, self.config, self.holds_keys = plan, config, holds_keys
+    def __init__(self, plan: Plan, held: Sequence[Any], streamed: Sequence[Any]) -> None:
+        config = plan.config
+        self.plan, self.config, self.holds_keys = plan, config, plan.side.is_keys
         self.heads, self.other_heads = held[0].shape[1], streamed[0].shape[1]
         warps = config.consumers // WARP
         self.held = [InputRing(x, config.rows, 1, warps + config.parts) for x in held]

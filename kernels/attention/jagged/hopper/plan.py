@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from c128_inductor.kernels.attention.jagged.hopper.macros import in_register
-from c128_inductor.kernels.attention.jagged.tiling import FIELDS, WARP, WorkTile
+from c128_inductor.kernels.attention.jagged.tiling import FIELDS, WARP, Config, WorkTile
 from c128_inductor.kernels.common.table import Sequences
 
 _THREADS = 1024
@@ -33,6 +33,16 @@ class Side(NamedTuple):
     lengths: range = ANY_LENGTH
 
 
+class Plan:
+    """The tiles of one kernel, in part `number` of the columns of `tensor`."""
+
+    def __init__(self, tensor: Any, side: Side, config: Config, number: int = 0) -> None:
+        self.tensor, self.side, self.config, self.column = tensor, side, config, number * FIELDS
+
+    def __getitem__(self, place: tuple[Any, Any]) -> Any:
+        return self.tensor[place[0], self.column + place[1]]
+
+
 class _Team(NamedTuple):
     """The threads that plan one sequence: one, or a warp."""
 
@@ -45,38 +55,45 @@ class _Team(NamedTuple):
 
 
 @T.macro
-def plan_tiles(plan: Any, side: Side, window: Any, size: int, step: int) -> None:
-    """A sequence's tiles lie together, the heaviest first, and long sequences come before short
-    ones. A `window` of 0 means no mask."""
-    sequences = side.table.shape[0]
-    with T.Kernel(1, threads=_THREADS):
-        thread = T.get_thread_binding()
+def plan_tiles(plans: list[Plan], window: Any) -> None:
+    """One launch, with a block for each plan. A `window` of 0 means no mask."""
+    with T.Kernel(len(plans), threads=_THREADS) as block:
         counts, slots = (T.alloc_shared([_PADDING_CLASS + 1], "int32") for _ in range(2))
-        if thread <= _PADDING_CLASS:
-            counts[thread] = 0
-            slots[thread] = 1
-        T.sync_threads()
-        for turn in T.serial(T.ceildiv(sequences - thread, _THREADS)):
-            length = _extent(side.table, turn * _THREADS + thread)[1]
-            T.atomic_add(counts[_class_of(length)], _tile_count(side, length, size))
-        T.sync_threads()
-        if thread <= _PADDING_CLASS:
-            for earlier in T.serial(thread):
-                slots[thread] += counts[earlier]
-        T.sync_threads()
-        # A few sequences may be long, so they get a warp each.
-        shift = in_register(T.if_then_else(sequences < _THREADS // WARP, WARP.bit_length() - 1, 0))
-        team = _Team(slots, in_register(thread & (1 << shift) - 1), in_register(1 << shift))
-        for turn in T.serial(T.ceildiv(sequences + 1, _THREADS)):
-            sequence = in_register(turn * _THREADS + (thread >> shift))
-            if sequence < sequences:
-                _plan_sequence(plan, team, side, sequence, window, size, step)
-            if sequence <= sequences:
-                _plan_padding_before(plan, team, side, sequence, size)
-        T.sync_threads()
-        if thread == 0:
-            plan[0, COUNT] = slots[_PADDING_CLASS] - 1
-            plan[0, TAKEN] = 0
+        for number, plan in enumerate(plans):
+            if block == number:
+                _fill(plan, window, counts, slots)
+
+
+@T.macro
+def _fill(plan: Plan, window: Any, counts: Any, slots: Any) -> None:
+    """A sequence's tiles lie together, the heaviest first, and long sequences come before short
+    ones."""
+    sequences, thread = plan.side.table.shape[0], T.get_thread_binding()
+    if thread <= _PADDING_CLASS:
+        counts[thread] = 0
+        slots[thread] = 1
+    T.sync_threads()
+    for turn in T.serial(T.ceildiv(sequences - thread, _THREADS)):
+        length = _extent(plan.side.table, turn * _THREADS + thread)[1]
+        T.atomic_add(counts[_class_of(length)], _tile_count(plan, length))
+    T.sync_threads()
+    if thread <= _PADDING_CLASS:
+        for earlier in T.serial(thread):
+            slots[thread] += counts[earlier]
+    T.sync_threads()
+    # A few sequences may be long, so they get a warp each.
+    shift = in_register(T.if_then_else(sequences < _THREADS // WARP, WARP.bit_length() - 1, 0))
+    team = _Team(slots, in_register(thread & (1 << shift) - 1), in_register(1 << shift))
+    for turn in T.serial(T.ceildiv(sequences + 1, _THREADS)):
+        sequence = in_register(turn * _THREADS + (thread >> shift))
+        if sequence < sequences:
+            _plan_sequence(plan, team, sequence, window)
+        if sequence <= sequences:
+            _plan_padding_before(plan, team, sequence)
+    T.sync_threads()
+    if thread == 0:
+        plan.tensor[0, plan.column + COUNT] = slots[_PADDING_CLASS] - 1
+        plan.tensor[0, plan.column + TAKEN] = 0
 
 
 @T.macro
@@ -96,9 +113,8 @@ def is_padding(table: Any, row: Any) -> Any:
 
 
 @T.macro
-def _plan_sequence(
-    plan: Any, team: _Team, side: Side, sequence: Any, window: Any, size: int, step: int
-) -> None:
+def _plan_sequence(plan: Plan, team: _Team, sequence: Any, window: Any) -> None:
+    side, size, step = plan.side, plan.config.rows, plan.config.step
     # In int64, since a window may be as long as int32 allows.
     row, length, position = _extent(side.table, sequence)
     other_row, other_length, other_position = _extent(side.other_table, sequence)
@@ -109,7 +125,7 @@ def _plan_sequence(
         T.if_then_else(window > 0, T.min(band[1], other_length + size), other_length + size)
     )
 
-    slot, tiles = _reserve(team, _class_of(length), _tile_count(side, length, size))
+    slot, tiles = _reserve(team, _class_of(length), _tile_count(plan, length))
     for turn in T.serial(team.turns(tiles)):
         number = in_register(turn * team.size + team.member)
         first = in_register(length - size * (tiles - number if side.is_keys else number + 1))
@@ -139,13 +155,13 @@ def _plan_sequence(
 
 
 @T.macro
-def _plan_padding_before(plan: Any, team: _Team, side: Side, sequence: Any, size: int) -> None:
-    table = side.table
+def _plan_padding_before(plan: Plan, team: _Team, sequence: Any) -> None:
+    side, table, size = plan.side, plan.side.table, plan.config.rows
     start = in_register(
         T.if_then_else(sequence > 0, table[sequence - 1, _ROW] + table[sequence - 1, _LENGTH], 0)
     )
     end = in_register(T.if_then_else(sequence < table.shape[0], table[sequence, _ROW], side.rows))
-    slot, tiles = _reserve(team, _PADDING_CLASS, _tile_count(side, end - start, size))
+    slot, tiles = _reserve(team, _PADDING_CLASS, _tile_count(plan, end - start))
     for turn in T.serial(team.turns(tiles)):
         number = in_register(turn * team.size + team.member)
         row = end - size * (number + 1)
@@ -157,7 +173,8 @@ def _class_of(length: Any) -> Any:
     return T.clz(T.cast(T.max(length, 64), "int32"))
 
 
-def _tile_count(side: Side, length: Any, size: int) -> Any:
+def _tile_count(plan: Plan, length: Any) -> Any:
+    side, size = plan.side, plan.config.rows
     served = length >= side.lengths[0]
     if side.lengths.stop != ANY_LENGTH.stop:
         served = T.And(served, length < side.lengths.stop)
@@ -176,12 +193,12 @@ def _reserve(team: _Team, length_class: Any, count: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def _write(plan: Any, slot: Any, tile: WorkTile) -> None:
+def _write(plan: Plan, slot: Any, tile: WorkTile) -> None:
     record = T.alloc_local([FIELDS], "int32")
     for field, value in enumerate(tile):
         record[field] = T.cast(value, "int32")
     for field in T.vectorized(FIELDS):
-        plan[slot, field] = record[field]
+        plan.tensor[slot, plan.column + field] = record[field]
 
 
 def _extent(table: Any, sequence: Any) -> list[Any]:
