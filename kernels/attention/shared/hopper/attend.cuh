@@ -55,6 +55,7 @@ struct Attend {
   // With their tails, only 48 keys fit a slot. Their weights lie behind them, which frees the room
   // for q's tail.
   static constexpr int kKeys = kHasTail ? 48 : 64, kFewKeys = 32;
+  static constexpr int kWakingSteps = kHasTail ? 12 : 0;  // of QK's product, while PV wakes up
   static constexpr int kSlots = std::min(6, kRingBytes / SlotMap::kBytes);
 
   // What QK hands to PV with a block of weights, for two rows. `max_logit` and `total` are set only
@@ -108,12 +109,14 @@ struct Attend {
   __device__ void run_qk(const Work& tile, uint32_t tile_step, const WeightWriter& writer) {
     const Angles angles(p.rope, tile, p.geometry);
     const float sinks[2] = {p.sink_of(tile.row + tile_row(0)), p.sink_of(tile.row + tile_row(1))};
-    if constexpr (kHasTail) Query::load_tail(a.q_rows, tile, shared.shared_q);
+    Chunk tail;  // a slot has no room for it
+    if constexpr (kHasTail) tail = read_last_chunk(a.q_rows, tile);
     shared.slot_ring.wait_full(slot);
     Query q({shared.slots[slot], shared.slots[slot] + SlotMap::kBytes / 2}, angles,
             shared.shared_q);
     shared.slot_ring.empty(slot).arrive(kPvWarps / kQkWarps);
     slot.pass_query(tile_step == 0);
+    if constexpr (kHasTail) q.set_tail(tail);
     Softmax softmax;
     for (int h = 0; h < 2; ++h) softmax.start(h, tile.takes_sink() ? sinks[h] : -INFINITY);
 
@@ -130,14 +133,15 @@ struct Attend {
           if (tile.is_gathered(block)) fence_async();
         }
         wgmma_begin();
+        constexpr int kLastStep = kKeyChannels / 16 - 1;
 #pragma unroll
-        for (int k = 0; k < kKeyChannels / 16; ++k) {
+        for (int k = 0; k <= kLastStep; ++k) {
           q.dot(dots, AlongSum(shared.slots[slot], kWidth * kLineBytes), k);
+          if (k == kLastStep) wgmma_commit();
+          // The previous block is handed over only now, so that PV's products queue behind this
+          // one and keep the tensor cores busy during the softmax.
+          if (k == kLastStep - kWakingSteps) hand_over(i > 0);
         }
-        wgmma_commit();
-        // The previous block is handed over only now, so that PV's products queue behind this one
-        // and keep the tensor cores busy during the softmax.
-        shared.weight_ring.full(weight_step - 1).arrive(1, i > 0);
         if (i == 0) softmax.set_scale(q.factors(p), p.scale);
         shared.weight_ring.wait_empty(weight_step);
         const KeyMask& key_mask = shared.key_mask[slot % kSlots];
@@ -153,10 +157,14 @@ struct Attend {
           stats.max_logit = {softmax.max_logit[0], softmax.max_logit[1]};
           stats.total = softmax.total();
         }
-        fence_async();
+        if (kWindowed || i == blocks - 1) fence_async();  // or the next gathered block's will do
       });
     }
-    shared.weight_ring.full(weight_step - 1).arrive();
+    hand_over(true);
+  }
+
+  __device__ void hand_over(bool enabled) const {
+    shared.weight_ring.full(weight_step - 1).arrive(1, enabled);
   }
 
   // Adds weights · keys over the blocks, then normalizes and writes the result.

@@ -67,12 +67,6 @@ class Query {
   static constexpr int kInShared = kChunks - kInRegisters;
   using SharedChunks = uint8_t[kInShared + kHasTail][kTileChunkBytes];
 
-  // A slot has no room for the tail. Call this before the constructor.
-  __device__ static void load_tail(const Element* q_rows, const Tile& tile,
-                                   SharedChunks& shared_q) {
-    read_last_chunk(q_rows, tile).store(shared_address(shared_q) + kInShared * kTileChunkBytes);
-  }
-
   __device__ Query(const TileRows& source, const Angles& angles, SharedChunks& shared_q)
       : shared_(shared_address(shared_q)) {
     Chunk passing[kInShared];
@@ -88,6 +82,11 @@ class Query {
 #pragma unroll
     for (int i = 0; i < kInRegisters; ++i) registers_[i] = Chunk::load(source.chunk(i));
     fence_async();  // no barrier is needed: a warp's wgmma reads only the warp's own rows
+  }
+
+  __device__ void set_tail(const Chunk& tail) const {
+    tail.store(shared_ + kInShared * kTileChunkBytes);
+    fence_async();
   }
 
   __device__ uint32_t rotated_chunk() const { return shared_ + (kInShared - 1) * kTileChunkBytes; }
