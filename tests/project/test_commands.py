@@ -16,7 +16,8 @@ def test_the_self_check_names_the_backends_and_passes():
     process = python("-m", "c128_inductor")
     assert process.returncode == 0, process.stderr
     assert re.search(rf"^torch +{re.escape(torch.__version__.split('+')[0])}", process.stdout, re.M)
-    for op in {op.kernel.name for op in KERNEL_OPS}:
+    # Ops that share a folder of backends share a line.
+    for op in {op.kernel.package: op.kernel.name for op in reversed(KERNEL_OPS)}.values():
         assert re.search(rf"^{op} +\w+( \(.+\))?$", process.stdout, re.M), op
     assert process.stdout.splitlines()[-1].startswith("ok: ")
 
