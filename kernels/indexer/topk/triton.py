@@ -74,7 +74,8 @@ def forward(inputs: Inputs, *, indices: Tensor) -> None:
         columns = (entry_rows + block_size - 1) // block_size
     fitting = SCRATCH_RANKS // torch.sym_max(1, columns)
     step: Any = torch.sym_max(1, torch.sym_min(tokens, fitting))
-    ranks = indices.new_empty(step, columns)
+    # `[step, columns]`. The spare two keep tracing from assuming that it has more than one item.
+    ranks = indices.new_empty(step * columns + 2)
     tensors = [x if x is None else dense(x) for x in (q, inputs.keys, inputs.weights, inputs.pages)]
     # The rows of a pass may start and end inside a tile.
     tiles = tile_count(step, sequences, _TOKENS) + 1
