@@ -41,9 +41,7 @@ class Origin:
         self.is_exported = is_exported  # if so, steps may have run without being counted
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
         self._exported_steps = int(is_exported)
-        self.lock = (
-            threading.RLock()
-        )  # held while the cache's sequences change or a step is planned
+        self.lock = threading.RLock()  # held while sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.is_exported,)
