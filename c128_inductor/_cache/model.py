@@ -16,7 +16,7 @@ from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
 from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts
-from c128_inductor._cache.transfer import Staging, on_any_device, row_copier
+from c128_inductor._cache.transfer import Packed, Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail, is_dynamo_compiling, untraced
 from c128_inductor._old_names import rename_attributes
@@ -264,7 +264,7 @@ class Cache(nn.Module):
         starts: list[int],
         shape: tuple[int, int | None, bool],
         page_list_sizes: Mapping[int, int],
-    ) -> Step:
+    ) -> Packed:
         """A step of NumPy arrays, which hold until the next call. `shape` is the `Planner`'s."""
         allocator, rings = self._allocator, self._rings
         key = slots, counts, shape, rings.sizes(allocator)
@@ -273,21 +273,22 @@ class Cache(nn.Module):
         planned = Planner(allocator, rings, slots, counts, *shape).step(page_list_sizes)
         if {*counts} == {1} and planned._mixed is None and planned.rows <= MAX_TOKENS:
             self._decodes = Decodes(key, planned, slots, rings)
-        return planned
+            return self._decodes.packed
+        return Packed(planned)
 
     @functools.cached_property
     def _staging(self) -> Staging:
         return Staging()
 
-    def _send(self, planned: Step, out: Step | None) -> Step:
-        sizes = _page_list_sizes(planned) if planned._is_fixed else {}
+    def _send(self, packed: Packed, out: Step | None) -> Step:
+        sizes = _page_list_sizes(packed.step) if packed.step._is_fixed else {}
         for ratio, size in sizes.items():
             least = least_page_list(self._allocator, ratio)
             if size > max(least, self._page_list_sizes.get(ratio, 0)):
                 self._page_list_sizes = {**self._page_list_sizes, ratio: size}
         if out is None:
             first: Any = next(iter(self.layers))
-            return self._staging.new_step(planned, first.window.device)
+            return self._staging.new_step(packed, first.window.device)
         if _page_list_sizes(out) != sizes:
             raise ValueError(
                 "out is too small, since forks have made these sequences longer in all than "
@@ -295,7 +296,7 @@ class Cache(nn.Module):
             )
         if out._id is not None:
             out._id.is_outdated = True
-        return self._staging.overwrite(out, planned)
+        return self._staging.overwrite(out, packed)
 
     def _grow(self, **limits: int) -> None:
         """Raise the constructor's limits to at least these. Earlier batches no longer fit."""
