@@ -117,10 +117,21 @@ class Barrier {
   uint64_t state_;
 };
 
+// Where a step falls in a ring: its buffer, and the phase of that buffer's barriers.
+template <int kStages>
+struct Place {
+  __device__ Place(uint32_t step) : stage(step % kStages), phase(step / kStages & 1) {}
+  __device__ Place(uint32_t stage, uint32_t phase) : stage(stage), phase(phase) {}
+
+  uint32_t stage, phase;
+};
+
 // The barriers of a queue of buffers. Writers and readers each count the steps that they have
 // taken.
 template <int kStages, int kBytes>
 struct Ring {
+  using Step = Place<kStages>;
+
   __device__ void init(int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(writers);
@@ -128,14 +139,13 @@ struct Ring {
     }
   }
 
-  __device__ static uint32_t stage(uint32_t step) { return step % kStages; }
-  __device__ Barrier& full(uint32_t step) { return full_[stage(step)]; }
-  __device__ Barrier& empty(uint32_t step) { return empty_[stage(step)]; }
-  __device__ void wait_full(uint32_t step) { full(step).wait(step / kStages & 1); }
-  __device__ void wait_empty(uint32_t step) { empty(step).wait(~(step / kStages) & 1); }
+  __device__ Barrier& full(Step step) { return full_[step.stage]; }
+  __device__ Barrier& empty(Step step) { return empty_[step.stage]; }
+  __device__ void wait_full(Step step) { full(step).wait(step.phase); }
+  __device__ void wait_empty(Step step) { empty(step).wait(step.phase ^ 1); }
 
   // Waits for the step's buffer, and returns the barrier that its TMA loads must report to.
-  __device__ Barrier& expect(uint32_t step, int bytes = kBytes) {
+  __device__ Barrier& expect(Step step, int bytes = kBytes) {
     wait_empty(step);
     if (elect_one()) full(step).arrive_expecting(bytes);
     return full(step);
@@ -144,7 +154,7 @@ struct Ring {
   // For a step that one of several writers fills by TMA, in load(barrier). The others take part
   // too, or they would lose count of the phases.
   template <class Load>
-  __device__ void feed(uint32_t step, int writer, Load load, int bytes = kBytes) {
+  __device__ void feed(Step step, int writer, Load load, int bytes = kBytes) {
     if (writer == 0) return load(expect(step, bytes));
     wait_empty(step);
     full(step).arrive();
@@ -159,8 +169,8 @@ template <int kStages, int kBytes>
 struct Stages {
   using Ring = sm90::Ring<kStages, kBytes>;
 
-  __device__ uint32_t operator[](uint32_t step) const {
-    return shared_address(bytes) + step % kStages * kBytes;
+  __device__ uint32_t operator[](Place<kStages> step) const {
+    return shared_address(bytes) + step.stage * kBytes;
   }
 
   uint8_t bytes[kStages * kBytes];

@@ -25,7 +25,7 @@ struct DecodeArguments {
   }
 };
 
-struct Decode : Attend<DecodeArguments, WorkItem, kProducers,
+struct Decode : Attend<DecodeArguments, WorkItem, kProducers, /*kWakingSteps=*/0,
                        std::conditional_t<kFp8, DequantizeBlock, void>> {
   // Prefetches what the block needs first, such as the table for the scheduler.
   __device__ static void begin(const Arguments& a) {

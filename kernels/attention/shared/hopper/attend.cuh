@@ -13,8 +13,8 @@ namespace c128::attention {
 template <int kSlots>
 class SlotOrder {
  public:
-  // The step at which a plain ring would have the same slot and phase.
-  __device__ operator uint32_t() const { return front() + (phases_ >> front() & 1) * kSlots; }
+  __device__ uint32_t front() const { return queue_ & 15; }
+  __device__ operator Place<kSlots>() const { return {front(), phases_ >> front() & 1}; }
 
   __device__ void operator++() {
     phases_ ^= 1 << front();
@@ -28,8 +28,6 @@ class SlotOrder {
   }
 
  private:
-  __device__ uint32_t front() const { return queue_ & 15; }
-
   static constexpr int kBack = 4 * (kSlots - 1);
   uint32_t queue_ = 0x543210 & ((1 << 4 * kSlots) - 1);  // a slot in each hex digit
   uint32_t phases_ = 0;                                  // a bit for each slot
@@ -45,9 +43,12 @@ struct Results {
   Use use = Use::kLast;
 };
 
+// PV is woken `kWakingSteps` before QK's product ends, since it takes a while to start.
+//
 // Unless `Dequantize` is void, the keys arrive quantized. The PV warpgroups have time to spare, so
 // they call Dequantize::apply(lines, width) on each block, two blocks before its use.
-template <class PassArguments, class Work, int kProducerWarps, class Dequantize = void>
+template <class PassArguments, class Work, int kProducerWarps, int kWakingSteps,
+          class Dequantize = void>
 struct Attend {
   using Arguments = PassArguments;
   static constexpr int kProducers = kProducerWarps;
@@ -55,7 +56,6 @@ struct Attend {
   // With their tails, only 48 keys fit a slot. Their weights lie behind them, which frees the room
   // for q's tail.
   static constexpr int kKeys = kHasTail ? 48 : 64, kFewKeys = 32;
-  static constexpr int kWakingSteps = kHasTail ? 12 : 0;  // of QK's product, while PV wakes up
   static constexpr int kSlots = std::min(6, kRingBytes / SlotMap::kBytes);
 
   // What QK hands to PV with a block of weights, for two rows. `max_logit` and `total` are set only
@@ -97,7 +97,7 @@ struct Attend {
   }
 
   __device__ Destination destination() const {
-    return {shared.slots[slot], shared.key_mask[slot % kSlots], shared.slot_ring.full(slot)};
+    return {shared.slots[slot], shared.key_mask[slot.front()], shared.slot_ring.full(slot)};
   }
 
   __device__ uint32_t weights() const {
@@ -144,7 +144,7 @@ struct Attend {
         }
         if (i == 0) softmax.set_scale(q.factors(p), p.scale);
         shared.weight_ring.wait_empty(weight_step);
-        const KeyMask& key_mask = shared.key_mask[slot % kSlots];
+        const KeyMask& key_mask = shared.key_mask[slot.front()];
         const bool all_see = tile.template all_see<kWidth>(block),
                    all_present = !tile.is_gathered(block) || key_mask.is_full<kWidth>();
         wgmma_wait(dots);

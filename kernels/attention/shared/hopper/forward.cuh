@@ -19,7 +19,8 @@ struct ForwardArguments {
   __device__ Results results_of(const Tile& tile) const { return {out, lse, tile.row}; }
 };
 
-struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
+struct Forward
+    : Attend<ForwardArguments, Tile, kListed ? 3 : 1, /*kWakingSteps=*/kChannels == 512 ? 8 : 0> {
   __device__ void schedule() const {
     shared.scheduler.schedule</*kLongEntries=*/1024>(p.tiles, [&](const Tile& tile) {
       prefetch_lists(tile, p.geometry);
@@ -39,10 +40,11 @@ struct Forward : Attend<ForwardArguments, Tile, kListed ? 3 : 1> {
       }
       const KeyBlock block = keys.block<kKeys>(i);
       if (tile.is_gathered(block)) {
-        const int row = listed.next_row(block);
-        shared.slot_ring.wait_empty(slot);
-        with_width(block,
-                   [&]<int kWidth>() { listed.copy<kWidth>(a.entries, row, destination()); });
+        const int row = listed.next_row(block, [&] { shared.slot_ring.wait_empty(slot); });
+        with_width(block, [&]<int kWidth>() {
+          constexpr int kBatch = kWidth % (2 * 8 * kProducers) == 0 ? 2 : 1;
+          listed.copy<kWidth, kBatch>(a.entries, row, destination());
+        });
       } else if (block.count > kFewKeys) {
         load_range(a.keys[block.of_entries], keys.row(block), block.count, producer);
       } else {

@@ -92,9 +92,12 @@ class ListedEntries : public Gather<kKeys, kProducers> {
     if constexpr (kListed) read(0);
   }
 
-  // The row of this lane's key. Call it for each block of entries in turn.
-  __device__ int next_row(const KeyBlock& block) {
+  // The row of this lane's key, for each block of entries in turn. It calls wait() before it reads
+  // ahead. Otherwise the compiler may start that load first, and the row would have to wait for it.
+  template <class Wait>
+  __device__ int next_row(const KeyBlock& block, Wait wait) {
     const int row = tile_.listed_row(block.first + this->key(), entry_, geometry_);
+    wait();
     read(block.first + kKeys);
     return row;
   }
@@ -104,7 +107,7 @@ class ListedEntries : public Gather<kKeys, kProducers> {
     entry_ = this->key() < kKeys ? tile_.listed(first + this->key(), geometry_) : -1;
   }
 
-  const Tile& tile_;
+  const Tile tile_;  // a copy, since reads of shared memory also wait behind the copies
   const Geometry& geometry_;
   int entry_;
 };

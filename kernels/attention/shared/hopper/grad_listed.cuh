@@ -30,7 +30,7 @@ struct Producer : Role {
     for (int i = 0; i < blocks; ++i, ++factor_step) {
       const KeyBlock block = block_at(keys, i);
       if (block.of_entries) {
-        gather(listed, listed.next_row(block));
+        gather(listed, block);
       } else {
         load_window(keys.row(block), block.count);
       }
@@ -45,13 +45,15 @@ struct Producer : Role {
 
   // Takes all slices at once, since each shuffle and each new address waits behind the additions.
   // The first slot's barrier stands for them all.
-  __device__ void gather(const Gather<kKeys, kProducers>& keys, int row) {
-    for (int slice = 0; slice < kSlices; ++slice) {
-      shared.slot_ring.wait_empty(slot_step + slice);
-      if (slice > 0) shared.slot_ring.full(slot_step + slice).arrive();
-    }
-    keys.copy<kKeys, 2>(a.entries, row,
-                        {shared.slots[slot_step], key_mask(), shared.slot_ring.full(slot_step)});
+  __device__ void gather(ListedEntries<kKeys, kProducers>& listed, const KeyBlock& block) {
+    const int row = listed.next_row(block, [&] {
+      for (int slice = 0; slice < kSlices; ++slice) {
+        shared.slot_ring.wait_empty(slot_step + slice);
+        if (slice > 0) shared.slot_ring.full(slot_step + slice).arrive();
+      }
+    });
+    listed.copy<kKeys, 2>(a.entries, row,
+                          {shared.slots[slot_step], key_mask(), shared.slot_ring.full(slot_step)});
     slot_step += kSlices;
   }
 

@@ -54,14 +54,19 @@ struct alignas(16) Keys {
   int entry_row, entry_count;
 
   template <int kKeys>
+  __device__ int window_blocks() const {
+    return kWindowed ? ceil_div(unsigned(window_count), kKeys) : 0;
+  }
+
+  template <int kKeys>
   __device__ int blocks() const {
-    return ceil_div(unsigned(window_count), kKeys) + ceil_div(unsigned(entry_count), kKeys);
+    return window_blocks<kKeys>() + ceil_div(unsigned(entry_count), kKeys);
   }
 
   template <int kKeys>
   __device__ KeyBlock block(int index) const {
-    const int past_window = index - int(ceil_div(unsigned(window_count), kKeys));
-    const bool of_entries = past_window >= 0;
+    const int past_window = index - window_blocks<kKeys>();
+    const bool of_entries = !kWindowed || past_window >= 0;
     const int first = (of_entries ? past_window : index) * kKeys;
     return {of_entries, first, min(kKeys, count(of_entries) - first)};
   }
@@ -69,10 +74,9 @@ struct alignas(16) Keys {
   // Blocks `from` to `to` − 1.
   template <int kKeys>
   __device__ Keys slice(int from, int to) const {
-    const int window_blocks = ceil_div(unsigned(window_count), kKeys);
     const auto in_window = [&](int block) { return min(block * kKeys, window_count); };
     const auto in_entries = [&](int block) {
-      return min(max(0, block - window_blocks) * kKeys, entry_count);
+      return min(max(0, block - window_blocks<kKeys>()) * kKeys, entry_count);
     };
     return {window_row + in_window(from), in_window(to) - in_window(from),
             entry_row + in_entries(from), in_entries(to) - in_entries(from)};
