@@ -8,6 +8,7 @@ import torch
 
 from c128_inductor import _build
 from c128_inductor.kernels.runtime.library import HOPPER
+from tests.support import without_nvcc
 from tests.support.builds import needs_nvcc
 from tests.support.harness import python
 
@@ -97,3 +98,24 @@ def test_the_command_fills_a_cache_that_loads_without_nvcc(tmp_path):
         modules = [tvm_ffi.load_module(x.build()) for x in _build.libraries_of(work, "90a")]
         print(sum(x.implements_function("main") for x in modules))"""
     assert python("-c", script, **cache).stdout.splitlines()[-1] == "2"
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_a_read_only_cache_runs_the_hopper_kernels_without_nvcc(fast_gpu, tmp_path):
+    cache = {"C128_CACHE_DIR": str(tmp_path / "cache")}
+    for fields in without_nvcc.CONFIGS:
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        process = python("-m", "c128_inductor", "build", tmp_path, **cache)
+        assert process.returncode == 0, process.stderr
+
+    def times_of_change():  # since root may write anyway
+        return {x: x.stat().st_mtime_ns for x in tmp_path.rglob("*")}
+
+    for path in (before := times_of_change()):
+        path.chmod(0o555)
+    process = python("-m", without_nvcc.__name__, fast_gpu, "cuda", "tilelang", **cache)
+    assert process.returncode == 0, process.stderr
+    errors = [*map(float, process.stdout.split())]
+    assert len(errors) == 7 and all(error < 3e-2 for error in errors), errors
+    assert times_of_change() == before
