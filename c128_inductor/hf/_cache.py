@@ -48,7 +48,7 @@ class _ReadOnlyLayer(DynamicLayer):
     keys = values = property(lambda self: self._window(), _refuse_keys)
 
     def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by a patched model, and serves only that")
+        raise ValueError("this cache was filled by a patched model, and serves only patched ones")
 
 
 class PagedCacheLayer(_ReadOnlyLayer):
@@ -86,9 +86,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the configs of the model's layers in place of the layers, and no graph."""
         state, cache = self._settled_state(), copy.copy(self.cache)
-        configs = self.configs or [layer.cache_config for layer in cache._layer_numbers]
         cache._layer_numbers = {}
-        return state | {"cache": cache, "configs": configs, "history": None}
+        return state | {"cache": cache, "configs": self._layer_configs(), "history": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -100,20 +99,18 @@ class PagedCacheLayer(_ReadOnlyLayer):
             ]
 
     def adopt(self, body: nn.Module) -> None:
-        """Serve this model from now on, which only an unpickled cache can."""
-        if self.configs is None:
-            raise ValueError(
-                "this cache was filled by another model, and serves only that: to move it to a "
-                "copy of that model, pickle it and load it"
-            )
+        """Serve this model from now on."""
         configs = configs_of(body)
-        if [*configs.values()] != self.configs:
+        if [*configs.values()] != self._layer_configs():
             raise ValueError(
-                "this cache was saved by a model with other attention layers, or another "
+                "this cache was filled by a model with other attention layers, or another "
                 "quantize_keys"
             )
         self.cache._layer_numbers = {layer: number for number, layer in enumerate(configs)}
         self.configs = None
+
+    def _layer_configs(self) -> list[Any]:
+        return self.configs or [layer.cache_config for layer in self.cache._layer_numbers]
 
     @property
     def only_slides(self) -> bool:

@@ -121,6 +121,30 @@ def test_each_layer_of_a_cache_shows_the_keys_of_its_window():
         cache.layers[1].keys = cache.layers[0].keys
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_cache_passes_between_models_that_have_the_same_layers(checkpoints):
+    base, ids = tiny_model(index_topk=64), documents([150])[0][None]
+    tuned = copy.deepcopy(base)
+    with torch.no_grad():
+        for layer in tuned.model.layers:
+            layer.self_attn.kv_proj.weight.mul_(-2)
+
+    def results(first, second):
+        cache = transformers.DynamicCache(config=first.config)
+        logits = [first(ids[:, :100], **{CACHE: cache}).logits]
+        with torch.set_grad_enabled(not checkpoints):
+            logits.append(second(ids[:, 100:140], **{CACHE: cache}).logits)
+        weight = first.model.layers[0].self_attn.kv_proj.weight
+        grads = torch.autograd.grad(torch.cat(logits, 1).square().sum(2).mean(), weight)
+        with torch.no_grad():
+            return *logits, *grads, first.eval()(ids[:, 140:], **{CACHE: cache}).logits
+
+    ours = patched(base)
+    if checkpoints:
+        ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    assert_close(results(ours, patched(tuned)), results(base, tuned))
+
+
 def test_a_cache_that_cannot_be_used_is_refused_by_name():
     model, texts = tiny_model(layer_types=[HEAVY]), documents([9, 4])
     ours, ids = patched(model), texts[0][None]
@@ -128,8 +152,8 @@ def test_a_cache_that_cannot_be_used_is_refused_by_name():
         ours(ids, past_key_values=object.__new__(transformers.QuantizedCache))
     with pytest.raises(ValueError, match="this cache holds nothing"):
         ours(ids, past_key_values=patched(model).train()(ids)[CACHE])
-    with pytest.raises(ValueError, match="filled by another model"):
-        ours(ids, past_key_values=patched(model)(ids)[CACHE])
+    with pytest.raises(ValueError, match="filled by a model with other attention layers"):
+        ours(ids, past_key_values=patched(tiny_model(layer_types=[SPARSE]))(ids)[CACHE])
     with torch.no_grad():
         with pytest.raises(ValueError, match="packed documents cannot go into a cache"):
             ours(**packed(texts), past_key_values=transformers.DynamicCache())
@@ -311,7 +335,7 @@ def test_a_pickled_cache_holds_no_weights_and_serves_a_model_with_the_same_layer
     saved = pickle.dumps(patched(model)(ids[:, :30], output_hidden_states=True)[CACHE])
     assert b"q_a_proj" not in saved
     cache = pickle.loads(pickle.dumps(copy.deepcopy(pickle.loads(saved))))
-    with pytest.raises(ValueError, match="saved by a model with other attention layers"):
+    with pytest.raises(ValueError, match="filled by a model with other attention layers"):
         patched(tiny_model(layer_types=[SPARSE, HEAVY]))(ids[:, 30:], **{CACHE: cache})
     assert_close(patched(model)(ids[:, 30:], **{CACHE: cache}).logits, model(ids).logits[:, 30:])
 
