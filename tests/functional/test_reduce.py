@@ -148,12 +148,15 @@ def test_the_host_does_not_wait(gpu):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_one_graph_serves_every_marked_batch(device, backend):
+def test_one_graph_serves_every_marked_batch(device, backend, request):
+    if (device, backend) == ("cuda", "inductor") and torch.__version__ < "2.16":
+        reason = "Inductor cannot size a two-dimensional grid for the last batch, which has no rows"
+        request.applymarker(pytest.mark.xfail(raises=ZeroDivisionError, reason=reason))
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(Pooler(), fullgraph=True, backend=counter)
     for lengths in BATCHES:
         assert_pools(compiled, lengths, device, c128.mark_ragged)
-    assert counter.frame_count == 1
+        assert counter.frame_count == 1
 
 
 @pytest.mark.slow
