@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.export import Dim
+from torch.nested import nested_tensor_from_jagged
 from torch.utils.flop_counter import FlopCounterMode
 
 import c128_inductor as c128
@@ -175,3 +176,23 @@ def test_heads_that_are_split_over_ranks_are_refused():
         c128.indexer_loss(
             q, q[:, :, 0], q[..., 0], None, q, q[:, :, 0], q[..., 0], ratio=1, head_mesh=object()
         )
+
+
+@pytest.mark.parametrize(("form", "lengths"), [("jagged", [22, 0, 9]), ("dense", [22, 22])])
+def test_every_form_equals_the_packed_one(form, lengths):
+    packed, constants, inputs = case(torch.float64, lengths=lengths, rows=sum(lengths))
+
+    def wrap(name, x):
+        ratio = RATIO if name in ("index_keys", "entries") else 1
+        cuts = offsets_of([n // ratio for n in lengths], "cpu")
+        x = x[: cuts[-1]]
+        return nested_tensor_from_jagged(x, cuts) if form == "jagged" else x.unflatten(0, (2, -1))
+
+    def ours(**leaves):
+        wrapped = {
+            name: wrap(name, x) for name, x in (leaves | constants).items() if name != "indices"
+        }
+        result = loss(None, **wrapped, indices=None)
+        return result.values() if form == "jagged" else result.flatten()
+
+    assert_same_bits(run(ours, inputs), run(packed, inputs))
