@@ -287,6 +287,20 @@ def is_under_func_grad() -> bool:
     return any(level.key() == functorch.TransformType.Grad for level in levels)
 
 
+def outside_func_grad(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It gets plain tensors and no transform, which would forbid its writes to older tensors."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_under_func_grad():
+            return function(*args, **kwargs)
+        args, kwargs = map_tensors(torch.func.debug_unwrap, (args, kwargs))
+        with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+            return function(*args, **kwargs)
+
+    return call
+
+
 def dispatch_is_idle(arguments: Iterable[Any]) -> bool:
     """Whether the dispatcher would do nothing with an op's arguments but pass them to its kernel.
 

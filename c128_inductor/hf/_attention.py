@@ -12,7 +12,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._compat import expect_true, fail
+from c128_inductor._compat import expect_true, fail, is_under_func_grad
 from c128_inductor._functional.jagged import jagged_attention
 from c128_inductor._functional.positions import apply_rope
 from c128_inductor.hf._indexer import Losses
@@ -126,7 +126,7 @@ def loaded(compressor: Any) -> AbstractContextManager[Any]:
 
 def _outside_checkpoints() -> AbstractContextManager[Any]:
     """Saves tensors for the backward as they are, for work that a checkpoint will not repeat."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_under_func_grad():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 

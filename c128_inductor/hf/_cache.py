@@ -13,12 +13,17 @@ from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.settings import configs_of
+from c128_inductor._compat import outside_func_grad
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._history import History
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
+_PLANNED = (  # the arguments that a plan depends on
+    "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx",
+    "logits_to_keep",
+)  # fmt: skip
 
 
 class _Pending(NamedTuple):
@@ -145,8 +150,16 @@ class PagedCacheLayer(_ReadOnlyLayer):
         mask = arguments.get("attention_mask")
         if pending and is_ready and (mask is pending.mask or _are_equal(mask, pending.mask)):
             return pending.plan
+        plan = self._new_plan({name: arguments.get(name) for name in _PLANNED})
+        if (pending := self.pending) and pending.has_gradients and any(pending.step.counts):
+            history = History.of_step(self.cache, pending.step.counts, self.history)
+            plan.shadows, self.pending = history.shadows, pending._replace(history=history)
+        return plan
+
+    @outside_func_grad
+    def _new_plan(self, arguments: dict[str, Any]) -> ForwardBatch:
         self._settle()
-        rows, columns = shape
+        rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
             raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
         counts, is_token = self._read_tokens(arguments)
@@ -173,12 +186,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
             [x.tolist() for x in padding],
             droppable,
             torch.is_grad_enabled(),
-            mask,
+            arguments["attention_mask"],
             self.history,
         )
-        if trains:
-            history = History.of_step(self.cache, counts, self.history)
-            plan.shadows, self.pending = history.shadows, self.pending._replace(history=history)
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
         if is_token is not None:
@@ -200,11 +210,13 @@ class PagedCacheLayer(_ReadOnlyLayer):
     def activate_past_recording(self, **_: Any) -> None:
         self.record_past = True
 
+    @outside_func_grad
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
         self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
         self.history = None
 
+    @outside_func_grad
     def crop(self, tokens_to_remove: int) -> None:
         """A negative argument is the count to drop. Older transformers pass the length to keep."""
         self._settle()
@@ -227,6 +239,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self.columns, self.droppable, self.padding = self.columns - count, 0, kept
         self.history = self.history and self.history.cropped([self.columns - len(x) for x in kept])
 
+    @outside_func_grad
     def batch_select_indices(self, indices: Tensor) -> None:
         self._settle()
         if not (rows := len(self.padding)):
@@ -246,6 +259,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         self._settle()
         self.batch_select_indices(torch.arange(len(self.padding)).repeat_interleave(repeats))
 
+    @outside_func_grad
     def _window(self, number: int = 0) -> Tensor | None:
         """`[B, 1, T, D]`: the keys that a row's next token will see, after zeros if it has few."""
         if self.pending and self.pending.plan.has_run:
@@ -262,6 +276,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
             self._settle()
         return vars(self)
 
+    @outside_func_grad
     def _settle(self) -> None:
         if (pending := self.pending) is None:
             return

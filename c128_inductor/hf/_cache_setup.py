@@ -7,7 +7,7 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from c128_inductor._cache.model import Cache
-from c128_inductor._compat import fail
+from c128_inductor._compat import fail, outside_func_grad
 from c128_inductor.hf._cache import LaterCacheLayer, PagedCacheLayer, UnfilledCacheLayer
 from c128_inductor.hf._sequences import TokenLayout
 
@@ -41,8 +41,8 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     if isinstance(first, UnfilledCacheLayer):
         fail(
             ValueError,
-            "this cache holds nothing: a call that has packed documents or is inside torch.func "
-            "stores none, and one that trains or is compiled stores only in a given cache",
+            "this cache holds nothing: a call that has packed documents stores none, and one that "
+            "trains, is compiled or is inside torch.func stores only in a given cache",
         )
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
@@ -56,6 +56,7 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     return layer
 
 
+@outside_func_grad
 def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
     layer = PagedCacheLayer(Cache(body, 1, 1, MAX_ROLLBACK, vars(body).get("c128_cache_dtype")))
     for memory in layer.cache.layers:

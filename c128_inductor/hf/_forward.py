@@ -232,8 +232,6 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
-    if is_under_func_grad():
-        raise ValueError("a patched model takes no cache inside torch.func.grad: use autograd")
     plan = paged_layer_of(cache, body, arguments).plan(arguments)
     if not (is_checked or plan.is_checked):
         check_step(body, plan, arguments)

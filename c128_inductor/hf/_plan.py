@@ -11,7 +11,8 @@ from c128_inductor._cache.eager import cached_batch, locate
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.training import Shadows, TrainingBatch
-from c128_inductor._compat import map_tensors
+from c128_inductor._cache.transformed import TransformedBatch, TransformedTrainingBatch
+from c128_inductor._compat import is_under_func_grad, map_tensors
 
 
 class ForwardBatch:
@@ -62,8 +63,10 @@ class ForwardBatch:
         memory = cache[layer if isinstance(cache, Cache) else layer.layer_idx]
         shadows = None if self.shadows is None else self.shadows[layer.layer_idx]
         if shadows is not None and torch.is_grad_enabled():
-            return TrainingBatch(step, memory, shadows)  # type: ignore[arg-type]
-        return cached_batch(step, memory)  # type: ignore[arg-type]
+            kind = TransformedTrainingBatch if is_under_func_grad() else TrainingBatch
+            return kind(step, memory, shadows)  # type: ignore[arg-type]
+        bound = TransformedBatch if is_under_func_grad() else cached_batch
+        return bound(step, memory)  # type: ignore[arg-type]
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)

@@ -1,0 +1,41 @@
+"""Cached batches inside `torch.func.grad`, whose writes must step outside that transform."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from c128_inductor._cache.batch import CachedBatch
+from c128_inductor._cache.layer import Memory
+from c128_inductor._cache.progress import StepId, TokenCounts
+from c128_inductor._cache.training import TrainingBatch
+from c128_inductor._compat import outside_func_grad
+from c128_inductor.kernels.compressor.paged.inputs import PrefillInputs
+
+
+class TransformedBatch(CachedBatch):
+    """A step without gradients."""
+
+    _write_keys = outside_func_grad(CachedBatch._write_keys)
+    _write_entries = outside_func_grad(CachedBatch._write_entries)
+
+    def _bound_to(self, memory: Memory) -> CachedBatch:
+        return TransformedBatch(self._step, memory)
+
+    def _pool_piece(self, inputs: PrefillInputs) -> Tensor:
+        pool = super()._pool_piece
+        outside_func_grad(lambda fields: pool(PrefillInputs(**fields)))(vars(inputs))
+        return inputs.out
+
+    def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
+        step_id: StepId = self._step._id  # type: ignore[assignment]
+        outside_func_grad(counts.advance)(step_id)
+        try:
+            return write(*inputs)
+        except BaseException:
+            outside_func_grad(counts.damage)((step_id.spans[0] - 1).tolist())
+            raise
+
+
+class TransformedTrainingBatch(TrainingBatch, TransformedBatch):
+    """A step with gradients."""
