@@ -131,7 +131,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
             is_token = mask[:, :columns].cpu() != 0
         # Only a layer that records, or one without a window, has more keys than its window needs.
         spare = min(layers[0].keys.shape[2], columns) - self.cache._rings.window
-        self.droppable = max(spare + 1, 0) if self.only_slides else 0
+        self.droppable = max(spare + 1, 0) if self.only_slides or self.record_past else 0
         self._make_room(rows, columns, self.droppable)
         (conversion := Conversion(self.cache, layers, is_token)).run()
         self.columns, self.history = columns, conversion.history
@@ -315,13 +315,33 @@ class PagedCacheLayer(_ReadOnlyLayer):
             old, new = layout.mask.ne(0).split([self.columns, layout.columns], dim=1)
             table = torch.cat([old.sum(1, keepdim=True), new], dim=1).cpu().numpy()
             earlier, is_token = table[:, 0].tolist(), table[:, 1:] != 0
-        if earlier != lengths:
+        if earlier != lengths and not (layout.mask is not None and self._hide(old.cpu().numpy())):
             raise ValueError(
-                f"attention_mask must mark the {lengths} tokens that the cache holds, got {earlier}"
+                f"attention_mask must mark the {lengths} tokens that the cache holds, got "
+                f"{earlier}: it may hide only a row's latest tokens, as many as crop could drop"
             )
         if is_token is None or is_token.all():
             return [layout.columns] * layout.rows, None
         return is_token.sum(1).tolist(), is_token
+
+    def _hide(self, is_marked: Any) -> bool:
+        """Turn the tokens that `[B, columns]` no longer marks into padding, if they are the last.
+
+        A batch of drafts is rejected in this way, since `crop` takes one count for all rows.
+        """
+        is_held = np.ones_like(is_marked)
+        for row, pads in zip(is_held, self.padding, strict=False):
+            row[pads] = False
+        lengths = is_marked.sum(1)
+        if (is_marked != (is_held & (is_held.cumsum(1) <= lengths[:, None]))).any():
+            return False
+        try:
+            self.cache.rollback(range(len(lengths)), (is_held.sum(1) - lengths).tolist())
+        except ValueError:
+            return False
+        self.padding = [np.flatnonzero(~row).tolist() for row in is_marked]
+        self.history = self.history and self.history.cropped(lengths.tolist())
+        return True
 
     def _check_jumps(self, layout: TokenLayout) -> None:
         """A row seems to hold several sequences. It may be one, whose `position_ids` skip ahead."""

@@ -4,6 +4,7 @@ Each layer of such a cache has its last keys. For each compressor it also has th
 inputs that later entries need, in a form that depends on the release of transformers.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -89,8 +90,12 @@ class Conversion:
             store(target, "entries", entries, numbers, numbers < self.lengths // ratio)
             first = (self.lengths // ratio - int(target._overlap)) * ratio
             numbers = first + torch.arange(tail.shape[1], device="cpu")
-            store(target, "groups", tail, numbers, (numbers >= 0) & (numbers < self.lengths))
-        self._limit_rollback(self.lengths)
+            least, ring = self.lengths, self.cache._rings.group_rows(ratio)
+            for inputs, places, span in [*_recorded(layer, name, target), (tail, numbers, least)]:
+                is_held = (places >= (self.lengths - ring).clamp(min=0)) & (places < span[:, -1:])
+                store(target, "groups", inputs, places, is_held)
+                least = least.minimum(span[:, :1])
+            self._limit_rollback(least)
 
     def _keys(self, layer: Any, memory: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The layer's keys `[B, T, D]`, their positions, and which of them the ring takes."""
@@ -155,6 +160,16 @@ class Conversion:
         for slot, length in enumerate(least.flatten().tolist()):
             sequence = self.cache._allocator.sequences[slot]
             sequence.min_length = max(sequence.min_length, length)
+
+
+def _recorded(layer: Any, name: str, memory: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each call that `layer` has recorded: a compressor's inputs `[B, T, 2 * C]`, their
+    positions, and `[B, 2]` the rows' lengths before and after it."""
+    for ratio, counts, groups in getattr(layer, "compression_history", {}).get(name, ()):
+        inputs = torch.cat([groups[:, 0, :-ratio], groups[:, :, -ratio:].flatten(1, 2)], dim=1)
+        span = counts[:, [0, -1]].cpu()
+        first = (span[:, :1] // ratio - int(memory._overlap)) * ratio
+        yield inputs, first + torch.arange(inputs.shape[1], device="cpu"), span
 
 
 def _are_same(keys: Tensor, values: Tensor) -> bool:

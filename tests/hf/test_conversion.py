@@ -164,3 +164,45 @@ def test_a_crop_that_needs_dropped_keys_is_refused_with_or_without_the_patch():
     for side in model, patched(model):
         with pytest.raises((RuntimeError, ValueError), match="activate_past_recording"):
             side(ids)[CACHE].crop(-200)
+
+
+@pytest.mark.skipif(POOLS_PADDING, reason="this transformers records no compressor's inputs")
+@pytest.mark.parametrize("dropped", [3, 9, 60, 135])
+def test_what_an_unpatched_model_recorded_can_be_cropped_after_a_patched_call(device, dropped):
+    model, ids = tiny_model(device, index_topk=64), torch.stack(documents([270] * 2, device))
+    ours, cache = patched(model), transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(ids[:, :121], **{CACHE: cache})
+        cache.activate_past_recording()
+        for piece in ids[:, 121:259].split([130, 1, 7], dim=1):
+            model(piece, **{CACHE: cache})
+        ours(ids[:, 259:261], **{CACHE: cache})
+        with pytest.raises(ValueError, match="dropping 141 goes further"):
+            cache.crop(-141)
+        cache.crop(-dropped)
+        changed = torch.cat([ids[:, : 261 - dropped], ids[:, :140]], dim=1)
+        logits = ours(changed[:, -140:], **{CACHE: cache}).logits
+        assert_close(logits, model(changed).logits[:, -140:])
+
+
+@pytest.mark.parametrize("kinds", [[SLIDING] * 2, [HEAVY, SPARSE]])
+@torch.no_grad()
+def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
+    model = tiny_model(device, layer_types=kinds, index_topk=64)
+    ours, ids, kept = patched(model), torch.stack(documents([140] * 3, device)), [130, 129, 121]
+    cache = ours(ids[:, :130])[CACHE]
+    columns = torch.arange(140, device=device)
+    seen_since, too_many = columns == 125, (columns >= 50) & (columns < 130)
+    for hidden in [seen_since, too_many] if HEAVY in kinds else [seen_since]:
+        with pytest.raises(ValueError, match="may hide only a row's latest tokens"):
+            ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
+    mask = (columns < columns.new_tensor(kept)[:, None]) | (columns >= 130)
+    found = [
+        ours(ids[:, start:end], mask[:, :end], **{CACHE: cache}).logits
+        for start, end in [(130, 131), (131, 140)]
+    ]
+    expected = [
+        model(text[is_token][None]).logits[0, -10:]
+        for text, is_token in zip(ids, mask, strict=True)
+    ]
+    assert_close(torch.cat(found, dim=1), torch.stack(expected))
