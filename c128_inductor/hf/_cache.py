@@ -1,11 +1,12 @@
 """A `c128.Cache` inside one of transformers' caches, with a slot for each row of the batch."""
 
+import contextlib
 import copy
-from bisect import bisect_left
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
@@ -20,6 +21,7 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
+_NO_TOKENS: NDArray[np.bool_] = np.ones((0, 0), bool)
 _PLANNED = (  # the arguments that a plan depends on
     "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx",
     "logits_to_keep",
@@ -33,7 +35,7 @@ class _Pending(NamedTuple):
     step: Any  # its `StepId`
     marks: list[Mark | None]
     shape: tuple[int, int]
-    padding: list[list[int]]
+    is_token: NDArray[np.bool_]  # with the earlier columns
     droppable: int
     has_gradients: bool
     mask: Tensor | None
@@ -60,8 +62,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
     """The first layer of such a cache. It holds the memory of all the model's layers.
 
     Attributes:
-        columns: how many columns the calls before `pending` had, padding included.
-        padding: for each row, which of those were padding.
+        is_token: `[B, columns]` of the calls before `pending`, false for padding.
         record_past: whether `crop` must be able to drop all that came since the last one.
         droppable: how many columns that is.
         keeps_all: whether `crop` must be able to drop any number of columns.
@@ -72,6 +73,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         configs: those of its model's layers, from when it is unpickled until a model takes it.
     """
 
+    is_token = _NO_TOKENS
     pending: _Pending | None = None
     configs: list[Any] | None = None
     history: History | None = None
@@ -80,8 +82,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
-        self.cache, self.columns = cache, 0
-        self.padding: list[list[int]] = []
+        self.cache = cache
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = object.__new__(type(self))
@@ -96,12 +97,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "padding" not in state:  # release 0.1.0 took padding at one end of a row
-            columns, lengths = self.columns, self.cache.lengths.values()
-            at_end = vars(self).pop("ends_in_padding")
-            self.padding = [
-                [*(range(n, columns) if at_end else range(columns - n))] for n in lengths
-            ]
+        if "ends_in_padding" in state:  # release 0.1.0 took padding at one end of a row
+            lengths = np.array([*self.cache.lengths.values()])
+            is_token = np.arange(vars(self).pop("columns")) < lengths[:, None]
+            self.is_token = is_token if vars(self).pop("ends_in_padding") else is_token[:, ::-1]
 
     def adopt(self, body: nn.Module) -> None:
         """Serve this model from now on."""
@@ -118,6 +117,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
         return self.configs or [layer.cache_config for layer in self.cache._layer_numbers]
 
     @property
+    def columns(self) -> int:
+        return int(self.is_token.shape[1])
+
+    @property
     def only_slides(self) -> bool:
         """Whether the model has no layer with entries."""
         return not self.cache._allocator.ratios
@@ -125,19 +128,15 @@ class PagedCacheLayer(_ReadOnlyLayer):
     def take_over(self, layers: list[Any], arguments: dict[str, Any]) -> None:
         """Copy the `layers` that an unpatched model filled. This call's mask has their padding."""
         rows, columns = len(layers[0].keys), int(layers[0].get_seq_length())
-        mask = self._layout(arguments, rows, columns).mask
-        is_token = torch.ones(rows, columns, dtype=torch.bool, device="cpu")
-        if mask is not None:
-            is_token = mask[:, :columns].cpu() != 0
+        is_token = _marks(self._layout(arguments, rows, columns), columns)[:, :columns]
         # Only a layer that records, or one without a window, has more keys than its window needs.
         spare = min(layers[0].keys.shape[2], columns) - self.cache._rings.window
         self.droppable = max(spare + 1, 0) if self.only_slides or self.record_past else 0
         self._make_room(rows, columns, self.droppable)
-        (conversion := Conversion(self.cache, layers, is_token)).run()
-        self.columns, self.history = columns, conversion.history
-        self.padding = [np.flatnonzero(~row).tolist() for row in is_token.numpy()]
+        (conversion := Conversion(self.cache, layers, torch.from_numpy(is_token))).run()
+        self.is_token, self.history = is_token, conversion.history
         self.follows_positions = self.only_slides
-        self.counts_padding = self.only_slides and any(self.padding)
+        self.counts_padding = self.only_slides and not is_token.all()
 
     def plan(self, arguments: dict[str, Any]) -> ForwardBatch:
         """The plan of a call: the one that it brings, if that is still to run, or a new one."""
@@ -162,7 +161,9 @@ class PagedCacheLayer(_ReadOnlyLayer):
         rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
             raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
-        counts, is_token = self._read_tokens(arguments)
+        is_token = self._read_tokens(arguments)
+        is_new = is_token[:, self.columns :]
+        counts, has_padding = is_new.sum(1).tolist(), not is_new.all()
 
         droppable = 0
         if self.record_past:
@@ -170,20 +171,19 @@ class PagedCacheLayer(_ReadOnlyLayer):
             kept = None if self.only_slides else arguments.get("logits_to_keep")
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._make_room(rows, self.columns + columns, self.droppable + droppable)
-        pad_to = rows * columns if is_token is None else None
+        pad_to = None if has_padding else rows * columns
         # A prompt goes to the training kernel, so that a short one needs no graph of its own.
         is_prompt = self.columns == 0 and columns > 1
         trains = torch.is_grad_enabled() and any(counts)
         batch, marks = self.cache._extend(range(rows), counts, pad_to, all_long=is_prompt or trains)
 
-        plan = ForwardBatch(batch, has_padding=is_token is not None)
-        padding = [] if is_token is None else [np.flatnonzero(~x) + self.columns for x in is_token]
+        plan = ForwardBatch(batch, has_padding=has_padding)
         self.pending = _Pending(
             plan,
             batch._id,
             marks,
             (rows, columns),
-            [x.tolist() for x in padding],
+            is_token,
             droppable,
             torch.is_grad_enabled(),
             arguments["attention_mask"],
@@ -191,11 +191,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         )
         plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
         plan.is_first = self.columns == 0
-        if is_token is not None:
-            plan.rows = to_device(torch.from_numpy(np.flatnonzero(is_token)), batch.offsets.device)
+        if has_padding:
+            plan.rows = to_device(torch.from_numpy(np.flatnonzero(is_new)), batch.offsets.device)
         if plan.is_first:
             # Calls disagree on whether padding takes up positions, so with any we count for them.
-            self.follows_positions = self.only_slides and is_token is None
+            self.follows_positions = self.only_slides and not has_padding
             self.counts_padding = False
         plan.follows_positions = self.follows_positions
         if self.counts_padding:
@@ -213,8 +213,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
     @outside_func_grad
     def reset(self) -> None:
         self.cache.free(list(self.cache.lengths))
-        self.columns, self.droppable, self.padding, self.pending = 0, 0, [], None
-        self.history = None
+        self.is_token, self.droppable, self.pending, self.history = _NO_TOKENS, 0, None, None
 
     @outside_func_grad
     def crop(self, tokens_to_remove: int) -> None:
@@ -225,10 +224,8 @@ class PagedCacheLayer(_ReadOnlyLayer):
         if count == self.columns:
             self.reset()
             return
-        kept = [pads[: bisect_left(pads, self.columns - count)] for pads in self.padding]
-        tokens = [count - len(old) + len(new) for old, new in zip(self.padding, kept, strict=True)]
         try:
-            self.cache.rollback(range(len(tokens)), tokens)
+            self._keep(self.is_token[:, : self.columns - count])
         except ValueError as error:
             raise ValueError(
                 f"a patched model's cache can be cropped to {self.cache._allocator.max_rollback} "
@@ -236,20 +233,19 @@ class PagedCacheLayer(_ReadOnlyLayer):
                 f"it kept them, and dropping {count} goes further: call activate_past_recording "
                 "before the calls that you may crop, and keep their logits"
             ) from error
-        self.columns, self.droppable, self.padding = self.columns - count, 0, kept
-        self.history = self.history and self.history.cropped([self.columns - len(x) for x in kept])
+        self.droppable = 0
 
     @outside_func_grad
     def batch_select_indices(self, indices: Tensor) -> None:
         self._settle()
-        if not (rows := len(self.padding)):
+        if not (rows := len(self.is_token)):
             return
         sources = torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()].tolist()
         self._make_room(max(rows, len(sources)), self.columns)
         self.cache.fork(sources[rows:], range(rows, len(sources)))
         self.cache.reorder(sources[:rows])
         self.cache.free(range(len(sources), rows))
-        self.padding = [self.padding[source].copy() for source in sources]
+        self.is_token = self.is_token[sources]
         self.history = self.history and self.history.selected(sources)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -257,7 +253,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._settle()
-        self.batch_select_indices(torch.arange(len(self.padding)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.is_token)).repeat_interleave(repeats))
 
     @outside_func_grad
     def _window(self, number: int = 0) -> Tensor | None:
@@ -267,7 +263,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
         if not self.columns:
             return None
         memory: Any = self.cache.layers[number]
-        ends = torch.tensor([[self.columns - len(pads)] for pads in self.padding], device="cpu")
+        ends = torch.from_numpy(self.is_token.sum(1, keepdims=True))
         positions = ends + torch.arange(-min(self.columns, memory._window - 1), 0, device="cpu")
         return memory._read_keys(positions).unsqueeze(1)
 
@@ -281,67 +277,59 @@ class PagedCacheLayer(_ReadOnlyLayer):
         if (pending := self.pending) is None:
             return
         if pending.plan.has_run:
-            self.columns += pending.shape[1]
+            self.is_token, self.history = pending.is_token, pending.history
             self.droppable += pending.droppable
-            self.history = pending.history
-            self.padding = self.padding or [[] for _ in range(pending.shape[0])]
-            for old, new in zip(self.padding, pending.padding, strict=False):
-                old += new
         else:
             self.cache._retract(pending.step, pending.marks)
         self.pending = None
 
     def _layout(self, arguments: dict[str, Any], rows: int, columns: int) -> TokenLayout:
-        """That of a call which goes on from so many rows and columns. No rows stand for any."""
+        """That of a call which goes on from so many rows and columns."""
         mask = arguments.get("attention_mask")
         if self.is_compileable and isinstance(mask, Tensor):  # it may span the whole static cache
             mask = mask[..., : columns + TokenLayout.main_input(arguments).shape[1]]
         if isinstance(mask, Tensor) and mask.numel() <= _SMALL_MASK:
             mask = mask.cpu()
         layout = TokenLayout(arguments | {"attention_mask": mask}, columns)
-        if rows not in (0, layout.rows):
+        if columns and rows != layout.rows:
             raise ValueError(f"the cache holds {rows} rows, and the batch {layout.rows}")
         return layout
 
-    def _read_tokens(self, arguments: dict[str, Any]) -> tuple[list[int], Any]:
-        """Each row's count of new tokens, and which of the `[B, T]` they are unless all are."""
-        layout = self._layout(arguments, len(self.padding), self.columns)
-        lengths = [self.columns - len(pads) for pads in self.padding] or [0] * layout.rows
+    def _read_tokens(self, arguments: dict[str, Any]) -> NDArray[np.bool_]:
+        """`is_token` with this call's columns."""
+        layout = self._layout(arguments, *self.is_token.shape)
         if layout.columns > 1 and layout.has_documents():
             self._check_jumps(layout)
+        is_token = _marks(layout, self.columns)
+        earlier = is_token[:, : self.columns]
+        is_same = not self.columns or np.array_equal(earlier, self.is_token)
+        # A mask may also move all the padding to the left.
+        if not (is_same or np.array_equal(earlier, np.sort(self.is_token))):
+            self._hide(earlier)
+        return is_token
 
-        earlier, is_token = [self.columns] * layout.rows, None
-        if layout.mask is not None:
-            old, new = layout.mask.ne(0).split([self.columns, layout.columns], dim=1)
-            table = torch.cat([old.sum(1, keepdim=True), new], dim=1).cpu().numpy()
-            earlier, is_token = table[:, 0].tolist(), table[:, 1:] != 0
-        if earlier != lengths and not (layout.mask is not None and self._hide(old.cpu().numpy())):
-            raise ValueError(
-                f"attention_mask must mark the {lengths} tokens that the cache holds, got "
-                f"{earlier}: it may hide only a row's latest tokens, as many as crop could drop"
-            )
-        if is_token is None or is_token.all():
-            return [layout.columns] * layout.rows, None
-        return is_token.sum(1).tolist(), is_token
-
-    def _hide(self, is_marked: Any) -> bool:
-        """Turn the tokens that `[B, columns]` no longer marks into padding, if they are the last.
+    def _hide(self, is_marked: NDArray[np.bool_]) -> None:
+        """Turn the tokens that a mask no longer marks into padding, if they are the latest.
 
         A batch of drafts is rejected in this way, since `crop` takes one count for all rows.
         """
-        is_held = np.ones_like(is_marked)
-        for row, pads in zip(is_held, self.padding, strict=False):
-            row[pads] = False
-        lengths = is_marked.sum(1)
-        if (is_marked != (is_held & (is_held.cumsum(1) <= lengths[:, None]))).any():
-            return False
-        try:
-            self.cache.rollback(range(len(lengths)), (is_held.sum(1) - lengths).tolist())
-        except ValueError:
-            return False
-        self.padding = [np.flatnonzero(~row).tolist() for row in is_marked]
+        is_kept = self.is_token & (self.is_token.cumsum(1) <= is_marked.sum(1, keepdims=True))
+        if np.array_equal(is_marked, is_kept):
+            with contextlib.suppress(ValueError):
+                return self._keep(is_marked)
+        row, column = np.argwhere(is_marked != self.is_token)[0]
+        raise ValueError(
+            f"attention_mask must mark the {self.is_token.sum(1).tolist()} tokens that the cache "
+            f"holds, got {is_marked.sum(1).tolist()} and a first difference at [{row}, {column}]: "
+            "it may hide only a row's latest tokens, as many as crop could drop"
+        )
+
+    def _keep(self, is_token: NDArray[np.bool_]) -> None:
+        """Roll each row back to the tokens that this marks."""
+        lengths = is_token.sum(1)
+        self.cache.rollback(range(len(lengths)), (self.is_token.sum(1) - lengths).tolist())
+        self.is_token = is_token
         self.history = self.history and self.history.cropped(lengths.tolist())
-        return True
 
     def _check_jumps(self, layout: TokenLayout) -> None:
         """A row seems to hold several sequences. It may be one, whose `position_ids` skip ahead."""
@@ -386,6 +374,13 @@ class LaterCacheLayer(_ReadOnlyLayer):
 
 class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
+
+
+def _marks(layout: TokenLayout, past: int) -> NDArray[np.bool_]:
+    """`[B, past + T]`: false where the call's mask has padding."""
+    if layout.mask is None:
+        return np.ones((layout.rows, past + layout.columns), bool)
+    return layout.mask.ne(0).cpu().numpy()  # type: ignore[no-any-return]
 
 
 def _are_equal(x: Any, y: Any) -> bool:

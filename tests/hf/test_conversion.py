@@ -206,3 +206,24 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
         for text, is_token in zip(ids, mask, strict=True)
     ]
     assert_close(torch.cat(found, dim=1), torch.stack(expected))
+
+
+@torch.no_grad()
+def test_a_mask_that_hides_as_many_tokens_as_it_shows_again_is_refused(device):
+    model, ids = tiny_model(device), documents([13], device)[0][None]
+    ours, columns = patched(model), torch.arange(13, device=device)[None]
+    cache = ours(ids[:, :10])[CACHE]
+    ours(ids[:, 10:12], columns[:, :12] != 9, **{CACHE: cache})
+    with pytest.raises(ValueError, match=r"a first difference at \[0, 9\]"):
+        ours(ids[:, 12:], columns != 11, **{CACHE: cache})
+    logits = ours(ids[:, 12:], columns != 9, **{CACHE: cache}).logits
+    assert_close(logits, model(ids[columns != 9][None]).logits[:, -1:])
+
+
+@torch.no_grad()
+def test_a_mask_may_move_the_cached_padding_to_the_left(device):
+    model, ids = tiny_model(device), documents([9], device)[0][None]
+    ours, columns = patched(model), torch.arange(9, device=device)[None]
+    cache = ours(ids[:, :8], columns[:, :8] < 5)[CACHE]
+    logits = ours(ids[:, 8:], columns >= 3, **{CACHE: cache}).logits
+    assert_close(logits, model(ids[:, [0, 1, 2, 3, 4, 8]]).logits[:, -1:])
