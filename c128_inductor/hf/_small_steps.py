@@ -51,6 +51,8 @@ class PatchedExperts(DeepseekV4Experts):
             return super().forward(x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         chosen = top_k_index[0].clamp(max=self.num_experts - 1)  # another rank's has no weight
         hidden = self._apply_gate(sum_of_products(x, self.gate_up_proj[chosen]))
+        # Inductor stores what is viewed by strides. It would redo the gate for each output channel.
+        hidden = hidden.as_strided(hidden.shape, hidden.stride())
         results = sum_of_products(hidden, self.down_proj[chosen])
         return (results * top_k_weights.mT).sum(0, keepdim=True).to(x.dtype)
 
