@@ -146,14 +146,17 @@ class PageAllocator:
         self._check_slots(slots)
         _check_counts(slots, counts)
         for slot, count in zip(slots, counts, strict=True):
-            if count > (most := self.sequences[slot].length - self.sequences[slot].min_length):
+            length = self.sequences[slot].length
+            if count != length and count > (most := length - self.sequences[slot].min_length):
                 raise ValueError(
                     f"slot {slot} can roll back {most} tokens at most, got {count}: it holds "
-                    f"{self.sequences[slot].length}, and max_rollback={self.max_rollback} "
-                    "counts from the most that it has held"
+                    f"{length}, and max_rollback={self.max_rollback} counts from the most that it "
+                    "has held"
                 )
         for slot, count in zip(slots, counts, strict=True):
-            self._resize(self.sequences[slot], self.sequences[slot].length - count)
+            sequence = self.sequences[slot]
+            self._resize(sequence, sequence.length - count)
+            sequence.min_length = min(sequence.min_length, sequence.length)
 
     def free(self, slots: list[int]) -> None:
         self._check_slots(slots)

@@ -129,7 +129,7 @@ class Cache(nn.Module):
         return self._extend(slots, counts, pad_to, out=out)[0]
 
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
-        """Drop each sequence's last tokens, at most to `max_rollback` below its greatest length."""
+        """Drop each sequence's last tokens: all, or to `max_rollback` below its greatest length."""
         slots, counts = integers("slots", slots), integers("counts", counts)
         with self._origin.lock:
             self._allocator.rollback(slots, counts)

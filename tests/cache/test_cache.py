@@ -73,9 +73,12 @@ class Serving(stateful.RuleBasedStateMachine):
         self.longest |= {slot: max(n, self.longest.get(slot, 0)) for slot, n in lengths.items()}
 
     @stateful.precondition(lambda self: self.tokens)
-    @stateful.rule(data=st.data(), count=st.integers(0, ROLLBACK + 1))
+    @stateful.rule(data=st.data(), count=st.integers(0, ROLLBACK + 1) | st.none())
     def rollback(self, data, count):
         slot = data.draw(self.held())
+        count = len(self.tokens[slot]) if count is None else count
+        if count == len(self.tokens[slot]):
+            self.longest[slot] = 0
         if len(self.tokens[slot]) - count < max(self.longest[slot] - ROLLBACK, 0):
             with pytest.raises(ValueError, match="can roll back"):
                 self.server.rollback(slot, count)
