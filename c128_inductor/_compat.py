@@ -201,6 +201,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def map_trees(function: Callable[..., Any], *trees: Any) -> Any:
+    return _pytree.tree_map(function, *trees)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy all of them with one call, and on a GPU with one kernel."""
     torch._foreach_copy_([*targets], [*sources])
@@ -280,11 +284,18 @@ def is_eager() -> bool:
 
 def is_under_func_grad() -> bool:
     """Whether eager code runs inside `torch.func.grad`, `vjp` or the like."""
+    return _is_under("Grad")
+
+
+def is_under_vmap() -> bool:
+    return _is_under("Vmap")
+
+
+def _is_under(transform: str) -> bool:
     if is_dynamo_compiling():
         return False
-    functorch = torch._C._functorch
-    levels = functorch.get_interpreter_stack() or ()
-    return any(level.key() == functorch.TransformType.Grad for level in levels)
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key().name == transform for level in levels)
 
 
 def outside_func_grad(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from c128_inductor._compat import (
     mutated_arguments,
     schema_of,
 )
-from c128_inductor._ops.transforms import as_function
+from c128_inductor._ops.transforms import as_function, vmap_by_loop
 from c128_inductor.kernels.runtime import backends
 
 
@@ -163,6 +163,8 @@ class KernelOp:
         backward = KernelOp(name, self.record, schema, allocate, contiguous)
         backward.flops(flops)
         self._definition.register_autograd(gradients, setup_context=save)
+        for op in self, backward:
+            op._definition.register_vmap(vmap_by_loop(op.overload))
         if "Tensor[]" not in schema:  # a Function would miss the tensors in a list
             self._function = as_function(self.overload, save, gradients)
             backward._function = as_function(backward.overload)

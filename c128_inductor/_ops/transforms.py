@@ -1,9 +1,11 @@
-"""An op's gradient for `torch.func.grad` and `vjp`, which cannot use the registered one."""
+"""An op under `torch.func`: its gradient, as the registered one cannot serve, and its `vmap`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from c128_inductor._compat import map_trees
 
 
 def as_function(
@@ -14,6 +16,8 @@ def as_function(
     """The op as an `autograd.Function` of its arguments in order, with the given derivative."""
 
     class Function(torch.autograd.Function):
+        generate_vmap_rule = True
+
         @staticmethod
         def forward(*args: Any) -> Any:
             return overload(*args)
@@ -30,3 +34,17 @@ def as_function(
             return gradients(ctx, *grads)
 
     return Function.apply
+
+
+def vmap_by_loop(overload: Any) -> Callable[..., Any]:
+    """A rule that calls the op for each sample. PyTorch's own loop takes no optional results."""
+
+    def rule(info: Any, in_dims: Any, *args: Any) -> Any:
+        def sample(n: int) -> Any:
+            return map_trees(lambda x, dim: x if dim is None else x.select(dim, n), args, in_dims)
+
+        samples = [overload(*sample(n)) for n in range(info.batch_size)]
+        results = map_trees(lambda *xs: None if xs[0] is None else torch.stack(xs), *samples)
+        return results, map_trees(lambda x: None if x is None else 0, results)
+
+    return rule

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.func import grad
+from torch.func import grad, jacrev, vmap
 
 import c128_inductor as c128
 from tests.support.harness import offsets_of
@@ -30,6 +30,23 @@ def test_the_gradient_is_autograds(name):
     found = grad(loss_of(name), argnums=(0, 1))(*(x.detach() for x in leaves))
     assert any(x.any() for x in expected)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_vmap_gives_each_samples_gradient(name):
+    samples, gradient = [inputs() for _ in range(3)], grad(loss_of(name), argnums=(0, 1))
+    found = vmap(gradient)(*map(torch.stack, zip(*samples, strict=True)))
+    for number, sample in enumerate(samples):
+        torch.testing.assert_close([x[number] for x in found], gradient(*sample))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_jacrev_gives_autograds_jacobian(name):
+    def function(q, kv):
+        return FUNCTIONS[name](q, kv, offsets_of([5, 4], "cpu")).flatten()[::17]
+
+    expected = torch.autograd.functional.jacobian(function, given := inputs())
+    torch.testing.assert_close(jacrev(function, argnums=(0, 1))(*given), expected)
 
 
 def test_a_second_derivative_is_refused():
