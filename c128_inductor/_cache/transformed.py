@@ -7,7 +7,7 @@ from torch import Tensor
 
 from c128_inductor._cache.batch import CachedBatch
 from c128_inductor._cache.layer import Memory
-from c128_inductor._cache.progress import StepId, TokenCounts
+from c128_inductor._cache.progress import TokenCounts
 from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import outside_func_grad
 from c128_inductor.kernels.compressor.paged.inputs import PrefillInputs
@@ -28,7 +28,11 @@ class TransformedBatch(CachedBatch):
         return inputs.out
 
     def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
-        step_id: StepId = self._step._id  # type: ignore[assignment]
+        if (step_id := self._step._id) is None:
+            raise ValueError(
+                "torch.func.grad has copied this batch, as it does its function's arguments: let "
+                "the function close over the batch, or call Cache.extend inside it"
+            )
         outside_func_grad(counts.advance)(step_id)
         try:
             return write(*inputs)

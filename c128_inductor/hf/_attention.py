@@ -135,12 +135,15 @@ class _WithoutGradient(torch.autograd.Function):
     """Ties a cached step's output to its inputs, so that a backward raises and misses nothing."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.inputs = len(inputs)
+    def forward(out: Tensor, *inputs: Tensor) -> Tensor:
         return out.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.inputs = len(inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # A compiler traces this early, so the error comes from an op that waits for `grad`.
         torch.ops.c128.require(grad.abs().sum().cpu() < 0, _NO_BACKWARD)
-        return (None,) * (1 + ctx.inputs)
+        return (None,) * ctx.inputs

@@ -130,10 +130,11 @@ class PagedCacheLayer(_ReadOnlyLayer):
         rows, columns = len(layers[0].keys), int(layers[0].get_seq_length())
         is_token = _marks(self._layout(arguments, rows, columns), columns)[:, :columns]
         # Only a layer that records, or one without a window, has more keys than its window needs.
-        spare = min(layers[0].keys.shape[2], columns) - self.cache._rings.window
-        self.droppable = max(spare + 1, 0) if self.only_slides or self.record_past else 0
+        held = layers[0].keys.shape[2]
+        spare = columns if held >= columns else max(held + 1 - self.cache._rings.window, 0)
+        self.droppable = spare if self.only_slides or self.record_past else 0
         self._make_room(rows, columns, self.droppable)
-        (conversion := Conversion(self.cache, layers, torch.from_numpy(is_token))).run()
+        (conversion := Conversion(self.cache, layers, is_token)).run()
         self.is_token, self.history = is_token, conversion.history
         self.follows_positions = self.only_slides
         self.counts_padding = self.only_slides and not is_token.all()
@@ -229,9 +230,10 @@ class PagedCacheLayer(_ReadOnlyLayer):
         except ValueError as error:
             raise ValueError(
                 f"a patched model's cache can be cropped to {self.cache._allocator.max_rollback} "
-                "tokens under the most that it has held, as far as an unpatched model that filled "
-                f"it kept them, and dropping {count} goes further: call activate_past_recording "
-                "before the calls that you may crop, and keep their logits"
+                "tokens under the most that it has held, but into an unpatched model's tokens only "
+                f"if it recorded them for the present rows, and dropping {count} goes further: "
+                "call activate_past_recording before the calls that you may crop, and keep their "
+                "logits"
             ) from error
         self.droppable = 0
 
@@ -342,6 +344,7 @@ class PagedCacheLayer(_ReadOnlyLayer):
                 "by one"
             )
 
+    @outside_func_grad
     def _make_room(self, rows: int, columns: int, droppable: int = 0) -> None:
         """Grow in powers of two, since each new size copies the cache."""
         if self.only_slides:  # transformers can then crop whatever it still has the keys for
@@ -376,6 +379,7 @@ class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
 
 
+@outside_func_grad
 def _marks(layout: TokenLayout, past: int) -> NDArray[np.bool_]:
     """`[B, past + T]`: false where the call's mask has padding."""
     if layout.mask is None:

@@ -42,7 +42,7 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
         fail(
             ValueError,
             "this cache holds nothing: a call that has packed documents stores none, and one that "
-            "trains, is compiled or is inside torch.func stores only in a given cache",
+            "trains, is compiled or is inside vmap stores only in a given cache",
         )
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))

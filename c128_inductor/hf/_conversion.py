@@ -4,17 +4,20 @@ Each layer of such a cache has its last keys. For each compressor it also has th
 inputs that later entries need, in a form that depends on the release of transformers.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.training import Shadows
+from c128_inductor._compat import outside_func_grad
 from c128_inductor.hf._attention import loaded
 from c128_inductor.hf._history import History
+from c128_inductor.hf._recorded import Recorded, recorded_calls
 from c128_inductor.kernels.common import pages
 from c128_inductor.nn._rounding import rounded_for_indexer, rounded_keys
 
@@ -31,12 +34,14 @@ class Conversion:
 
     Attributes:
         is_token: `[B, T]` on the CPU, for all the columns that `layers` were given.
+        calls: how many of the latest recorded calls are copied, so that `crop` can drop them.
         history: the graph of what was copied, if that has one.
     """
 
-    def __init__(self, cache: Cache, layers: list[Any], is_token: Tensor) -> None:
-        self.cache, self.layers, self.is_token = cache, layers, is_token
-        self.lengths = is_token.sum(1, keepdim=True)
+    def __init__(self, cache: Cache, layers: list[Any], is_token: NDArray[np.bool_]) -> None:
+        self.cache, self.layers, self.is_token = cache, layers, torch.from_numpy(is_token)
+        self.lengths = self.is_token.sum(1, keepdim=True)
+        self.calls = recorded_calls(layers)
         self.history: History | None = None
 
     @torch.inference_mode(False)
@@ -53,7 +58,9 @@ class Conversion:
             shadows.has_step = True
             if any(pool.requires_grad for pool in shadows.pools.values()):
                 self.history = history
-        cache._set_counts([cache._allocator.slot_lengths()] * len(cache._counts()))
+        outside_func_grad(cache._set_counts)(
+            [cache._allocator.slot_lengths()] * len(cache._counts())
+        )
 
     def _copy_layer(self, attention: Any, layer: Any, shadows: Shadows, history: History) -> None:
         config, memory = attention.config, self.cache[attention]
@@ -61,20 +68,13 @@ class Conversion:
 
         def store(target: Any, name: str, values: Tensor, numbers: Tensor, is_held: Tensor) -> None:
             """`numbers` counts the tokens or the entries in `values`, within their sequences."""
-            pool = getattr(target, name)
-            pairs = zip(history.places, numbers.expand_as(is_held), is_held, strict=True)
-            found = [history.rows(name, target._ratio, x, n[held].numpy()) for x, n, held in pairs]
-            rows = torch.cat([*map(torch.from_numpy, found)]).to(pool.device)
-            values = values[is_held.to(values.device)].to(pool.device)
-            if name == "groups":
-                pool.flatten(0, 1)[rows] = values.detach().to(pool.dtype)
-            else:
-                if config.quantize_keys:
-                    is_index = target is not memory
-                    values = (
-                        rounded_for_indexer(values) if is_index else rounded_keys(values, rotary)
-                    )
-                pages.write(pool, rows, values.detach())
+            device = getattr(target, name).device
+            rows = _rows(history, name, target._ratio, numbers, is_held).to(device)
+            values = values[is_held.to(values.device)].to(device)
+            if config.quantize_keys and name != "groups":
+                is_index = target is not memory
+                values = rounded_for_indexer(values) if is_index else rounded_keys(values, rotary)
+            _write(target, name, rows, values)
             if values.requires_grad and target is memory:  # the indexer's choice has no gradient
                 shadows.write(name, rows, values)
 
@@ -91,7 +91,9 @@ class Conversion:
             first = (self.lengths // ratio - int(target._overlap)) * ratio
             numbers = first + torch.arange(tail.shape[1], device="cpu")
             least, ring = self.lengths, self.cache._rings.group_rows(ratio)
-            for inputs, places, span in [*_recorded(layer, name, target), (tail, numbers, least)]:
+            calls = Recorded.latest_first(layer, name)[: self.calls]
+            recorded = [x.in_order(target._overlap) for x in reversed(calls)]
+            for inputs, places, span in [*recorded, (tail, numbers, least)]:
                 is_held = (places >= (self.lengths - ring).clamp(min=0)) & (places < span[:, -1:])
                 store(target, "groups", inputs, places, is_held)
                 least = least.minimum(span[:, :1])
@@ -127,7 +129,10 @@ class Conversion:
             found = self._buffered(layer, name, compressor, memory)
         shape = len(self.lengths), ratio * (1 + memory._overlap), memory.groups.shape[2]
         if found is None or found.tail.shape != shape:
-            _refuse(f"lacks the state of this model's {name}, as after prefix tuning")
+            _refuse(
+                f"lacks the state of this model's {name}, as after prefix tuning, or after a crop "
+                "that followed a change of rows"
+            )
         if found.entries.shape[1] < self.lengths.max() // ratio:
             _refuse(f"has too few entries of the {name} for its tokens")
         return found
@@ -162,14 +167,20 @@ class Conversion:
             sequence.min_length = max(sequence.min_length, length)
 
 
-def _recorded(layer: Any, name: str, memory: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each call that `layer` has recorded: a compressor's inputs `[B, T, 2 * C]`, their
-    positions, and `[B, 2]` the rows' lengths before and after it."""
-    for ratio, counts, groups in getattr(layer, "compression_history", {}).get(name, ()):
-        inputs = torch.cat([groups[:, 0, :-ratio], groups[:, :, -ratio:].flatten(1, 2)], dim=1)
-        span = counts[:, [0, -1]].cpu()
-        first = (span[:, :1] // ratio - int(memory._overlap)) * ratio
-        yield inputs, first + torch.arange(inputs.shape[1], device="cpu"), span
+@outside_func_grad
+def _rows(history: History, name: str, ratio: int, numbers: Tensor, is_held: Tensor) -> Tensor:
+    pairs = zip(history.places, numbers.expand_as(is_held), is_held, strict=True)
+    found = [history.rows(name, ratio, place, n[held].numpy()) for place, n, held in pairs]
+    return torch.from_numpy(np.concatenate(found))
+
+
+@outside_func_grad
+def _write(memory: Any, name: str, rows: Tensor, values: Tensor) -> None:
+    pool = getattr(memory, name)
+    if name == "groups":
+        pool.flatten(0, 1)[rows] = values.detach().to(pool.dtype)
+    else:
+        pages.write(pool, rows, values.detach())
 
 
 def _are_same(keys: Tensor, values: Tensor) -> bool:

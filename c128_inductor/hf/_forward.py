@@ -20,7 +20,7 @@ from c128_inductor._compat import (
     as_text,
     expect_true,
     fail,
-    is_under_func_grad,
+    is_under_vmap,
     skip_when_outermost,
 )
 from c128_inductor.hf._attention import PatchedAttention
@@ -221,7 +221,7 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
         return None, None
     trains = body.training and torch.is_grad_enabled()
     is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
-    is_transformed = torch.compiler.is_compiling() or is_under_func_grad()
+    is_transformed = torch.compiler.is_compiling() or is_under_vmap()
     if is_wasted or is_transformed or TokenLayout(arguments).has_documents():
         return None, unfilled_cache()
     cache = DynamicCache(config=body.config)
@@ -232,6 +232,7 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
+    _refuse_vmap()
     plan = paged_layer_of(cache, body, arguments).plan(arguments)
     if not (is_checked or plan.is_checked):
         check_step(body, plan, arguments)
@@ -244,6 +245,7 @@ _check_ahead = torch.compiler.disable(check_whole)
 
 def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     """The plan of a call that brings a `c128.Cache` and one of its batches."""
+    _refuse_vmap()
     step, given = arguments.get("offsets"), TokenLayout.main_input(arguments)
     if not isinstance(cache, Cache):
         got = type(cache).__name__
@@ -262,6 +264,14 @@ def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
         if arguments.get(name) is not None:
             fail(ValueError, f"{name} must be None beside offsets, which describe the sequences")
     return ForwardBatch(step, cache)
+
+
+def _refuse_vmap() -> None:
+    if is_under_vmap():
+        raise ValueError(
+            "a patched model takes no cache inside vmap, where every sample would write to the "
+            "same rows: give each sample a row of one batch, or its whole sequence"
+        )
 
 
 def _plan_for_layers(

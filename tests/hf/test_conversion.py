@@ -128,7 +128,7 @@ def test_a_cache_that_lacks_some_state_is_refused_and_left_as_it_was():
     assert_close(model(ids[:, 140:], **{CACHE: copy.deepcopy(cache)}).logits, expected)
 
     (ours := patched(model))(ids[:, 140:], **{CACHE: cache})
-    with pytest.raises(ValueError, match="an unpatched model that filled it"):
+    with pytest.raises(ValueError, match="an unpatched model's tokens only if"):
         cache.crop(-11)
     cache.crop(-10)
     assert_close(ours(ids[:, 140:], **{CACHE: cache}).logits, expected)
@@ -189,7 +189,7 @@ def test_what_an_unpatched_model_recorded_can_be_cropped_after_a_patched_call(de
 @torch.no_grad()
 def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
     model = tiny_model(device, layer_types=kinds, index_topk=64)
-    ours, ids, kept = patched(model), torch.stack(documents([140] * 3, device)), [130, 129, 121]
+    ours, ids, kept = patched(model), torch.stack(documents([140] * 3, device)), [130, 0, 121]
     cache = ours(ids[:, :130])[CACHE]
     columns = torch.arange(140, device=device)
     seen_since, too_many = columns == 125, (columns >= 50) & (columns < 130)
@@ -227,3 +227,36 @@ def test_a_mask_may_move_the_cached_padding_to_the_left(device):
     cache = ours(ids[:, :8], columns[:, :8] < 5)[CACHE]
     logits = ours(ids[:, 8:], columns >= 3, **{CACHE: cache}).logits
     assert_close(logits, model(ids[:, [0, 1, 2, 3, 4, 8]]).logits[:, -1:])
+
+
+@pytest.mark.skipif(POOLS_PADDING, reason="this transformers records no compressor's inputs")
+@torch.no_grad()
+def test_a_recorded_prompt_that_is_shorter_than_the_window_can_be_cropped():
+    model, ids = tiny_model(), documents([103])[0][None]
+    ours, cache = patched(model), new_cache(model, "recording")
+    model(ids[:, :100], **{CACHE: cache})
+    ours(ids[:, 100:], **{CACHE: cache})
+    cache.crop(-90)
+    assert_close(ours(ids[:, 13:], **{CACHE: cache}).logits, model(ids).logits[:, 13:])
+
+
+@pytest.mark.skipif(POOLS_PADDING, reason="this transformers records no compressor's inputs")
+@pytest.mark.parametrize("rows", [[1, 0], [1], [0, 0, 1]])
+@pytest.mark.parametrize(
+    ("kinds", "later"), [([HEAVY, SPARSE], 0), ([HEAVY, SPARSE], 9), ([HEAVY] * 2, 0)]
+)
+@torch.no_grad()
+def test_what_was_recorded_before_a_change_of_rows_is_not_cropped(rows, kinds, later):
+    """At 128 tokens the heavily compressed layers' tails are empty, so they do not show it."""
+    model, ids = tiny_model(layer_types=kinds, index_topk=64), torch.stack(documents([140] * 2))
+    ours, cache = patched(model), new_cache(model, "recording")
+    model(ids[:, :128], **{CACHE: cache})
+    cache.batch_select_indices(torch.tensor(rows))
+    ids, expected = ids[rows, 128:], model(ids[rows]).logits[:, 128:]
+    if later:
+        model(ids[:, :later], **{CACHE: cache})
+    assert_close(ours(ids[:, later:], **{CACHE: cache}).logits, expected[:, later:])
+    with pytest.raises(ValueError, match="recorded them for the present rows"):
+        cache.crop(-13)
+    cache.crop(-12)
+    assert_close(ours(ids, **{CACHE: cache}).logits, expected)

@@ -14,7 +14,6 @@ from tests.support.hf_models import (
     CACHE,
     assert_close,
     documents,
-    func_gradients,
     packed,
     padded,
     patched,
@@ -362,46 +361,3 @@ def test_quantize_keys_reaches_every_layer_until_the_model_is_patched_again():
         cache = getattr(model(ids[:, :-1], use_cache=True), CACHE)
         assert_close(model(ids[:, -1:], **{CACHE: cache}).logits, rounded[:, -1:])
     assert_close(c128.hf.patch(model)(ids).logits, plain)
-
-
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_torch_func_grad_gives_the_unpatched_models_gradients(use_cache):
-    plain, ids = tiny_model(index_topk=64), documents([150])[0][None]
-    assert_close(*(func_gradients(x, ids, use_cache=use_cache) for x in (patched(plain), plain)))
-
-
-@pytest.mark.parametrize("prefix", [0, 131])
-@pytest.mark.parametrize("masked", [False, True])
-def test_torch_func_grad_fills_and_continues_a_cache(device, prefix, masked):
-    plain, ids = tiny_model(device, index_topk=64), documents([170], device)[0][None]
-
-    def results(model, grad):
-        cache = transformers.DynamicCache(config=model.config)
-
-        def logits(weights, start, end):
-            mask = torch.ones_like(ids[:, :end]) if masked else None
-            options = {CACHE: cache, "attention_mask": mask}
-            return torch.func.functional_call(model, weights, (ids[:, start:end],), options).logits
-
-        def loss(weights):
-            found = [logits(weights, prefix, 150), logits(weights, 150, 160)]
-            with torch.no_grad():
-                found.append(logits(weights, 160, 161))
-            return torch.cat(found, 1).square().sum(2).mean()
-
-        weights = {name: x.detach() for name, x in model.named_parameters()}
-        with torch.no_grad():
-            if prefix:
-                logits(weights, 0, prefix)
-        return grad(loss)(weights), logits(weights, 161, 170)
-
-    def by_autograd(loss):
-        def gradients(weights):
-            leaves = {name: x.detach().requires_grad_() for name, x in weights.items()}
-            return torch.autograd.grad(loss(leaves), [*leaves.values()], materialize_grads=True)
-
-        return lambda weights: dict(zip(weights, gradients(weights), strict=True))
-
-    # transformers cannot continue an older cache inside the transform.
-    expected = results(patched(plain), by_autograd) if prefix else results(plain, torch.func.grad)
-    assert_close(results(patched(plain), torch.func.grad), expected)
