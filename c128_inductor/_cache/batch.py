@@ -20,7 +20,7 @@ from c128_inductor._ops.indexer import topk
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.common.table import Sequences
 from c128_inductor.kernels.compressor.paged.inputs import PrefillInputs
-from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
+from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS, pack_prefill, unpack_prefill
 
 
 class CachedBatch(Batch):
@@ -55,6 +55,8 @@ class CachedBatch(Batch):
     def _compress(self, kv: Tensor, score: Tensor, options: PoolOptions) -> Tensor:
         memory, overlap, channels = self._memory, options.overlap, self._memory._channels
         plans = self._step._ratio_plan(options.ratio).plans
+        if memory._has_wider_plan:
+            plans = [_without_overlap(c, w, options.ratio) for c, w in plans]
         rows = torch.cat([kv, score], dim=1)
         pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
         entries = []
@@ -215,3 +217,10 @@ def _check_step(step: Step, memory: Memory) -> None:
         fail(ValueError, "offsets must be a batch of this cache, got one of a cache of other sizes")
     if not is_exporting() and step._id is not None:
         step._id.check(memory._origin)
+
+
+def _without_overlap(plan_c: Tensor, plan_w: Tensor, ratio: int) -> list[Tensor]:
+    """The plans for spans that leave out the group before."""
+    groups, writes = unpack_prefill(plan_c, plan_w)
+    groups = groups._replace(buffer_len=(groups.buffer_len - ratio).clamp(min=0))
+    return [pack_prefill(groups, writes)[0], plan_w]

@@ -25,6 +25,7 @@ class Memory:
     _channels: int
     _ratio: int | None
     _overlap: bool
+    _has_wider_plan: bool = False  # whether only other layers of its ratio overlap
     _window: int
     _ring: int  # the rows of a slot in `window`
     _sizes: list[int]
@@ -146,11 +147,12 @@ class LayerCache(nn.Module, Memory):
     def _grown(self, allocator: PageAllocator, rings: RingSizes) -> dict[str, Any]:
         """The attributes of this memory with room for every page that `allocator` may hand out."""
         slots = allocator.max_sequences
+        grown: dict[str, Any] = {}
         sizes = {"window": 1 + slots * rings.key_rows // pages.PAGE_ROWS}
         if (ratio := self._ratio) is not None:
             sizes["entries"] = allocator.pools[ratio].size
             sizes["groups"] = slots * rings.group_rows(ratio) // ratio
-        grown: dict[str, Any] = {}
+            grown["_has_wider_plan"] = rings.overlaps[ratio] != self._overlap
         for name, old in self.named_buffers(recurse=False):
             grown[name] = old.new_zeros(sizes[name], *old.shape[1:])
             at_fixed_address(expect_same_columns(grown[name]))  # for `_resizable`

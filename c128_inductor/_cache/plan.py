@@ -35,7 +35,7 @@ class RingSizes:
 
     window: int  # the widest of the layers' windows
     rollback: int
-    overlaps: dict[int, bool]  # for each ratio, whether its compressor's groups overlap
+    overlaps: dict[int, bool]  # for each ratio, whether some compressor's groups overlap
 
     @property
     def max_short_tokens(self) -> int:

@@ -28,9 +28,8 @@ def configs_of(model: nn.Module) -> dict[nn.Module, AttentionConfig]:
 
 
 def overlaps_of(configs: list[AttentionConfig]) -> dict[int, bool]:
+    """For each ratio, whether the groups of any of its layers overlap."""
     kinds = {(config._ratio, config._is_sparse) for config in configs if config._ratio is not None}
-    if len(dict(kinds)) < len(kinds):
-        raise ValueError("a cache needs different ratios for sparse and heavily compressed layers")
     return dict(sorted(kinds))
 
 

@@ -8,7 +8,7 @@ import torch
 
 import c128_inductor as c128
 from tests.support.harness import assert_same_bits
-from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
+from tests.support.serving import SLIDING, Server, Stack
 
 LIMITS = {"max_sequences": 3, "max_tokens": 300, "max_rollback": 4}
 
@@ -128,11 +128,6 @@ def test_a_cache_and_its_batch_come_together(server):
         (lambda: c128.Cache(Stack(), max_sequences=0), ValueError, "max_sequences must be at le"),
         (lambda: c128.Cache(Stack(), dtype=torch.int8), TypeError, "dtype must be .* torch.int8"),
         (lambda: c128.Cache(Stack(), dtype=torch.float8_e4m3fn), ValueError, "head_dim .* got 8"),
-        (
-            lambda: c128.Cache(Stack(compress_rates={HEAVY: 4, SPARSE: 4})),
-            ValueError,
-            "different ratios",
-        ),
     ],
 )
 def test_a_cache_that_cannot_be_made_says_why(make, error, message):

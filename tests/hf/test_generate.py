@@ -355,3 +355,15 @@ def test_no_tokens_a_c128_cache_in_generate_and_a_checkpointed_continuation_are_
     with pytest.raises(ValueError, match="cannot use gradient checkpointing"):
         ours(ids[:, 9:], **given)
     assert_close(ours.eval()(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
+
+
+@pytest.mark.parametrize("ratio", [4, 128])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_sparse_and_heavily_compressed_layers_may_share_a_ratio(device, ratio, has_gradients):
+    plain = tiny_model(device, compress_rates={HEAVY: ratio, SPARSE: ratio}, index_topk=128)
+    ours, ids = patched(plain), torch.stack(documents([270] * 2, device))
+    cache = transformers.DynamicCache(config=plain.config)
+    with torch.set_grad_enabled(has_gradients):
+        pieces = ids.split([126, 1, 1, 1, 6, 135], dim=1)
+        logits = torch.cat([ours(x, **{CACHE: cache}).logits for x in pieces], dim=1)
+    assert_close(logits, plain(ids).logits)
