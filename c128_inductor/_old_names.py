@@ -51,7 +51,7 @@ _MOVED = {
     "_sdpa.route_sdpa": "route_sdpa",
     "_slice.Slice": "distributed.Slice",
     "_tensor_cache.tensor_cache": "tensor_cache",
-    "hf._generation.Skipped": "hf._cache.UnfilledCacheLayer",
+    "hf._generation.Skipped": "hf._cache_layers.UnfilledCacheLayer",
     "hf._generation.Stored": "hf._cache.PagedCacheLayer",
     "hf._patch._forward": "hf._forward.body_forward",
     "hf._patch._plan_ahead": "hf._forward.plan_ahead",

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer
 
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.settings import configs_of
 from c128_inductor._compat import outside_func_grad
+from c128_inductor.hf._cache_layers import ReadOnlyLayer
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._history import History
 from c128_inductor.hf._plan import ForwardBatch
@@ -42,23 +42,7 @@ class _Pending(NamedTuple):
     history: History | None
 
 
-class _ReadOnlyLayer(DynamicLayer):
-    """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
-
-    def _window(self) -> Tensor | None:
-        raise NotImplementedError
-
-    def _refuse_keys(self, keys: Tensor | None) -> None:
-        if keys is not None:
-            raise ValueError("the keys and values of a patched model's cache cannot be replaced")
-
-    keys = values = property(lambda self: self._window(), _refuse_keys)
-
-    def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by a patched model, and serves only patched ones")
-
-
-class PagedCacheLayer(_ReadOnlyLayer):
+class PagedCacheLayer(ReadOnlyLayer):
     """The first layer of such a cache. It holds the memory of all the model's layers.
 
     Attributes:
@@ -354,29 +338,6 @@ class PagedCacheLayer(_ReadOnlyLayer):
             max_tokens=rows * _power_of_two(max(columns, self.max_columns, 4096)),
             max_rollback=_power_of_two(droppable),
         )
-
-
-class LaterCacheLayer(_ReadOnlyLayer):
-    """Each layer after the first. The first one makes every change for all of them."""
-
-    def __init__(self, first: PagedCacheLayer, number: int) -> None:
-        super().__init__()
-        self.first, self.number, self.is_compileable = first, number, first.is_compileable
-
-    def get_seq_length(self) -> int:
-        return self.first.get_seq_length()
-
-    def _window(self) -> Tensor | None:
-        return self.first._window(self.number)
-
-    def _leave_to_first(self, *_: Any, **__: Any) -> None:
-        pass
-
-    reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _leave_to_first
-
-
-class UnfilledCacheLayer(DynamicLayer):
-    """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
 
 
 @outside_func_grad

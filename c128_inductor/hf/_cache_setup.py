@@ -8,7 +8,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from c128_inductor._cache.model import Cache
 from c128_inductor._compat import fail, outside_func_grad
-from c128_inductor.hf._cache import LaterCacheLayer, PagedCacheLayer, UnfilledCacheLayer
+from c128_inductor.hf._cache import PagedCacheLayer
+from c128_inductor.hf._cache_layers import LaterCacheLayer, UnfilledCacheLayer
 from c128_inductor.hf._sequences import TokenLayout
 
 MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default

@@ -1,0 +1,45 @@
+"""The layers of a patched model's cache that hold no memory of their own."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+
+class ReadOnlyLayer(DynamicLayer):
+    """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
+
+    def _window(self) -> Tensor | None:
+        raise NotImplementedError
+
+    def _refuse_keys(self, keys: Tensor | None) -> None:
+        if keys is not None:
+            raise ValueError("the keys and values of a patched model's cache cannot be replaced")
+
+    keys = values = property(lambda self: self._window(), _refuse_keys)
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError("this cache was filled by a patched model, and serves only patched ones")
+
+
+class LaterCacheLayer(ReadOnlyLayer):
+    """Each layer after the first. The first one makes every change for all of them."""
+
+    def __init__(self, first: Any, number: int) -> None:
+        super().__init__()
+        self.first, self.number, self.is_compileable = first, number, first.is_compileable
+
+    def get_seq_length(self) -> int:
+        return self.first.get_seq_length()
+
+    def _window(self) -> Tensor | None:
+        return self.first._window(self.number)
+
+    def _leave_to_first(self, *_: Any, **__: Any) -> None:
+        pass
+
+    reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _leave_to_first
+
+
+class UnfilledCacheLayer(DynamicLayer):
+    """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
