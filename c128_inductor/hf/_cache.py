@@ -86,9 +86,9 @@ class PagedCacheLayer(ReadOnlyLayer):
             is_token = np.arange(vars(self).pop("columns")) < lengths[:, None]
             self.is_token = is_token if vars(self).pop("ends_in_padding") else is_token[:, ::-1]
 
-    def adopt(self, body: nn.Module) -> None:
-        """Serve this model from now on."""
-        configs = configs_of(body)
+    def adopt(self, layers: nn.Module) -> None:
+        """Serve these from now on."""
+        configs = configs_of(layers)
         if [*configs.values()] != self._layer_configs():
             raise ValueError(
                 "this cache was filled by a model with other attention layers, or another "
@@ -137,7 +137,8 @@ class PagedCacheLayer(ReadOnlyLayer):
         plan = self._new_plan({name: arguments.get(name) for name in _PLANNED})
         if (pending := self.pending) and pending.has_gradients and any(pending.step.counts):
             history = History.of_step(self.cache, pending.step.counts, self.history)
-            plan.shadows, self.pending = history.shadows, pending._replace(history=history)
+            plan.shadows = self._by_layer_idx(history.shadows)
+            self.pending = pending._replace(history=history)
         return plan
 
     @outside_func_grad
@@ -174,7 +175,7 @@ class PagedCacheLayer(ReadOnlyLayer):
             arguments["attention_mask"],
             self.history,
         )
-        plan.cache = [memory._resizable() for memory in cast(Any, self.cache.layers)]
+        plan.cache = self._by_layer_idx([x._resizable() for x in cast(Any, self.cache.layers)])
         plan.is_first = self.columns == 0
         if has_padding:
             plan.rows = to_device(torch.from_numpy(np.flatnonzero(is_new)), batch.offsets.device)
@@ -187,6 +188,9 @@ class PagedCacheLayer(ReadOnlyLayer):
             span = self.columns, self.columns + columns
             plan.default_positions = torch.arange(*span, device=batch.offsets.device)
         return plan
+
+    def _by_layer_idx(self, values: list[Any]) -> dict[Any, Any]:
+        return {x.layer_idx: values[number] for x, number in self.cache._layer_numbers.items()}
 
     def get_seq_length(self) -> int:
         pending = self.pending

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from c128_inductor._cache.model import Cache
+from c128_inductor._cache.settings import configs_of
 from c128_inductor._compat import fail, outside_func_grad
 from c128_inductor.hf._cache import PagedCacheLayer
 from c128_inductor.hf._cache_layers import LaterCacheLayer, UnfilledCacheLayer
@@ -48,7 +50,7 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
         if attention not in first.cache._layer_numbers:
-            first.adopt(body)
+            first.adopt(_cached_layers(body))
         return first
     layer = _new_layer(cache, body, TokenLayout.main_input(arguments).device)
     if cache.get_seq_length():
@@ -59,7 +61,8 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
 
 @outside_func_grad
 def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
-    layer = PagedCacheLayer(Cache(body, 1, 1, MAX_ROLLBACK, vars(body).get("c128_cache_dtype")))
+    dtype = vars(body).get("c128_cache_dtype")
+    layer = PagedCacheLayer(Cache(_cached_layers(body), 1, 1, MAX_ROLLBACK, dtype))
     for memory in layer.cache.layers:
         if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
             memory.to_empty(device=device)
@@ -69,6 +72,15 @@ def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
     has_windows = layer.is_compileable or any(x.is_sliding for x in cache.layers)
     layer.keeps_all = layer.only_slides and not has_windows
     return layer
+
+
+def _cached_layers(body: Any) -> nn.Module:
+    """An attention module for each `layer_idx` in turn, and the embedding, which tells the dtype.
+
+    Of PEFT's copies of a module, which share its memory, this has the last.
+    """
+    layers: dict[Any, nn.Module] = {layer.layer_idx: layer for layer in configs_of(body)}
+    return nn.ModuleList([*(layers[number] for number in sorted(layers)), body.embed_tokens])
 
 
 def _install(cache: Any, first: PagedCacheLayer) -> None:

@@ -20,7 +20,7 @@ class ForwardBatch:
 
     Attributes:
         batch: describes the flattened `[B, T]` tokens, or the ones that `rows` lists.
-        cache: beside a step, its `Cache` or each layer's memory.
+        cache: beside a step, its `Cache` or the memory for each `layer_idx`.
         has_padding: false if every one of the `[B, T]` is known to be a token.
         fill: a step that stores the same tokens, beside a whole batch that gives them gradients.
         shadows: beside a step with gradients, those of each layer that keeps a graph.
@@ -38,13 +38,13 @@ class ForwardBatch:
     def __init__(
         self,
         batch: Batch,
-        cache: Cache | list[Memory] | None = None,
+        cache: Cache | dict[int, Memory] | None = None,
         rows: Tensor | None = None,
         has_padding: bool = True,
     ) -> None:
         self.batch, self.cache, self.rows, self.has_padding = batch, cache, rows, has_padding
         self.fill: ForwardBatch | None = None
-        self.shadows: list[Shadows | None] | None = None
+        self.shadows: dict[int, Shadows | None] | None = None
         self.is_first = False  # whether its cache held nothing before
         self.has_run = False
         self.is_checked = False  # whether the call's `position_ids` need no more looking at
