@@ -1,9 +1,10 @@
 """The cache of a whole model."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -131,7 +132,7 @@ class Cache(nn.Module):
     def rollback(self, slots: Sequence[int], counts: Sequence[int]) -> None:
         """Drop each sequence's last tokens: all, or to `max_rollback` below its greatest length."""
         slots, counts = integers("slots", slots), integers("counts", counts)
-        with self._origin.lock:
+        with self._changing(slots):
             self._allocator.rollback(slots, counts)
             if any(counts):
                 self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
@@ -141,7 +142,7 @@ class Cache(nn.Module):
     def free(self, slots: Sequence[int]) -> None:
         """End the sequences, and return their pages to the pool."""
         slots = integers("slots", slots)
-        with self._origin.lock:
+        with self._changing(slots):
             self._allocator.free(slots)
             if slots:
                 self._origin.outdate(slots)
@@ -153,14 +154,12 @@ class Cache(nn.Module):
 
         The two share the full pages that no rollback can reach, whose tokens count once.
         """
-        with self._origin.lock:
-            self._copy(sources, slots, replace=False)
+        self._copy(sources, slots, replace=False)
 
     def reorder(self, sources: Sequence[int], slots: Sequence[int] | None = None) -> None:
         """Replace the sequence in `slots[i]`, by default `i`, with that now in `sources[i]`."""
         sources = integers("sources", sources)
-        with self._origin.lock:
-            self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
+        self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
 
     def get_extra_state(self) -> dict[str, Any]:
         sequences = {
@@ -236,7 +235,9 @@ class Cache(nn.Module):
             except BaseException:
                 self._allocator.restore(slots, marks)
                 raise
-            batch._id = StepId(self._origin, slots, starts, counts)
+            earlier, batch._id = batch._id, StepId(self._origin, slots, starts, counts)
+            if earlier is not None and earlier.is_exported:  # a program may hold `out`'s tensors
+                batch._id.note_exported()
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -369,13 +370,13 @@ class Cache(nn.Module):
 
     def _copy(self, sources: Sequence[int], slots: Sequence[int], replace: bool) -> None:
         sources, slots = integers("sources", sources), integers("slots", slots)
-        moves = self._allocator.copy(sources, slots, replace=replace)
-        pairs = [pair for pair in zip(sources, slots, strict=True) if pair[0] != pair[1]]
+        pairs = [pair for pair in zip(sources, slots, strict=False) if pair[0] != pair[1]]
         changed = [slot for _, slot in pairs]
-        self._origin.outdate(changed)
-        copy_rings, by_slot = row_copier(pairs), (self._allocator.max_sequences, -1)
-        copy_pages = {ratio: row_copier(pages) for ratio, pages in moves.items()}
-        try:
+        with self._changing(changed):
+            moves = self._allocator.copy(sources, slots, replace=replace)
+            self._origin.outdate(changed)
+            copy_rings, by_slot = row_copier(pairs), (self._allocator.max_sequences, -1)
+            copy_pages = {ratio: row_copier(pages) for ratio, pages in moves.items()}
             for memory in self._memories():
                 if memory.window is not None:
                     copy_rings(memory.window[1:].unflatten(0, by_slot))
@@ -383,10 +384,19 @@ class Cache(nn.Module):
                     copy_rings(memory.groups.unflatten(0, by_slot))
                     copy_pages[memory._ratio](memory.entries)
             self._edit_counts(copy_rings)
-        except BaseException:
-            for counts in self._counts():
-                counts.damage(changed)
-            raise
+
+    @contextlib.contextmanager
+    def _changing(self, slots: list[int]) -> Iterator[None]:
+        """Damages `slots` if their change is cut short. The allocator refuses before it acts."""
+        with self._origin.lock:
+            try:
+                yield
+            except ValueError:
+                raise
+            except BaseException:
+                for counts in self._counts():
+                    counts.damage([x for x in slots if 0 <= x < self._allocator.max_sequences])
+                raise
 
     def _memories(self) -> list[LayerCache]:
         return [memory for memory in self.modules() if isinstance(memory, LayerCache)]

@@ -65,7 +65,7 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = self.is_exported = self.is_counted = False
+        self.is_outdated = self.was_flattened = self.is_exported = self.is_counted = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -83,17 +83,22 @@ class StepId:
 
     def note_flattened(self) -> None:
         """It was taken apart, so it may have gone to an exported program."""
-        if not self.is_exported:
+        if not self.was_flattened:
             self.check(self.origin)
-            self.is_exported = True
-            if not self.is_counted:
-                self.origin.count_exported(1)
+            self.was_flattened = True
+            self.note_exported()
+
+    def note_exported(self) -> None:
+        """A program may run it, and that counts no tokens."""
+        if not (self.is_exported or self.is_counted):
+            self.origin.count_exported(any(self.counts))
+        self.is_exported = True
 
     def note_counted(self) -> None:
         """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
         self.is_counted = True
         if self.is_exported:
-            self.origin.count_exported(-1)
+            self.origin.count_exported(-any(self.counts))
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -53,6 +54,7 @@ class PagedCacheLayer(ReadOnlyLayer):
         follows_positions: whether its keys are rotated by `position_ids`, if a call has those.
         counts_padding: whether they are rotated by their columns otherwise.
         max_columns: a static cache's length, for which room is made at once.
+        is_changing: whether its rows are being cropped or selected, or that was cut short.
         history: the graph of the calls that had gradients.
         configs: those of its model's layers, from when it is unpickled until a model takes it.
     """
@@ -62,7 +64,7 @@ class PagedCacheLayer(ReadOnlyLayer):
     configs: list[Any] | None = None
     history: History | None = None
     record_past, droppable, max_columns = False, 0, 0
-    keeps_all = follows_positions = counts_padding = False
+    keeps_all = follows_positions = counts_padding = is_changing = False
 
     def __init__(self, cache: Cache) -> None:
         super().__init__()
@@ -143,6 +145,7 @@ class PagedCacheLayer(ReadOnlyLayer):
 
     @outside_func_grad
     def _new_plan(self, arguments: dict[str, Any]) -> ForwardBatch:
+        self._check_whole()
         self._settle()
         rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
@@ -201,8 +204,11 @@ class PagedCacheLayer(ReadOnlyLayer):
 
     @outside_func_grad
     def reset(self) -> None:
+        self.is_changing = True
         self.cache.free(list(self.cache.lengths))
+        self.cache._edit_counts(Tensor.zero_)
         self.is_token, self.droppable, self.pending, self.history = _NO_TOKENS, 0, None, None
+        self.is_changing = False
 
     @outside_func_grad
     def crop(self, tokens_to_remove: int) -> None:
@@ -232,11 +238,12 @@ class PagedCacheLayer(ReadOnlyLayer):
             return
         sources = torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()].tolist()
         self._make_room(max(rows, len(sources)), self.columns)
-        self.cache.fork(sources[rows:], range(rows, len(sources)))
-        self.cache.reorder(sources[:rows])
-        self.cache.free(range(len(sources), rows))
-        self.is_token = self.is_token[sources]
-        self.history = self.history and self.history.selected(sources)
+        with self._changing():
+            self.cache.fork(sources[rows:], range(rows, len(sources)))
+            self.cache.reorder(sources[:rows])
+            self.cache.free(range(len(sources), rows))
+            self.is_token = self.is_token[sources]
+            self.history = self.history and self.history.selected(sources)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -317,9 +324,26 @@ class PagedCacheLayer(ReadOnlyLayer):
     def _keep(self, is_token: NDArray[np.bool_]) -> None:
         """Roll each row back to the tokens that this marks."""
         lengths = is_token.sum(1)
-        self.cache.rollback(range(len(lengths)), (self.is_token.sum(1) - lengths).tolist())
-        self.is_token = is_token
-        self.history = self.history and self.history.cropped(lengths.tolist())
+        with self._changing():
+            self.cache.rollback(range(len(lengths)), (self.is_token.sum(1) - lengths).tolist())
+            self.is_token = is_token
+            self.history = self.history and self.history.cropped(lengths.tolist())
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A `ValueError` is a refusal, which has changed nothing."""
+        self._check_whole()
+        self.is_changing = True
+        try:
+            yield
+        except ValueError:
+            self.is_changing = False
+            raise
+        self.is_changing = False
+
+    def _check_whole(self) -> None:
+        if self.is_changing:
+            raise RuntimeError("a change of this cache's rows or length was interrupted: reset it")
 
     def _check_jumps(self, layout: TokenLayout) -> None:
         """A row seems to hold several sequences. It may be one, whose `position_ids` skip ahead."""

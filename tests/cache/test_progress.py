@@ -5,6 +5,7 @@ import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -135,6 +136,19 @@ def test_a_write_that_is_interrupted_damages_its_slots_alone(device, monkeypatch
     server.feed({0: 5, 1: 1})
 
 
+@pytest.mark.parametrize("place", ["_cache.model.row_copier", "_cache.allocator.PagePool.resize"])
+def test_a_reorder_that_is_interrupted_damages_the_slots_that_change(monkeypatch, place):
+    server = Server(Stack([HEAVY]).double())
+    server.feed({0: 20, 1: 20, 2: 20})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"c128_inductor.{place}", mock.Mock(side_effect=KeyboardInterrupt))
+        server.cache.reorder([1, 0, 2])
+    for slot in 0, 1:
+        with pytest.raises(ValueError, match=f"slot {slot} was damaged"):
+            server.feed({slot: 1})
+    server.feed({2: 1})
+
+
 def exported(server, counts):
     class Decoder(torch.nn.Module):
         def __init__(self):
@@ -180,6 +194,21 @@ def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_e
     with pytest.raises(ValueError, match="out of date"):
         program.module()(server.draw({}, 16), batch)
     assert flatten(program.example_inputs)[0]
+
+
+def test_exporting_an_empty_batch_does_not_turn_the_checks_off(server):
+    exported(server, {})
+    plan(server, {0: 1})
+    with pytest.raises(ValueError, match="never ran"):
+        server.feed({0: 1})
+
+
+def test_eager_calls_carry_on_from_a_program_that_holds_an_overwritten_batch(server):
+    step, (batch, _) = exported(server, {}).module(), plan(server, {})
+    tensors, spec = flatten(batch)
+    server.cache.extend([0], [2], out=batch)
+    server.check({0: 2}, step(server.draw({0: 2}, 16), spec.unflatten(tensors)))
+    server.feed({0: 3})
 
 
 def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
