@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from c128_inductor._compat import map_trees
+from c128_inductor._compat import flatten, is_eager, is_under_func_grad, map_trees
 
 
 def as_function(
@@ -36,6 +36,17 @@ def as_function(
     return Function.apply
 
 
+def refuse_gradient_through_mods(arguments: dict[str, Any]) -> None:
+    """Their op takes a list of tensors, in which a `Function` would miss the gradients."""
+    if not (is_under_func_grad() and is_eager() and torch.is_grad_enabled()):
+        return
+    if any(isinstance(x, torch.Tensor) and x.requires_grad for x in flatten(arguments)[0]):
+        raise NotImplementedError(
+            "torch.func.grad, vjp and jacrev do not go through a mod, softcap or dropout_p: use "
+            "torch.autograd.grad"
+        )
+
+
 def vmap_by_loop(overload: Any) -> Callable[..., Any]:
     """A rule that calls the op for each sample. PyTorch's own loop takes no optional results."""
 
@@ -43,6 +54,8 @@ def vmap_by_loop(overload: Any) -> Callable[..., Any]:
         def sample(n: int) -> Any:
             return map_trees(lambda x, dim: x if dim is None else x.select(dim, n), args, in_dims)
 
+        if not info.batch_size:
+            raise ValueError(f"vmap over {overload} needs at least one sample")
         samples = [overload(*sample(n)) for n in range(info.batch_size)]
         results = map_trees(lambda *xs: None if xs[0] is None else torch.stack(xs), *samples)
         return results, map_trees(lambda x: None if x is None else 0, results)

@@ -1,5 +1,7 @@
 """`torch.func.grad` gives autograd's gradients, and what it cannot give is refused."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.func import grad, jacrev, vmap
@@ -59,5 +61,11 @@ def test_a_tensor_that_a_mod_reads_is_refused_rather_than_missed():
         biased = lambda score, b, h, i, j: score + slopes[h] * j  # noqa: E731
         return c128.jagged_attention(q, q, q, score_mod=biased).sum()
 
-    with pytest.raises(RuntimeError, match="functorch transforms"):
+    with pytest.raises(NotImplementedError, match="do not go through a mod"):
         grad(loss)(torch.ones(2), torch.randn(1, 9, 2, 8))
+
+
+def test_a_mod_that_needs_no_gradient_runs_inside_grad():
+    q = torch.randn(1, 9, 2, 8)
+    attend = partial(c128.jagged_attention, q, q, q, softcap=3.0)
+    torch.testing.assert_close(grad(lambda x: (x * attend()).sum())(q), attend())
