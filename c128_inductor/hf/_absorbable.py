@@ -47,10 +47,15 @@ def _check_adapter(layer: Any) -> None:
                 f"{_ONE_MATRIX} {name} adapter, which is not known to be one linear map for all "
                 "the tokens: leave kv_b_proj out of target_modules",
             )
-    for hook in forward_pre_hooks(layer):
-        if len(getattr(hook, "keywords", {}).get("adapter_names", ())) > 1:
-            fail(
-                ValueError,
-                f"{_ONE_MATRIX} adapter for each row: pass no adapter_names, or leave kv_b_proj "
-                "out of target_modules",
-            )
+    if len(adapter_names(layer)) > 1:
+        fail(
+            ValueError,
+            f"{_ONE_MATRIX} adapter for each row: pass no adapter_names, or leave kv_b_proj out of "
+            "target_modules",
+        )
+
+
+def adapter_names(module: nn.Module) -> list[str]:
+    """The adapter of each row, which PEFT hands to its modules through a hook."""
+    given = [getattr(hook, "keywords", {}) for hook in forward_pre_hooks(module)]
+    return [name for keywords in given for name in keywords.get("adapter_names", ())]

@@ -15,6 +15,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._compat import expect_true, fail, is_under_func_grad
 from c128_inductor._functional.jagged import jagged_attention
 from c128_inductor._functional.positions import apply_rope
+from c128_inductor.hf._absorbable import adapter_names
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._rotary import TransformersRotary
@@ -28,6 +29,7 @@ _NO_BACKWARD = (
     "c128.Cache or was filled under gradient checkpointing: use a DynamicCache without "
     "checkpointing, or give the model the whole sequence"
 )
+_NO_ROW_COPIES = "adapter_names takes no compressor or indexer in modules_to_save: use set_adapter"
 
 
 class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignore[misc]
@@ -51,6 +53,9 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
             fail(TypeError, "a patched attention is called by its model, which plans the batch")
         if self._context_mesh is not None:
             fail(TypeError, "context parallelism needs packed layers, and got a patched model")
+        for part in self.compressor, getattr(self.compressor, "indexer", None):
+            if part is not None and adapter_names(part):  # we read its weights, and never call it
+                fail(ValueError, _NO_ROW_COPIES)
         batch = plan.batch_of(self)
         if plan.has_padding:  # it is zeroed, or a NaN there would reach the gradients
             is_token = plan.unpack(plan.is_token, *shape).unsqueeze(2)

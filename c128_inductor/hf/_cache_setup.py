@@ -53,8 +53,8 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
             first.adopt(_cached_layers(body))
         return first
     layer = _new_layer(cache, body, TokenLayout.main_input(arguments).device)
-    if cache.get_seq_length():
-        layer.take_over(cache.layers, arguments)
+    if filled := [x for n, x in enumerate(cache.layers) if cache.get_seq_length(n)]:
+        layer.take_over(filled, arguments)
     _install(cache, layer)
     return layer
 
@@ -77,9 +77,11 @@ def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
 def _cached_layers(body: Any) -> nn.Module:
     """An attention module for each `layer_idx` in turn, and the embedding, which tells the dtype.
 
-    Of PEFT's copies of a module, which share its memory, this has the last.
+    PEFT's copies of a module share its memory. This has the one that its wrapper now stands for.
     """
-    layers: dict[Any, nn.Module] = {layer.layer_idx: layer for layer in configs_of(body)}
+    active = {id(getattr(layer.self_attn, "sinks", None)) for layer in body.layers}
+    copies: list[Any] = sorted(configs_of(body), key=lambda x: id(x.sinks) in active)
+    layers = {layer.layer_idx: layer for layer in copies}
     return nn.ModuleList([*(layers[number] for number in sorted(layers)), body.embed_tokens])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import DeepseekV4ForCausalLM, DeepseekV4Model, DynamicCache
 
 from c128_inductor._batch.batch import DEFAULT_RATIO
@@ -52,6 +52,7 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
         return inner(*args, **kwargs)
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     check_options(body, arguments)
+    _check_samples(arguments)
     cache, step = cache_of(arguments), arguments.get("c128_plan")
     if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
         step = _packed_plan(cache, arguments)
@@ -112,6 +113,7 @@ def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_done = "c128_is_checked" in kwargs or arguments.get("position_ids") is None
         if is_done or torch.compiler.is_compiling() or not hasattr(body, "c128_hook"):
             return None
+        _check_samples(arguments)
         _check_ahead(body, arguments)
         return args, kwargs | {"c128_is_checked": True}
     if isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
@@ -182,6 +184,9 @@ def cache_of(arguments: dict[str, Any]) -> Any:
 
 
 def check_options(body: Any, arguments: dict[str, Any]) -> None:
+    for layer in body.layers:  # transformers' own attention would get no mask, and look ahead
+        if type(getattr(layer, "self_attn", None)).__module__.startswith("transformers.models."):
+            fail(ValueError, "this patched model has been given an unpatched layer: patch it again")
     if arguments.get("output_attentions", body.config.output_attentions):
         fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
     if not _is_causal(body, arguments) and not only_slides(body):
@@ -272,6 +277,18 @@ def _refuse_vmap() -> None:
             "a patched model takes no cache inside vmap, where every sample would write to the "
             "same rows: give each sample a row of one batch, or its whole sequence"
         )
+
+
+def _check_samples(arguments: dict[str, Any]) -> None:
+    if not is_under_vmap():
+        return
+    for name in "attention_mask", "position_ids", "seq_idx":
+        x = arguments.get(name)
+        if isinstance(x, Tensor) and torch.func.debug_unwrap(x).dim() > x.dim():
+            raise ValueError(
+                f"inside vmap all samples must share {name}, since it sizes the packed batch: pad "
+                "them on the right and leave it out, or loop over them"
+            )
 
 
 def _plan_for_layers(

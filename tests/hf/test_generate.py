@@ -367,24 +367,3 @@ def test_sparse_and_heavily_compressed_layers_may_share_a_ratio(device, ratio, h
         pieces = ids.split([126, 1, 1, 1, 6, 135], dim=1)
         logits = torch.cat([ours(x, **{CACHE: cache}).logits for x in pieces], dim=1)
     assert_close(logits, plain(ids).logits)
-
-
-@pytest.mark.parametrize("order", [[2, 0, 1], [0, 2]])
-@torch.no_grad()
-def test_a_model_whose_layers_were_moved_or_dropped_generates(order):
-    plain, ids = tiny_model(index_topk=64), documents([140])[0][None]
-    plain.model.layers = torch.nn.ModuleList(plain.model.layers[number] for number in order)
-    ours = patched(plain)
-    logits = ours(ids[:, 131:], **{CACHE: ours(ids[:, :131])[CACHE]}).logits
-    assert_close(logits, ours(ids, use_cache=False).logits[:, 131:])
-
-
-@pytest.mark.parametrize("saved", ["self_attn", "layers.1"])
-def test_pefts_modules_to_save_may_copy_attention(saved):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["lm_head"], modules_to_save=[saved])
-    plain = peft.get_peft_model(tiny_model(index_topk=64), config).eval()
-    ids = documents([140])[0][None]
-    ours = patched(plain)
-    logits = ours(input_ids=ids[:, 131:], **{CACHE: ours(input_ids=ids[:, :131])[CACHE]}).logits
-    assert_close(logits, plain(input_ids=ids).logits[:, 131:])

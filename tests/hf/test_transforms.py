@@ -111,3 +111,13 @@ def test_grad_names_a_c128_cache_as_having_no_gradient():
         grad(loss_of, 1)(model, x, **options)
     with pytest.raises(ValueError, match="no gradient through a call that continues a cache"):
         grad(lambda x: loss_of(model, x, **options))(x)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_vmap_takes_only_marks_that_the_samples_share(name):
+    model, x = patched(tiny_model()), torch.randn(2, 1, 5, 32)
+    marks = (torch.arange(5) if name == "position_ids" else torch.arange(5).sign()).expand(2, 1, 5)
+    gradient = grad(lambda x, marks: loss_of(model, x, **{name: marks}))
+    with pytest.raises(ValueError, match=f"all samples must share {name}"):
+        vmap(gradient)(x, marks)
+    assert_close(vmap(gradient, (0, None))(x, marks[0])[1], gradient(x[1], marks[1]))
