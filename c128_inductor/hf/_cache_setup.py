@@ -79,7 +79,7 @@ def _cached_layers(body: Any) -> nn.Module:
 
     PEFT's copies of a module share its memory. This has the one that its wrapper now stands for.
     """
-    active = {id(getattr(layer.self_attn, "sinks", None)) for layer in body.layers}
+    active = {id(getattr(getattr(x, "self_attn", None), "sinks", None)) for x in body.layers}
     copies: list[Any] = sorted(configs_of(body), key=lambda x: id(x.sinks) in active)
     layers = {layer.layer_idx: layer for layer in copies}
     return nn.ModuleList([*(layers[number] for number in sorted(layers)), body.embed_tokens])
