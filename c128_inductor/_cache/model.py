@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -168,8 +169,11 @@ class Cache(nn.Module):
         }
         state = {"format": saving.FORMAT, "made with": self._description(), "sequences": sequences}
         counts, lengths = [x.read() for x in self._counts()], self._allocator.slot_lengths()
-        if self._origin.is_exported:  # a program counts nothing, so only damage is kept
-            counts = [[x if x < 0 else n for x, n in zip(c, lengths, strict=True)] for c in counts]
+        # A program counts nothing, so what it was given is added, except to a damaged slot.
+        given = self._origin.exported.tolist()
+        counts = [
+            [x if x < 0 else max(x, n) for x, n in zip(c, given, strict=True)] for c in counts
+        ]
         return state if all(x == lengths for x in counts) else state | {"counts": counts}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -180,6 +184,7 @@ class Cache(nn.Module):
         counts = saving.read_counts(state, allocator.slot_lengths(), len(self._counts()))
         self._allocator = allocator
         self._origin.outdate(range(allocator.max_sequences))
+        self._origin.exported[:] = 0
         self._set_counts(counts)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -316,10 +321,11 @@ class Cache(nn.Module):
         for memory, attributes in grown:
             for name, value in attributes.items():
                 setattr(memory, name, value)
-        self._allocator, self._rings = allocator, rings
+        self._allocator, self._rings, given = allocator, rings, self._origin.exported
+        self._origin.exported = np.pad(given, (0, allocator.max_sequences - len(given)))
 
     def _set_origin(self) -> None:
-        self._origin = Origin()
+        self._origin = Origin([0] * self._allocator.max_sequences)
         for memory in self._memories():
             memory._origin = self._origin
         self.register_load_state_dict_post_hook(_move_counts)
@@ -335,6 +341,7 @@ class Cache(nn.Module):
     def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
         for counts in self._counts():
             counts.edit(change)
+        change(torch.from_numpy(self._origin.exported))
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")

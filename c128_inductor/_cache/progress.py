@@ -35,20 +35,27 @@ _OUT_OF_STEP = (
 
 
 class Origin:
-    """Identifies a cache, and knows those of its steps that still exist."""
+    """Identifies a cache, and knows those of its steps that still exist.
 
-    def __init__(self, is_exported: bool = False) -> None:
-        self.is_exported = is_exported  # if so, steps may have run without being counted
+    Attributes:
+        is_exported: whether a program may have run any of them. It counts no tokens.
+        exported: for each slot, the length up to which a program may have stored its tokens.
+    """
+
+    def __init__(self, exported: Iterable[int] = (), is_exported: bool = False) -> None:
+        self.exported, self.is_exported = np.fromiter(exported, np.int64), is_exported
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
         self._exported_steps = int(is_exported)
         self.lock = threading.RLock()  # held while sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.is_exported,)
+        return Origin, (self.exported.tolist(), self.is_exported)
 
     def count_exported(self, change: int) -> None:
         self._exported_steps += change
         self.is_exported = self._exported_steps > 0
+        if not self.is_exported:
+            self.exported[:] = 0
 
     def outdate(self, slots: Iterable[int]) -> None:
         """The steps that were planned for these slots no longer describe them."""
@@ -91,14 +98,17 @@ class StepId:
     def note_exported(self) -> None:
         """A program may run it, and that counts no tokens."""
         if not (self.is_exported or self.is_counted):
-            self.origin.count_exported(any(self.counts))
+            self.origin.count_exported(1)
         self.is_exported = True
+        if self.origin.is_exported:  # eager layers and programs may share a step
+            places, _, ends = self.spans
+            np.maximum.at(self.origin.exported, places - 1, ends)
 
     def note_counted(self) -> None:
         """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
         self.is_counted = True
         if self.is_exported:
-            self.origin.count_exported(-any(self.counts))
+            self.origin.count_exported(-1)
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
@@ -209,7 +219,7 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
         )
     if held > start:
         raise ValueError(_RAN_TWICE)
-    if not origin.is_exported:
+    if origin.exported[slot] < start:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "

@@ -5,6 +5,7 @@ import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -208,6 +209,40 @@ def test_eager_calls_carry_on_from_a_program_that_holds_an_overwritten_batch(ser
     tensors, spec = flatten(batch)
     server.cache.extend([0], [2], out=batch)
     server.check({0: 2}, step(server.draw({0: 2}, 16), spec.unflatten(tensors)))
+    server.feed({0: 3})
+
+
+@pytest.mark.parametrize("slot", [0, 1, 2])
+@pytest.mark.parametrize("copier", ["none", "deepcopy", "state_dict"])
+def test_an_eager_step_notices_a_skipped_batch_after_a_programs_steps(server, slot, copier):
+    step = exported(server, {}).module()
+    batch, counts = plan(server, {0: 4})
+    server.check(counts, step(server.draw(counts, 16), batch))
+    server.rollback(0, 2)
+    server.cache.fork([0], [2])
+    server.tokens[2] = server.tokens[0]
+    plan(server, {slot: 1})
+    if copier == "deepcopy":
+        server.cache = copy.deepcopy(server.cache)
+    elif copier == "state_dict":
+        server.cache.load_state_dict(server.cache.state_dict())
+    with pytest.raises(ValueError, match="never ran"):
+        server.feed({slot: 1})
+    server.feed({x: 1 for x in range(3) if x != slot})
+
+
+def test_eager_layers_and_a_program_may_share_a_step():
+    server = Server(Stack([HEAVY, SPARSE]).double())
+    first, last = server.model
+    rest = SimpleNamespace(
+        model=lambda x, batch, cache: x + last(x, batch, cache=cache),
+        cache=server.cache,
+        draw=server.draw,
+    )
+    step, (batch, counts) = exported(rest, {}).module(), plan(server, {0: 5})
+    x = server.draw(counts, 16)
+    with torch.no_grad():
+        server.check(counts, step(x + first(x, batch, cache=server.cache), batch))
     server.feed({0: 3})
 
 
