@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c128_inductor._compat import at_fixed_address, fail, is_traced
+from c128_inductor._compat import at_fixed_address, fail, is_traced, outside_func_grad
 from c128_inductor.kernels.common.table import require
 
 T = TypeVar("T")
@@ -177,6 +177,7 @@ class TokenCounts:
         change(self.on_host[1:])
         change(self.on_device[1:])
 
+    @outside_func_grad
     def advance(self, step: StepId) -> None:
         if not step.is_counted:
             step.note_counted()
@@ -207,6 +208,7 @@ class TokenCounts:
             ends = ends.where(fits, DAMAGED)
         self.on_device.index_put_((places,), ends)
 
+    @outside_func_grad
     def damage(self, slots: list[int]) -> None:
         self.edit(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED))
 

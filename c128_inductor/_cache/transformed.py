@@ -28,17 +28,12 @@ class TransformedBatch(CachedBatch):
         return inputs.out
 
     def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
-        if (step_id := self._step._id) is None:
+        if self._step._id is None:
             raise ValueError(
                 "torch.func.grad has copied this batch, as it does its function's arguments: let "
                 "the function close over the batch, or call Cache.extend inside it"
             )
-        outside_func_grad(counts.advance)(step_id)
-        try:
-            return write(*inputs)
-        except BaseException:
-            outside_func_grad(counts.damage)((step_id.spans[0] - 1).tolist())
-            raise
+        return super()._counted(counts, write, *inputs)
 
 
 class TransformedTrainingBatch(TrainingBatch, TransformedBatch):

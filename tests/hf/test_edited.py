@@ -9,6 +9,17 @@ import c128_inductor as c128
 from tests.support.hf_models import CACHE, assert_close, documents, patched, tiny_model
 
 
+def with_two_adapters(model, saved):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], modules_to_save=[saved])
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("other", config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("position_bias"):
+            torch.nn.init.normal_(parameter)
+    return model.eval()
+
+
 @pytest.mark.parametrize("order", [[2, 0, 1], [0, 2]])
 @torch.no_grad()
 def test_a_model_whose_layers_were_moved_or_dropped_generates(order):
@@ -21,10 +32,7 @@ def test_a_model_whose_layers_were_moved_or_dropped_generates(order):
 
 @pytest.mark.parametrize("saved", ["self_attn", "layers.1"])
 def test_pefts_modules_to_save_may_copy_attention(saved):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["lm_head"], modules_to_save=[saved])
-    plain = peft.get_peft_model(tiny_model(index_topk=64), config).eval()
-    ids = documents([140])[0][None]
+    plain, ids = with_two_adapters(tiny_model(index_topk=64), saved), documents([140])[0][None]
     ours = patched(plain)
     logits = ours(input_ids=ids[:, 131:], **{CACHE: ours(input_ids=ids[:, :131])[CACHE]}).logits
     assert_close(logits, plain(input_ids=ids).logits[:, 131:])
@@ -46,17 +54,6 @@ def test_an_unpatched_models_cache_may_have_room_for_a_dropped_layer():
     del plain.model.layers[2]
     logits = patched(plain)(ids[:, 9:], **{CACHE: plain(ids[:, :9])[CACHE]}).logits
     assert_close(logits, plain(ids).logits[:, 9:])
-
-
-def with_two_adapters(model, saved):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["lm_head"], modules_to_save=[saved])
-    model = peft.get_peft_model(model, config)
-    model.add_adapter("other", config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("position_bias"):
-            torch.nn.init.normal_(parameter)
-    return model.eval()
 
 
 @pytest.mark.parametrize("adapter", ["default", "other"])
