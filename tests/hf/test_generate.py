@@ -367,3 +367,16 @@ def test_sparse_and_heavily_compressed_layers_may_share_a_ratio(device, ratio, h
         pieces = ids.split([126, 1, 1, 1, 6, 135], dim=1)
         logits = torch.cat([ours(x, **{CACHE: cache}).logits for x in pieces], dim=1)
     assert_close(logits, plain(ids).logits)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@torch.no_grad()
+def test_generate_keeps_fp8_pages(device, kind):
+    model = tiny_model(device, head_dim=128, partial_rotary_factor=0.125)
+    ours = c128.hf.patch(model, cache_dtype=torch.float8_e4m3fn)
+    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    ids = documents([126], device)[0][None]
+    output = ours.generate(ids, max_new_tokens=5, cache_implementation=kind, **options)
+    assert {x.window.dtype for x in output[CACHE].layers[0].cache.layers} == {torch.uint8}
+    cache, pieces = transformers.DynamicCache(), output.sequences[:, :-1].split([126] + [1] * 4, 1)
+    assert_close([*output.logits], [ours(x, **{CACHE: cache}).logits[:, -1] for x in pieces])
