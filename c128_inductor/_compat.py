@@ -197,6 +197,14 @@ def before_flattening(kind: type, notify: Callable[[Any], None]) -> None:
     )
 
 
+def serialize_context(kind: type, save: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
+    """Set how an exported program saves and loads the field names of a registered dataclass."""
+    node = _pytree.SUPPORTED_SERIALIZED_TYPES[kind]
+    _pytree.SUPPORTED_SERIALIZED_TYPES[kind] = node._replace(
+        to_dumpable_context=save, from_dumpable_context=load
+    )
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 

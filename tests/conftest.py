@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import c128_inductor as c128
+from c128_inductor._cache.progress import Origin
 from c128_inductor._ops.attention import attention_forward
 from c128_inductor.kernels.runtime.device import why_not_hopper
 from tests.support.targets import DEVICES, forced, targets_of
@@ -95,3 +96,9 @@ def interpreter():
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _forget_old_programs(monkeypatch):
+    """Loading a decode step of release 0.1.0 changes the whole process."""
+    monkeypatch.setattr(Origin, "has_uncounted", False)

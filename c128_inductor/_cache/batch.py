@@ -11,7 +11,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, max_short_tokens
-from c128_inductor._cache.progress import TokenCounts, runs_once
+from c128_inductor._cache.progress import DAMAGED, advance, checked_on_device, runs_once
 from c128_inductor._checks import FLOATS, check_shape, check_tensor
 from c128_inductor._compat import fail, is_exporting
 from c128_inductor._ops.attention import attention_forward, decode
@@ -50,7 +50,7 @@ class CachedBatch(Batch):
         channels = kv.shape[1] // (1 + overlap)
         memory._check(ratio=options.ratio, channels=channels, overlap=overlap)
         check_tensor("kv", kv, FLOATS, memory.groups.device)
-        return self._counted(memory._group_counts, self._compress, kv, score, options)
+        return self._counted("group_counts", self._compress, kv, score, options)
 
     def _compress(self, kv: Tensor, score: Tensor, options: PoolOptions) -> Tensor:
         memory, overlap, channels = self._memory, options.overlap, self._memory._channels
@@ -91,7 +91,7 @@ class CachedBatch(Batch):
         if entries is not None:
             self._check_entries("entries", entries, plan)
         inputs = q, kv, entries, plan, options
-        return self._counted(memory._key_counts, self._store_and_attend, *inputs)
+        return self._counted("key_counts", self._store_and_attend, *inputs)
 
     def _detached(
         self, q: Tensor, kv: Tensor, options: AttentionOptions
@@ -134,7 +134,7 @@ class CachedBatch(Batch):
     def _may_close_groups(self) -> bool:
         """Few decode steps close one, and eager code then skips all its work on the entries."""
         step_id, memory = self._step._id, self._memory
-        if is_exporting() or step_id is None or not runs_once(memory._group_counts.on_device):
+        if is_exporting() or step_id is None or not runs_once(memory.group_counts):
             return True
         return step_id.closes_group(memory._ratio)
 
@@ -166,23 +166,34 @@ class CachedBatch(Batch):
         shape = [plan.entry_rows.shape[0], self._memory._channels]
         check_shape(name, entries, shape, ", as compress returns them for this batch")
 
-    def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
-        """Call `write`, which gives this step's tokens to the ring that `counts` belongs to."""
-        if is_exporting():  # a program shares the cache's buffers, and the counts are not one
-            return write(*inputs)
-        step_id = self._step._id
-        if step_id is None or not runs_once(counts.on_device):
-            sequences, ring = Sequences(*self._step._table().unbind(1)), self._memory._ring
-            places = (sequences.key_row - pages.PAGE_ROWS + ring) // ring
-            origin = None if step_id is None else step_id.origin
-            counts.advance_on_device(places, sequences.position, sequences.length, origin)
-            return write(*inputs)
-        counts.advance(step_id)
+    def _counted(self, name: str, write: Callable[..., Any], *inputs: Any) -> Any:
+        """Call `write`, which gives this step's tokens to the ring whose counts have this name."""
+        memory, step_id = self._memory, self._step._id
+        counts = getattr(memory, name)
+        if is_exporting() or step_id is None or not runs_once(counts):
+            return self._counted_on_device(counts, write, *inputs)
+        advance(counts, memory._host_counts[name], step_id)
         try:
             return write(*inputs)
         except BaseException:
-            counts.damage((step_id.spans[0] - 1).tolist())
+            memory._damage((step_id.spans[0] - 1).tolist(), [name])
             raise
+
+    def _counted_on_device(self, counts: Tensor, write: Callable[..., Any], *inputs: Any) -> Any:
+        step, memory, ring = self._step, self._memory, self._memory._ring
+        sequences = Sequences(*step._table().unbind(1))
+        rows = ((sequences.key_row - pages.PAGE_ROWS + ring) // ring).long()
+        rows = rows.where(sequences.length > 0, 0)
+        unseen_rollback = memory._sizes[1] if is_exporting() else None
+        spans = sequences.position, sequences.length
+        after = checked_on_device(counts[rows], *spans, step._serial(), unseen_rollback)
+        if not is_exporting():
+            memory._origin.may_be_behind = True
+        if is_exporting() or runs_once(counts):  # these run op by op, and may stop in the write
+            counts.index_put_((rows,), torch.full_like(after, DAMAGED))
+        results = write(*inputs)
+        counts.index_put_((rows,), after)
+        return results
 
     def _decode(
         self, q: Tensor, sequences: PagedSequences, options: AttentionOptions

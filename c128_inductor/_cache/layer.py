@@ -1,18 +1,31 @@
 """One layer's memory in a cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from c128_inductor._cache.allocator import PageAllocator
 from c128_inductor._cache.plan import RingSizes
-from c128_inductor._cache.progress import Origin, TokenCounts, writable
-from c128_inductor._compat import as_text, at_fixed_address, expect_same_columns, fail
+from c128_inductor._cache.progress import DAMAGED, Origin, writable
+from c128_inductor._compat import (
+    as_text,
+    at_fixed_address,
+    expect_same_columns,
+    fail,
+    is_traced,
+    outside_func_grad,
+)
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.indexer.shared import key_pages
+
+_POOLS = ("window", "entries", "groups")
+_COUNTS = {"key_counts": "window", "group_counts": "groups"}  # and the ring that each is of
 
 
 class Memory:
@@ -21,6 +34,8 @@ class Memory:
     window: Any
     entries: Any
     groups: Any
+    key_counts: Any
+    group_counts: Any
     indexer: Any
     _channels: int
     _ratio: int | None
@@ -30,8 +45,17 @@ class Memory:
     _ring: int  # the rows of a slot in `window`
     _sizes: list[int]
     _origin: Origin  # of the cache that it belongs to
-    _key_counts: Any = None  # the `TokenCounts` of `window`
-    _group_counts: Any = None  # and of `groups`
+    _host_counts: dict[str, NDArray[np.int64]]  # by the counts' name, a copy of their first column
+
+    def _edit_counts(self, change: Callable[[Tensor], Any], names: Iterable[str] = ()) -> None:
+        """`change` writes to a tensor of each slot's token count, for these rings or for all."""
+        for name in names or self._host_counts:
+            change(torch.from_numpy(self._host_counts[name])[1:])
+            change(getattr(self, name)[1:, 0])
+
+    @outside_func_grad
+    def _damage(self, slots: list[int], names: Iterable[str] = ()) -> None:
+        self._edit_counts(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED), names)
 
     def _write_entries(self, rows: Tensor, entries: Tensor) -> None:
         has_index_format = self.window is None and self.entries.dtype == torch.uint8
@@ -66,6 +90,7 @@ class LayerCache(nn.Module, Memory):
         window: the pool of the sequences' last keys; None for an indexer.
         entries: the pool of their entries; None for a sliding layer.
         groups: the compressor's `kv_buffer`; None for a sliding layer.
+        key_counts, group_counts: what `window` and `groups` have been given; see `progress.py`.
         indexer: the memory of a sparse layer's indexer; None for other layers.
     """
 
@@ -92,6 +117,7 @@ class LayerCache(nn.Module, Memory):
         self.register_buffer("window", None if is_indexer else pool)
         self.register_buffer("entries", None if groups is None else pool.clone())
         self.register_buffer("groups", groups)
+        self._add_counts([])
         self.indexer = None
         if config._is_sparse and index_dtype is not None:
             self.indexer = LayerCache(config, like, index_dtype, None)
@@ -103,9 +129,13 @@ class LayerCache(nn.Module, Memory):
 
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move calls this. The counts follow the buffers."""
+        """Every move calls this. The counts follow the pools, and outlast `to_empty`."""
+        before = {name: getattr(self, name) for name in self._host_counts}
         super()._apply(fn, recurse)
-        self._set_counts([counts.read() for counts in self._counts()])
+        for name, old in before.items():
+            if (new := getattr(self, name)) is not old:
+                values = torch.zeros_like(old, device="cpu") if old.is_meta else old
+                self._replace_counts(name, values.to(new.device, copy=True))
         return self
 
     def _read_keys(self, positions: Tensor) -> Tensor:
@@ -120,28 +150,31 @@ class LayerCache(nn.Module, Memory):
     def _resizable(self) -> Memory:
         """A view that is no module. Dynamo compiles again for each size of a module's buffers."""
         view, state = Memory(), vars(self)
-        pools = {name: getattr(self, name) for name in ("window", "entries", "groups")}
-        vars(view).update({name: state.get(name) for name in _SETTINGS}, **pools)
+        buffers = {name: getattr(self, name) for name in (*_POOLS, *_COUNTS)}
+        vars(view).update({name: state.get(name) for name in _SETTINGS}, **buffers)
         view.indexer = self.indexer and self.indexer._resizable()
         return view
 
-    def _counts(self) -> list[TokenCounts]:
-        return [counts for counts in (self._key_counts, self._group_counts) if counts is not None]
+    def _pools(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.named_buffers(recurse=False) if name in _POOLS}
 
-    def _set_counts(self, values: list[list[int]]) -> None:
-        """Give each ring's counts these values, in place if a CUDA graph may have captured them."""
-        rings = {"_key_counts": self.window, "_group_counts": self.groups}
-        rings = {name: ring for name, ring in rings.items() if ring is not None}
-        for (name, ring), numbers in zip(rings.items(), values, strict=True):
-            old, new = getattr(self, name), TokenCounts(numbers, ring.device)
-            if old and old.on_device.device == ring.device and len(old.on_host) == len(new.on_host):
-                old.on_host.copy_(new.on_host)
-                old.on_device.copy_(new.on_device)
-            else:
-                setattr(self, name, new)
+    @torch.inference_mode(False)
+    def _add_counts(self, lengths: list[int]) -> None:
+        self._host_counts = {}
+        for name, ring in _COUNTS.items():
+            self.register_buffer(name, None)
+            if (pool := getattr(self, ring)) is not None:
+                self._replace_counts(name, counts_of(lengths).to(pool.device))
 
-    def _ring_count(self) -> int:
-        return (self.window is not None) + (self.groups is not None)
+    def _replace_counts(self, name: str, counts: Tensor) -> None:
+        setattr(self, name, at_fixed_address(expect_same_columns(counts)))
+        self._read_counts(name)
+
+    def _read_counts(self, name: str) -> None:
+        """Bring the host's copy up to date. This waits for the device."""
+        tokens = getattr(self, name)[:, 0]
+        is_empty = tokens.is_meta or is_traced(tokens)
+        self._host_counts[name] = np.array([0] * len(tokens) if is_empty else tokens.tolist())
 
     @torch.inference_mode(False)  # so that any mode can write to the pools
     def _grown(self, allocator: PageAllocator, rings: RingSizes) -> dict[str, Any]:
@@ -153,17 +186,19 @@ class LayerCache(nn.Module, Memory):
             sizes["entries"] = allocator.pools[ratio].size
             sizes["groups"] = slots * rings.group_rows(ratio) // ratio
             grown["_has_wider_plan"] = rings.overlaps[ratio] != self._overlap
-        for name, old in self.named_buffers(recurse=False):
+        for name, old in self._pools().items():
             grown[name] = old.new_zeros(sizes[name], *old.shape[1:])
             at_fixed_address(expect_same_columns(grown[name]))  # for `_resizable`
             if name == "entries" or not len(old) or self._sizes[1] == rings.rollback:
                 grown[name][: len(old)] = old
             else:
                 self._copy_rings(name, grown[name], allocator, rings)
-        for name, ring in ("_key_counts", self.window), ("_group_counts", self.groups):
-            if ring is not None:
-                held = counts.read() if (counts := getattr(self, name)) else []
-                grown[name] = TokenCounts(held + [0] * (slots - len(held)), ring.device)
+        grown["_host_counts"] = {}
+        for name, on_host in self._host_counts.items():
+            more = 1 + slots - len(on_host)
+            counts = F.pad(getattr(self, name), (0, 0, 0, more))
+            grown[name] = at_fixed_address(expect_same_columns(counts))
+            grown["_host_counts"][name] = np.pad(on_host, (0, more))
         settings = {"_window": rings.window, "_ring": rings.key_rows}
         return grown | settings | {"_sizes": rings.sizes(allocator)}
 
@@ -186,3 +221,8 @@ class LayerCache(nn.Module, Memory):
             pages.write(new, pages.PAGE_ROWS + target, keys)
         else:
             new.flatten(0, 1)[target] = old.flatten(0, 1)[source]
+
+
+def counts_of(lengths: list[int]) -> Tensor:
+    """The counts of a ring that has been given so many tokens of each slot."""
+    return torch.tensor([[x, 0] for x in (0, *lengths)], device="cpu")

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +16,7 @@ from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, TokenCounts
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId, writable
 from c128_inductor._cache.transfer import Packed, Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import fail, is_dynamo_compiling, untraced
@@ -136,7 +135,7 @@ class Cache(nn.Module):
         with self._changing(slots):
             self._allocator.rollback(slots, counts)
             if any(counts):
-                self._origin.outdate(slot for slot, n in zip(slots, counts, strict=True) if n)
+                self._outdate([slot for slot, n in zip(slots, counts, strict=True) if n])
                 lengths = on_any_device(self._allocator.slot_lengths())
                 self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
 
@@ -146,7 +145,7 @@ class Cache(nn.Module):
         with self._changing(slots):
             self._allocator.free(slots)
             if slots:
-                self._origin.outdate(slots)
+                self._outdate(slots)
                 freed = on_any_device(slots)
                 self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
 
@@ -163,40 +162,30 @@ class Cache(nn.Module):
         self._copy(sources, range(len(sources)) if slots is None else slots, replace=True)
 
     def get_extra_state(self) -> dict[str, Any]:
-        sequences = {
-            slot: [x.length, x.min_length, {ratio: list(pages) for ratio, pages in x.pages.items()}]
-            for slot, x in self._allocator.sequences.items()
-        }
-        state = {"format": saving.FORMAT, "made with": self._description(), "sequences": sequences}
-        counts, lengths = [x.read() for x in self._counts()], self._allocator.slot_lengths()
-        # A program counts nothing, so what it was given is added, except to a damaged slot.
-        given = self._origin.exported.tolist()
-        counts = [
-            [x if x < 0 else max(x, n) for x, n in zip(c, given, strict=True)] for c in counts
-        ]
-        return state if all(x == lengths for x in counts) else state | {"counts": counts}
+        return saving.extra_state(self._description(), self._allocator, self._origin)
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """This runs before any tensor is loaded, so a refusal leaves the cache as it was."""
         saving.check_description(state, self._description())
-        allocator = copy.copy(self._allocator)
-        allocator.rebuild(saving.read_sequences(state, allocator), allocator.max_tokens)
-        counts = saving.read_counts(state, allocator.slot_lengths(), len(self._counts()))
-        self._allocator = allocator
-        self._origin.outdate(range(allocator.max_sequences))
-        self._origin.exported[:] = 0
-        self._set_counts(counts)
+        self._allocator = saving.read_allocator(state, self._allocator)
+        self._origin.outdate(range(self._allocator.max_sequences))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
         """A cache loads whole or not at all. A dict with none of its keys is left to `strict`."""
         if saved := {
             k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)
         }:
             if saving.EXTRA_STATE not in saved:
                 raise ValueError(f"the saved cache lacks {saving.EXTRA_STATE}")
-            saving.check_description(saved.pop(saving.EXTRA_STATE), self._description())
-            saving.check_buffers(saved, dict(self.named_buffers()))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            saving.check_description(state := saved.pop(saving.EXTRA_STATE), self._description())
+            lengths = saving.read_allocator(state, self._allocator).slot_lengths()
+            is_shared = metadata.get("assign_to_params_buffers", False)  # perhaps with a program
+            own, serial = dict(self.named_buffers()), self._origin.serial
+            for name, x in saving.read_buffers(state, saved, own, lengths, serial, is_shared):
+                state_dict[prefix + name] = x
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in super().__getstate__().items() if name not in _REMADE}
@@ -206,7 +195,7 @@ class Cache(nn.Module):
         if not isinstance(self._origin, Origin):  # release 0.1.0 kept no counts
             self._set_origin()
             for memory in self._memories():
-                memory._set_counts([self._allocator.slot_lengths()] * memory._ring_count())
+                memory._add_counts(self._allocator.slot_lengths())
 
     @torch.inference_mode(False)  # so that any mode can write to the copy
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -233,16 +222,14 @@ class Cache(nn.Module):
             marks = self._allocator.extend(slots, counts)
             starts = [x[0] if x else 0 for x in marks]
             try:
+                step_id = StepId(self._origin, slots, starts, counts)
                 sizes = self._page_list_sizes if out is None else _page_list_sizes(out)
-                batch = self._send(
-                    self._plan(slots, counts, starts, (*shape, all_long), sizes), out
-                )
+                packed = self._plan(slots, counts, starts, (*shape, all_long), sizes)
+                batch = self._send(packed.numbered(step_id.serial), out)
             except BaseException:
                 self._allocator.restore(slots, marks)
                 raise
-            earlier, batch._id = batch._id, StepId(self._origin, slots, starts, counts)
-            if earlier is not None and earlier.is_exported:  # a program may hold `out`'s tensors
-                batch._id.note_exported()
+            batch._id = step_id
         return batch, marks
 
     def _retract(self, step: StepId, marks: list[Mark | None]) -> None:
@@ -250,7 +237,8 @@ class Cache(nn.Module):
 
         A slot is damaged if a ring was given more new tokens than a rollback could drop.
         """
-        held = [counts.read() for counts in self._counts()]
+        rings = [(x, name) for x in self._memories() for name in x._host_counts]
+        held = [getattr(memory, name)[1:, 0].tolist() for memory, name in rings]
         marks, step.is_outdated = marks.copy(), True
         for index, (slot, start) in enumerate(zip(step.slots, step.starts, strict=True)):
             least = self._allocator.sequences[slot].min_length
@@ -261,7 +249,8 @@ class Cache(nn.Module):
                     marks[index] = start, min(least, start)
                     counts[slot] = min(counts[slot], start) if least <= start else DAMAGED
         self._allocator.restore(step.slots, marks)
-        self._set_counts(held)
+        for (memory, name), counts in zip(rings, held, strict=True):
+            memory._edit_counts(_setter(counts), [name])
 
     def _plan(
         self,
@@ -321,34 +310,37 @@ class Cache(nn.Module):
         for memory, attributes in grown:
             for name, value in attributes.items():
                 setattr(memory, name, value)
-        self._allocator, self._rings, given = allocator, rings, self._origin.exported
-        self._origin.exported = np.pad(given, (0, allocator.max_sequences - len(given)))
+        self._allocator, self._rings = allocator, rings
 
     def _set_origin(self) -> None:
-        self._origin = Origin([0] * self._allocator.max_sequences)
+        self._origin = Origin()
         for memory in self._memories():
             memory._origin = self._origin
-        self.register_load_state_dict_post_hook(_move_counts)
-
-    def _counts(self) -> list[TokenCounts]:
-        return [counts for memory in self._memories() for counts in memory._counts()]
-
-    def _set_counts(self, values: list[list[int]]) -> None:
-        rest = iter(values)
-        for memory in self._memories():
-            memory._set_counts([next(rest) for _ in memory._counts()])
+        self.register_load_state_dict_post_hook(_after_loading)
 
     def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
-        for counts in self._counts():
-            counts.edit(change)
-        change(torch.from_numpy(self._origin.exported))
+        for memory in self._memories():
+            memory._edit_counts(change)
+
+    def _count_every_token(self) -> None:
+        """The rings have been given all that the allocator counts, though by no step."""
+        self._edit_counts(_setter(self._allocator.slot_lengths()))
+
+    def _outdate(self, slots: list[int]) -> None:
+        """Have the host and the device refuse the batches that were planned for these slots."""
+        self._origin.outdate(slots)
+        rows = on_any_device([1 + slot for slot in slots])
+        for memory in self._memories() if slots else ():
+            for counts in (getattr(memory, name) for name in memory._host_counts):
+                counts[:, 1].index_fill_(0, rows(counts.device), self._origin.serial)
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")
+        pools = {name: x for name, x in self.named_buffers() if not saving.is_counts(name)}
         return {
             **{name: getattr(self._allocator, name) for name in limits},
             "window": self._rings.window,
-            **{name: saving.describe(x) for name, x in self.named_buffers()},
+            **{name: saving.describe(x) for name, x in pools.items()},
         }
 
     def _shape(
@@ -381,7 +373,7 @@ class Cache(nn.Module):
         changed = [slot for _, slot in pairs]
         with self._changing(changed):
             moves = self._allocator.copy(sources, slots, replace=replace)
-            self._origin.outdate(changed)
+            self._outdate(changed)
             copy_rings, by_slot = row_copier(pairs), (self._allocator.max_sequences, -1)
             copy_pages = {ratio: row_copier(pages) for ratio, pages in moves.items()}
             for memory in self._memories():
@@ -401,8 +393,8 @@ class Cache(nn.Module):
             except ValueError:
                 raise
             except BaseException:
-                for counts in self._counts():
-                    counts.damage([x for x in slots if 0 <= x < self._allocator.max_sequences])
+                for memory in self._memories():
+                    memory._damage([x for x in slots if 0 <= x < self._allocator.max_sequences])
                 raise
 
     def _memories(self) -> list[LayerCache]:
@@ -413,6 +405,13 @@ def _page_list_sizes(step: Step) -> dict[int, int]:
     return {ratio: plan.whole.pages.shape[0] for ratio, plan in step._streams.items()}
 
 
-def _move_counts(cache: Cache, _: Any) -> None:
-    """Buffers that are loaded with `assign` may be on another device."""
-    cache._set_counts([counts.read() for counts in cache._counts()])
+def _setter(values: list[int]) -> Callable[[Tensor], Any]:
+    return lambda x: x.copy_(x.new_tensor(values))
+
+
+def _after_loading(cache: Cache, _: Any) -> None:
+    """Pools that are loaded with `assign` may be on another device, and the counts follow them."""
+    for memory in cache._memories():
+        device = next(iter(memory._pools().values())).device
+        for name in memory._host_counts:
+            memory._replace_counts(name, writable(getattr(memory, name).to(device)))

@@ -5,8 +5,11 @@ decode kernel. A *long* one copies its earlier keys out of the pages, and uses t
 
 An exported decode step takes a `Step` as its input. So the fields of the dataclasses that make up a
 `Step`, their meanings and their serialized type names are a stored format, and must not change.
+That is why a step's serial number lies in its first table, in a spare row that owns no token.
 """
 
+import json
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,12 +19,15 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import MOST_TOKENS, PageAllocator
-from c128_inductor._cache.progress import StepId
-from c128_inductor._compat import as_text, before_flattening, fail
+from c128_inductor._cache.progress import UNCHECKED, Origin, StepId
+from c128_inductor._compat import as_text, before_flattening, fail, serialize_context
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
 from c128_inductor.kernels.common.table import Sequences
 from c128_inductor.kernels.compressor.paged.records import check_ratio, span_of
+
+# The last row but one holds the high 31 bits as a negative `position`, and the low as `key_row`.
+_SERIAL_ROW, _WORD = -2, 2**31
 
 
 def max_short_tokens(rollback: int) -> int:
@@ -165,6 +171,10 @@ class Step(Batch):
     def _table(self, ratio: int | None = None) -> Tensor:
         return self._ratio_plan(ratio).whole.table
 
+    def _serial(self) -> Tensor:
+        row = Sequences(*self._table()[_SERIAL_ROW].long().unbind())
+        return (row.key_row - row.position * _WORD).where(row.position < 0, UNCHECKED)
+
     def _locate(self) -> tuple[Tensor, Tensor]:
         """A step's sequences have no gaps, and the table's spare row owns the padding."""
         rows = torch.arange(self.rows, device=self.offsets.device, dtype=self.offsets.dtype)
@@ -187,16 +197,38 @@ for _kind, _name in _SERIALIZED_NAMES.items():
     add_safe_global(_kind)
 
 
-def _note_export(step: Step) -> None:
-    """An exported program stores a step's tokens without counting them.
+def write_serial(table: Any, serial: int) -> None:
+    """`table` is the array that will be a step's first."""
+    high, low = divmod(serial, _WORD)
+    table[_SERIAL_ROW, 2], table[_SERIAL_ROW, 3] = -high, low
 
-    Only a step's first use is checked, since a program's example is taken apart again much later.
-    """
+
+def _note_flattened(step: Step) -> None:
+    """Only a step's first use is checked, as a program's example is taken apart again later."""
     if not torch.compiler.is_compiling() and (known := step._id) is not None:
         known.note_flattened()
 
 
-before_flattening(Step, _note_export)
+def _save_fields(fields: Any) -> Any:
+    """Release 0.1.0 saved them as text. A program that may hold one of its own still does."""
+    return json.dumps(fields) if Origin.has_uncounted else {"fields": fields, "counts": True}
+
+
+def _load_fields(saved: Any) -> Any:
+    if not isinstance(saved, str):
+        return saved["fields"]
+    if not Origin.has_uncounted:
+        Origin.has_uncounted = True
+        warnings.warn(
+            "release 0.1.0 exported this decode step, so it counts no tokens, and the caches of "
+            "this process no longer notice a batch that never ran: export it again",
+            stacklevel=2,
+        )
+    return json.loads(saved)
+
+
+before_flattening(Step, _note_flattened)
+serialize_context(Step, _save_fields, _load_fields)
 
 
 def _round_up(number: int, unit: int) -> int:

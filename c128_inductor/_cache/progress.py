@@ -1,10 +1,16 @@
 """Notices a batch that never ran, ran twice or is out of date.
 
 `Cache.extend` counts a batch's tokens at once, and the layers store them later. So each ring buffer
-keeps its own count of the tokens that it has been given, and a step must begin where that ends.
+has its own *counts*, `[1 + slots, 2]`, whose row 0 is for padding. They hold how many tokens of
+each slot the ring has been given, and the *serial number* of the slot's last step or change. A step
+must begin where those tokens end, and have a later number.
+
+Compiled code, CUDA graphs and exported programs check that on the device. Eager code checks a copy
+on the host, so that it can raise without waiting for a GPU.
 """
 
 import functools
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -15,13 +21,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c128_inductor._compat import at_fixed_address, fail, is_traced, outside_func_grad
+from c128_inductor._compat import fail, is_traced, outside_func_grad
 from c128_inductor.kernels.common.table import require
 
 T = TypeVar("T")
 
 DAMAGED = -1  # the count of a slot whose write was interrupted
+UNCHECKED = 0  # the serial number of a step that is taken on trust, as those of release 0.1.0 are
 
+_SERIAL_REACH = 2**32  # numbers that are further apart come from different caches
 _SMALL_COPY_BYTES = 64 * 1024  # CUDA queues a copy of up to this size with its data
 
 _RAN_TWICE = (
@@ -29,33 +37,34 @@ _RAN_TWICE = (
     "layer once in a model"
 )
 _OUT_OF_STEP = (
-    "a slot of this batch is out of step with the cache: this batch ran twice, or an earlier one "
-    "never ran or failed; free the slot"
+    "a slot of this batch is out of step with the cache: this batch ran twice or is out of date, "
+    "or an earlier one never ran or failed; free the slot"
 )
 
 
 class Origin:
-    """Identifies a cache, and knows those of its steps that still exist.
+    """Identifies a cache, numbers its steps, and knows those that still exist.
 
     Attributes:
-        is_exported: whether a program may have run any of them. It counts no tokens.
-        exported: for each slot, the length up to which a program may have stored its tokens.
+        serial: the latest step's number. It starts at random, also in a copy, since counts may
+            come to one cache from another.
+        may_be_behind: whether counts may have advanced on the device alone.
+        has_uncounted: whether the cache may hold tokens that no counts show. Loading a program
+            that counts nothing sets this on the class, as nothing tells which cache it will serve.
     """
 
-    def __init__(self, exported: Iterable[int] = (), is_exported: bool = False) -> None:
-        self.exported, self.is_exported = np.fromiter(exported, np.int64), is_exported
+    has_uncounted = False
+
+    def __init__(self, has_uncounted: bool = False) -> None:
+        self.serial = (1 + secrets.randbits(28)) * _SERIAL_REACH
+        self.may_be_behind = False
+        if has_uncounted:
+            self.has_uncounted = True
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
-        self._exported_steps = int(is_exported)
         self.lock = threading.RLock()  # held while sequences change or a step is planned
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.exported.tolist(), self.is_exported)
-
-    def count_exported(self, change: int) -> None:
-        self._exported_steps += change
-        self.is_exported = self._exported_steps > 0
-        if not self.is_exported:
-            self.exported[:] = 0
+        return Origin, (self.has_uncounted,), {"may_be_behind": self.may_be_behind}
 
     def outdate(self, slots: Iterable[int]) -> None:
         """The steps that were planned for these slots no longer describe them."""
@@ -72,7 +81,9 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        self.is_outdated = self.was_flattened = self.is_exported = self.is_counted = False
+        origin.serial += 1
+        self.serial = UNCHECKED if origin.has_uncounted else origin.serial
+        self.is_outdated = self.was_flattened = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -92,27 +103,11 @@ class StepId:
         """It was taken apart, so it may have gone to an exported program."""
         if not self.was_flattened:
             self.check(self.origin)
-            self.was_flattened = True
-            self.note_exported()
-
-    def note_exported(self) -> None:
-        """A program may run it, and that counts no tokens."""
-        if not (self.is_exported or self.is_counted):
-            self.origin.count_exported(1)
-        self.is_exported = True
-        if self.origin.is_exported:  # eager layers and programs may share a step
-            places, _, ends = self.spans
-            np.maximum.at(self.origin.exported, places - 1, ends)
-
-    def note_counted(self) -> None:
-        """An eager layer has it. If it was taken apart, that was by a tool such as a profiler."""
-        self.is_counted = True
-        if self.is_exported:
-            self.origin.count_exported(-1)
+            self.was_flattened = self.origin.may_be_behind = True
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
-        """For the slots with new tokens: their places in `TokenCounts`, their starts and ends."""
+        """For the slots with new tokens: their rows of the counts, their starts and their ends."""
         spans = np.array([self.slots, self.starts, self.counts], np.int64)
         slots, starts, counts = spans if all(self.counts) else spans[:, spans[2] > 0]
         return slots + 1, starts, starts + counts
@@ -135,82 +130,31 @@ class StepId:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
 
-    def spans_on(self, device: torch.device) -> tuple[Tensor, ...]:
-        """The `spans`."""
+    def spans_on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows and the starts of the `spans`, and what those rows hold after this step."""
 
-        def sent() -> tuple[Tensor, ...]:
-            return to_device(torch.from_numpy(np.array(self.spans)), device).unbind()
+        def sent() -> tuple[Tensor, Tensor, Tensor]:
+            spans = np.array([*self.spans, np.full_like(self.spans[0], self.serial)])
+            on_device = to_device(torch.from_numpy(spans), device)
+            return on_device[0], on_device[1], on_device[2:].T
 
         return self.shared("counts", device, sent)
 
 
-class TokenCounts:
-    """How many tokens of each slot a ring has been given. Item 0 is for padding, and slots follow.
-
-    Compiled code and CUDA graphs check and advance `on_device`. Eager code checks `on_host`, so
-    that it can raise without waiting for a GPU, and reads the device only if that check fails. Once
-    `on_host` may be behind, it checks `on_device` too.
-    """
-
-    may_be_behind = False
-
-    @torch.inference_mode(False)
-    def __init__(self, counts: list[int], device: torch.device) -> None:
-        self.on_host = torch.tensor([0, *counts], device="cpu")
-        self.on_device = at_fixed_address(self.on_host.to(device, copy=True))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.on_host, self.on_device = (
-            writable(state["on_host"].cpu()),
-            writable(state["on_device"]),
-        )
-        self.may_be_behind = state.get("may_be_behind", False)
-
-    def read(self) -> list[int]:
-        """Each slot's count. This waits for the device."""
-        if not self.on_device.is_meta:
-            self.on_host.copy_(self.on_device)
-        return self.on_host[1:].tolist()
-
-    def edit(self, change: Callable[[Tensor], Any]) -> None:
-        """`change` writes to a tensor with an item for each slot."""
-        change(self.on_host[1:])
-        change(self.on_device[1:])
-
-    @outside_func_grad
-    def advance(self, step: StepId) -> None:
-        if not step.is_counted:
-            step.note_counted()
-        places, starts, ends = step.spans
-        counts = self.on_host.numpy()
-        if is_read := self.on_device.is_cpu or counts[places].tobytes() != starts.tobytes():
-            self.read()
-            for index in np.flatnonzero(counts[places] != starts):
-                _check_count(step.origin, places[index] - 1, counts[places[index]], starts[index])
-        counts[places] = ends
-        sent_places, sent_starts, sent_ends = step.spans_on(self.on_device.device)
-        if self.may_be_behind and not is_read:
-            require(self.on_device[sent_places] == sent_starts, _OUT_OF_STEP)
-        self.on_device.index_copy_(0, sent_places, sent_ends)
-
-    def advance_on_device(
-        self, places: Tensor, starts: Tensor, counts: Tensor, origin: Origin | None
-    ) -> None:
-        """A step without an `origin` is a copy, of which nothing is known. It is only counted."""
-        self.may_be_behind = True
-        places, ends = places.long().where(counts > 0, 0), (starts + counts).long()
-        if origin is not None:
-            held = self.on_device[places]
-            fits = (held >= 0) & (held <= starts) if origin.is_exported else held == starts
-            fits = fits | (counts == 0)
-            # The op raises ValueError on the CPU, and a GPU's assertion fuses with its neighbours.
-            (torch.ops.c128.require if fits.is_cpu else require)(fits, _OUT_OF_STEP)
-            ends = ends.where(fits, DAMAGED)
-        self.on_device.index_put_((places,), ends)
-
-    @outside_func_grad
-    def damage(self, slots: list[int]) -> None:
-        self.edit(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED))
+@outside_func_grad
+def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
+    """Check and count an eager step. The device is read only if `on_host` does not fit."""
+    rows, starts, ends = step.spans
+    origin = step.origin
+    if is_read := counts.is_cpu or on_host[rows].tobytes() != starts.tobytes():
+        on_host[:] = counts[:, 0].cpu().numpy()
+        for index in np.flatnonzero(on_host[rows] != starts):
+            _check_count(origin, rows[index] - 1, on_host[rows[index]], starts[index])
+    on_host[rows] = ends
+    sent_rows, sent_starts, after = step.spans_on(counts.device)
+    if origin.may_be_behind and not is_read:
+        require(counts[sent_rows, 0] == sent_starts, _OUT_OF_STEP)
+    counts.index_copy_(0, sent_rows, after)
 
 
 def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
@@ -221,12 +165,32 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
         )
     if held > start:
         raise ValueError(_RAN_TWICE)
-    if origin.exported[slot] < start:
+    if not origin.has_uncounted:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "
             "or free the slot"
         )
+
+
+def checked_on_device(
+    before: Tensor, starts: Tensor, lengths: Tensor, serial: Tensor, unseen_rollback: int | None
+) -> Tensor:
+    """What the rows `before` of the counts hold after a step, which is checked without the host.
+
+    An exported program may have buffers of its own, which its cache never frees or rolls back. It
+    gives `unseen_rollback`, the most tokens that may have been dropped in that way.
+    """
+    held, age = before[:, 0], before[:, 1] - serial
+    fits = held == starts
+    if unseen_rollback is not None:
+        fits = (starts == 0) | ((held >= starts) & (held <= starts + unseen_rollback))
+    fits = fits & ((age < 0) | (age >= _SERIAL_REACH))
+    fits = fits | (lengths == 0) | ((serial == UNCHECKED) & ((held != DAMAGED) | (starts == 0)))
+    # The op raises ValueError on the CPU, and a GPU's assertion fuses with its neighbours.
+    (torch.ops.c128.require if fits.is_cpu else require)(fits, _OUT_OF_STEP)
+    ends = (starts + lengths).long().where(fits, DAMAGED)
+    return ends.unsqueeze(1).where(torch.arange(2, device=ends.device) == 0, serial)
 
 
 @torch.inference_mode(False)

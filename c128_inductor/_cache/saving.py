@@ -1,8 +1,9 @@
-"""Checks a saved cache in full, so that a refusal comes before anything is loaded."""
+"""A cache's saved form. It is checked in full, so that a refusal comes before any loading."""
 
+import copy
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,17 +14,32 @@ from c128_inductor._cache.allocator import (
     page_count,
     settled_pages,
 )
+from c128_inductor._cache.layer import counts_of
+from c128_inductor._cache.progress import DAMAGED, Origin, writable
 
-FORMAT = 1  # the version of what `state_dict` saves
+FORMAT = 2  # the version of what `state_dict` saves; format 1 has no counts
 EXTRA_STATE = "_extra_state"  # its key in a `state_dict`
+
+
+def extra_state(made_with: Any, allocator: PageAllocator, origin: Origin) -> dict[str, Any]:
+    sequences = {
+        slot: [x.length, x.min_length, {ratio: list(pages) for ratio, pages in x.pages.items()}]
+        for slot, x in allocator.sequences.items()
+    }
+    return {
+        "format": FORMAT,
+        "made with": made_with,
+        "sequences": sequences,
+        "has uncounted": origin.has_uncounted,
+    }
 
 
 def check_description(state: Any, own: dict[str, Any]) -> None:
     """`state` is the extra state, and `own` describes the cache that would load it."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(f"the saved cache's {EXTRA_STATE} must be a dict with a format")
-    if state["format"] != FORMAT:
-        raise ValueError(f"this release reads caches of format {FORMAT}, got {state['format']}")
+    if (version := state["format"]) not in (1, FORMAT):
+        raise ValueError(f"this release reads caches of format 1 or {FORMAT}, got {version}")
     for name in "made with", "sequences":
         if not isinstance(state.get(name), Mapping):
             raise ValueError(f"the saved cache's {EXTRA_STATE} must hold the dict {name!r}")
@@ -35,7 +51,32 @@ def check_description(state: Any, own: dict[str, Any]) -> None:
             )
 
 
-def check_buffers(saved: dict[str, Any], own: dict[str, Tensor]) -> None:
+def read_buffers(
+    state: Mapping[str, Any],
+    saved: dict[str, Any],
+    own: dict[str, Tensor],
+    lengths: list[int],
+    serial: int,
+    in_place: bool,
+) -> Iterator[tuple[str, Tensor]]:
+    """Check the `saved` buffers, and yield the counts, under the loading cache's serial number."""
+    names, whole = [*filter(is_counts, own)], counts_of(lengths)
+    if state["format"] == 1:
+        saved = saved | {name: whole.clone() for name in names}
+    _check_buffers(saved, own)
+    for name in names:
+        counts = writable(saved[name]) if in_place else saved[name].clone()
+        if state.get("has uncounted"):
+            counts.copy_(whole.to(counts.device).where(counts != DAMAGED, DAMAGED))
+        counts[:, 1] = serial
+        yield name, counts
+
+
+def is_counts(name: str) -> bool:
+    return name.endswith("_counts")
+
+
+def _check_buffers(saved: dict[str, Any], own: dict[str, Tensor]) -> None:
     for name in sorted(saved.keys() ^ own.keys()):
         raise ValueError(f"the saved cache {'lacks' if name in own else 'has an unknown'} {name}")
     for name, buffer in own.items():
@@ -49,7 +90,8 @@ def describe(x: Any) -> str:
     return f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
 
 
-def read_sequences(state: Mapping[str, Any], allocator: PageAllocator) -> dict[int, SequenceState]:
+def read_allocator(state: Mapping[str, Any], own: PageAllocator) -> PageAllocator:
+    allocator = copy.copy(own)
     sequences = {slot: _sequence(slot, x, allocator) for slot, x in state["sequences"].items()}
     for ratio in allocator.ratios:
         users = Counter(page for x in sequences.values() for page in x.pages[ratio])
@@ -58,16 +100,8 @@ def read_sequences(state: Mapping[str, Any], allocator: PageAllocator) -> dict[i
             written = pages[settled_pages(sequence, ratio) :]
             if len(set(pages)) < len(pages) or any(users[page] > 1 for page in written):
                 raise ValueError(f"slot {slot} of the saved cache has a page that is used twice")
-    return sequences
-
-
-def read_counts(state: Mapping[str, Any], lengths: list[int], rings: int) -> list[list[int]]:
-    """Each ring's token counts. They are saved only if some differ from the slots' `lengths`."""
-    counts = state.get("counts", [lengths] * rings)
-    fits = isinstance(counts, list) and len(counts) == rings
-    if not fits or not all(_are_ints(x) and len(x) == len(lengths) for x in counts):
-        raise ValueError(f"the saved cache's counts must be {rings} lists of {len(lengths)} ints")
-    return counts
+    allocator.rebuild(sequences, allocator.max_tokens)
+    return allocator
 
 
 def _sequence(slot: Any, saved: Any, allocator: PageAllocator) -> SequenceState:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from c128_inductor._cache.plan import Step
+from c128_inductor._cache.plan import Step, write_serial
 from c128_inductor._cache.progress import copy_to_device, to_device
 from c128_inductor._compat import clone_each, copy_each, current_stream, expect_other_rows, is_eager
 
@@ -22,6 +22,12 @@ class Packed:
         arrays = [x.view(np.int32) if x.itemsize == 1 else x for x in planned._tensors()]
         self.step, self.shapes = planned, [x.shape for x in arrays]
         self.words = np.concatenate(arrays, axis=None, dtype=np.int32)
+        start, table = arrays[0].size + arrays[1].size, arrays[2]
+        self._table = self.words[start : start + table.size].reshape(table.shape)
+
+    def numbered(self, serial: int) -> Self:
+        write_serial(self._table, serial)
+        return self
 
     def editable(self) -> Self:
         """Make the step's arrays views of the words, so that it can change with no new packing."""

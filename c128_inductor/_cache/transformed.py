@@ -7,7 +7,6 @@ from torch import Tensor
 
 from c128_inductor._cache.batch import CachedBatch
 from c128_inductor._cache.layer import Memory
-from c128_inductor._cache.progress import TokenCounts
 from c128_inductor._cache.training import TrainingBatch
 from c128_inductor._compat import outside_func_grad
 from c128_inductor.kernels.compressor.paged.inputs import PrefillInputs
@@ -27,13 +26,13 @@ class TransformedBatch(CachedBatch):
         outside_func_grad(lambda fields: pool(PrefillInputs(**fields)))(vars(inputs))
         return inputs.out
 
-    def _counted(self, counts: TokenCounts, write: Callable[..., Any], *inputs: Any) -> Any:
+    def _counted(self, name: str, write: Callable[..., Any], *inputs: Any) -> Any:
         if self._step._id is None:
             raise ValueError(
                 "torch.func.grad has copied this batch, as it does its function's arguments: let "
                 "the function close over the batch, or call Cache.extend inside it"
             )
-        return super()._counted(counts, write, *inputs)
+        return super()._counted(name, write, *inputs)
 
 
 class TransformedTrainingBatch(TrainingBatch, TransformedBatch):

@@ -58,9 +58,7 @@ class Conversion:
             shadows.has_step = True
             if any(pool.requires_grad for pool in shadows.pools.values()):
                 self.history = history
-        outside_func_grad(cache._set_counts)(
-            [cache._allocator.slot_lengths()] * len(cache._counts())
-        )
+        outside_func_grad(cache._count_every_token)()
 
     def _copy_layer(self, attention: Any, layer: Any, shadows: Shadows, history: History) -> None:
         config, memory = attention.config, self.cache[attention]

@@ -149,8 +149,8 @@ def test_a_saved_cache_of_other_sizes_or_a_later_format_is_refused(server):
     before, state = copy.deepcopy(server.cache), c128.Cache(server.model, **LIMITS).state_dict()
     with pytest.raises(ValueError, match="its max_sequences is 8, not 3"):
         server.cache.load_state_dict(c128.Cache(server.model).state_dict())
-    state["_extra_state"]["format"] = 2
-    with pytest.raises(ValueError, match="reads caches of format 1, got 2"):
+    state["_extra_state"]["format"] = 3
+    with pytest.raises(ValueError, match="reads caches of format 1 or 2, got 3"):
         server.cache.load_state_dict(state)
     same_state(server.cache, before)
 
@@ -170,7 +170,7 @@ def with_pages(edit):
             r"window must be .*, got .*\[1\]",
         ),
         (lambda x: x["_extra_state"].pop("sequences"), "must hold the dict 'sequences'"),
-        (lambda x: x["_extra_state"].update(counts=[[0]]), "counts must be 6 lists of 3 ints"),
+        (lambda x: x.pop("layers.0.key_counts"), r"lacks layers\.0\.key_counts"),
         (lambda x: x["_extra_state"]["sequences"].update({3: []}), r"be in 0\.\.2, got 3"),
         (lambda x: x["_extra_state"]["sequences"][0].__setitem__(1, 0), "roll back to 0"),
         (with_pages(lambda x: x.__setitem__(0, -1)), r"page numbers in 1\.\.5, got -1"),

@@ -27,7 +27,7 @@ from tests.support.harness import (
     random_inputs,
     run,
 )
-from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil, twin
 
 REAL_RATIOS = {"sliding_window": 128, "compress_rates": {HEAVY: 128, SPARSE: 4}}
 SLOTS, ROLLBACK = 4, 5
@@ -271,21 +271,21 @@ def test_a_run_of_decodes_is_planned_as_each_is_alone(fields, rollback, starts, 
             cache.extend([2, slots[0]], [130, starts[0] + 2])
         if step == 8:
             cache.rollback(slots[-1:], [rollback])
-        alone = copy.deepcopy(cache)
+        alone = twin(cache)
         ours, expected = (x.extend(slots, [1] * len(slots), pad_to=pad_to) for x in (cache, alone))
         assert_same_bits(ours._tensors(), expected._tensors())
 
 
 def test_padding_rows_write_nothing(server):
     server.feed({0: 127, 1: 3})
-    unpadded = copy.deepcopy(server.cache)
+    unpadded = twin(server.cache)
     x = server.draw({0: 1, 1: 1}, rows=8)
     y = server.model[0](x, server.cache.extend([0, 1], [1, 1], pad_to=8), cache=server.cache)
     server.model[0](x[:2], unpadded.extend([0, 1], [1, 1]), cache=unpadded)
     assert not y[2:].any()
     ours, theirs = (cache[server.model[0]] for cache in (server.cache, unpadded))
     for part in ours, theirs:
-        part.window[0, 0] = 0  # no sequence's row
+        part.window[0, 0] = part.key_counts[0] = part.group_counts[0] = 0  # no sequence's rows
     torch.testing.assert_close([*ours.buffers()], [*theirs.buffers()], equal_nan=True)
 
 

@@ -11,7 +11,7 @@ import c128_inductor as c128
 from c128_inductor._ops import registry
 from c128_inductor.kernels.common.pages import FP8
 from tests.support.harness import assert_same_bits
-from tests.support.serving import SPARSE, Server, Stack, spoil
+from tests.support.serving import SPARSE, Server, Stack, spoil, twin
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def test_decodes_have_the_bits_of_the_general_path(device, starts, pages):
     cache = c128.Cache(model, 3, 400, dtype=pages)
     spoil(cache)
     model(torch.randn(sum(starts), 8, device=device), cache.extend(slots, starts), cache=cache)
-    general = copy.deepcopy(cache)
+    general = twin(cache)
     for _ in range(11):  # groups close, and the entries come to outnumber `index_topk`
         x = torch.randn(len(slots), 8, device=device)
         ours, theirs = (x.extend(slots, [1] * len(slots)) for x in (cache, general))
@@ -37,7 +37,7 @@ def test_decodes_have_the_bits_of_the_general_path(device, starts, pages):
             results = layer(x, ours, cache=cache, **options)
             assert_same_bits(results, layer(x, theirs, cache=general, **options))
     for x, y in zip(cache.buffers(), general.buffers(), strict=True):
-        rest = slice(x.shape[1] >= 64, None)  # page 0 is for spare entries
+        rest = slice(x.shape[1] >= 64 or x.dtype == torch.int64, None)  # row 0 is for spares
         torch.testing.assert_close(x[rest], y[rest], rtol=0, atol=0, equal_nan=True)
 
 

@@ -14,20 +14,9 @@ import c128_inductor as c128
 from c128_inductor.nn import _small_steps
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import SMALL, assert_same_bits, deterministic
-from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Decoder, Server, Stack
 
 ROWS = 8
-
-
-class Decoder(torch.nn.Module):
-    """Holds its cache, so that an exported program does too."""
-
-    def __init__(self, model, cache):
-        super().__init__()
-        self.model, self.cache = model, cache
-
-    def forward(self, x, batch):
-        return self.model(x, batch, cache=self.cache)
 
 
 def traffic(server, steps, prompt):
@@ -57,7 +46,7 @@ def test_one_compiled_graph_serves_every_padded_decode_step(device):
 
 
 def test_compiled_code_updates_the_cache_in_place(device):
-    server = Server(Stack([SPARSE]).to(device, torch.float64), max_sequences=7, max_tokens=5000)
+    server = Server(Stack([SPARSE]).to(device, torch.float64), max_sequences=36, max_tokens=5000)
     server.forward = torch.compile(server.model, fullgraph=True)
     with torch.no_grad():
         _, [code] = run_and_get_code(server.feed, {0: 3}, pad_to=ROWS)

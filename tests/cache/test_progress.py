@@ -4,8 +4,6 @@ import copy
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -150,100 +148,21 @@ def test_a_reorder_that_is_interrupted_damages_the_slots_that_change(monkeypatch
     server.feed({2: 1})
 
 
-def exported(server, counts):
-    class Decoder(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model, self.cache = server.model, server.cache
-
-        def forward(self, x, batch):
-            return self.model(x, batch, cache=self.cache)
-
-    return torch.export.export(Decoder(), (server.draw({}, 16), plan(server, counts)[0]))
-
-
-def test_eager_calls_carry_on_from_those_of_an_exported_program(server):
-    step = exported(server, {}).module()
-    batch, counts = plan(server, {0: 2})
-    server.check(counts, step(server.draw(counts, 16), batch))
-    server.feed({0: 20})
-
-
-def test_eager_compiled_and_exported_steps_may_take_turns(server):
-    step = exported(server, {}).module()
-    eager = partial(server.model, cache=server.cache)
-    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True)
-    for each in step, compiled, step, eager, step:
-        batch, counts = plan(server, {0: 2})
-        with torch.no_grad():
-            server.check(counts, each(server.draw(counts, 16), batch))
-
-
-def test_a_cache_that_is_saved_after_a_programs_steps_carries_on(server):
-    step = exported(server, {}).module()
-    batch, counts = plan(server, {0: 2})
-    server.check(counts, step(server.draw(counts, 16), batch))
-    saved, server.cache = server.cache.state_dict(), c128.Cache(server.model, 3, 400)
-    server.cache.load_state_dict(saved)
-    server.feed({0: 3})
-
-
-def test_an_exported_program_refuses_a_batch_that_is_out_of_date_but_keeps_its_example(server):
-    program = exported(server, {2: 1})
-    batch, _ = plan(server, {0: 2})
-    server.cache.free([0, 2])
-    with pytest.raises(ValueError, match="out of date"):
-        program.module()(server.draw({}, 16), batch)
-    assert flatten(program.example_inputs)[0]
-
-
-def test_exporting_an_empty_batch_does_not_turn_the_checks_off(server):
-    exported(server, {})
-    plan(server, {0: 1})
-    with pytest.raises(ValueError, match="never ran"):
-        server.feed({0: 1})
-
-
-def test_eager_calls_carry_on_from_a_program_that_holds_an_overwritten_batch(server):
-    step, (batch, _) = exported(server, {}).module(), plan(server, {})
-    tensors, spec = flatten(batch)
-    server.cache.extend([0], [2], out=batch)
-    server.check({0: 2}, step(server.draw({0: 2}, 16), spec.unflatten(tensors)))
-    server.feed({0: 3})
-
-
-@pytest.mark.parametrize("slot", [0, 1, 2])
-@pytest.mark.parametrize("copier", ["none", "deepcopy", "state_dict"])
-def test_an_eager_step_notices_a_skipped_batch_after_a_programs_steps(server, slot, copier):
-    step = exported(server, {}).module()
-    batch, counts = plan(server, {0: 4})
-    server.check(counts, step(server.draw(counts, 16), batch))
-    server.rollback(0, 2)
-    server.cache.fork([0], [2])
-    server.tokens[2] = server.tokens[0]
-    plan(server, {slot: 1})
-    if copier == "deepcopy":
-        server.cache = copy.deepcopy(server.cache)
-    elif copier == "state_dict":
-        server.cache.load_state_dict(server.cache.state_dict())
-    with pytest.raises(ValueError, match="never ran"):
-        server.feed({slot: 1})
-    server.feed({x: 1 for x in range(3) if x != slot})
-
-
-def test_eager_layers_and_a_program_may_share_a_step():
-    server = Server(Stack([HEAVY, SPARSE]).double())
-    first, last = server.model
-    rest = SimpleNamespace(
-        model=lambda x, batch, cache: x + last(x, batch, cache=cache),
-        cache=server.cache,
-        draw=server.draw,
-    )
-    step, (batch, counts) = exported(rest, {}).module(), plan(server, {0: 5})
-    x = server.draw(counts, 16)
-    with torch.no_grad():
-        server.check(counts, step(x + first(x, batch, cache=server.cache), batch))
-    server.feed({0: 3})
+@pytest.mark.parametrize("change", ["none", "rollback", "reorder", "load"])
+def test_a_copy_of_a_batch_is_checked_on_the_device(server, run, change):
+    """Each change leaves the slot as long as it was."""
+    saved = copy.deepcopy(server.cache.state_dict())
+    batch, counts = plan(server, {0: 1})
+    if change == "none":
+        run(copy.deepcopy(batch), counts)
+    elif change == "rollback":
+        server.cache.rollback([0], [1])
+    elif change == "reorder":
+        server.cache.reorder([1], [0])
+    else:
+        server.cache.load_state_dict(saved)
+    with pytest.raises(ValueError, match="ran twice or is out of date"):
+        run(copy.deepcopy(batch), counts)
 
 
 def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
@@ -252,7 +171,7 @@ def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
     batch = server.cache.extend([0], [1])
     server.model(server.draw({0: 1}), batch, cache=server.cache)
     flatten(batch)
-    plan(server, {0: 1})
+    flatten(plan(server, {0: 1})[0])
     flatten(batch := server.cache.extend([0], [1]))
     with pytest.raises(ValueError, match="never ran"):
         server.model(server.draw({0: 1}), batch, cache=server.cache)

@@ -22,7 +22,7 @@ from tests.support.packages import (
     kernels_in,
     run_alone,
 )
-from tests.support.serving import HEAVY, SLIDING, SPARSE
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Decoder
 from tests.support.targets import Target
 
 slow = pytest.mark.slow
@@ -44,15 +44,6 @@ def packaged(target):
     if target == Target("cuda", "torch"):
         pytest.skip("a package for a GPU holds kernels")
     return target
-
-
-class Decoder(torch.nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer, self.cache = layer, c128.Cache(layer, 2, 1024)
-
-    def forward(self, x, batch):
-        return self.layer(x, batch, cache=self.cache)
 
 
 class Logits(torch.nn.Module):
@@ -147,7 +138,7 @@ def test_a_patched_model_serves_other_padded_batches(device, name, tmp_path):
 @slow
 def test_a_decode_step_updates_the_buffers_of_a_cache(packaged, tmp_path):
     layer = small_layer(packaged, layer_type=SPARSE, index_topk=64)
-    decoder, x = Decoder(layer), batch_of([150], packaged)[0]
+    decoder, x = Decoder(layer, c128.Cache(layer, 2, 1024)), batch_of([150], packaged)[0]
     cache = decoder.cache
     program = torch.export.export(decoder, (x[:4], cache.extend([], [], pad_to=4)))
     model = aoti_load_package(c128.package(program, tmp_path / "step.pt2"))

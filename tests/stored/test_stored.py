@@ -10,11 +10,13 @@ import zipfile
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import treespec_loads
 
 import c128_inductor as c128
+from c128_inductor._cache.progress import Origin
 from c128_inductor._compat import flatten
 from tests.support.harness import ROOT
-from tests.support.serving import Server, Stack
+from tests.support.serving import Decoder, Server, Stack
 
 FOLDER = ROOT / "tests" / "stored" / "0.1.0"
 
@@ -47,16 +49,45 @@ def test_an_exported_program_gives_the_same_results(family):
     assert_close(program.module()(*stored["inputs"]), stored["results"])
 
 
+def old_decode_step(stored):
+    treespec_loads.cache_clear()  # another test may have loaded it
+    with pytest.warns(UserWarning, match="release 0.1.0 exported this decode step"):
+        return torch.export.load(io.BytesIO(stored["program"]))
+
+
 def test_an_exported_decode_step_takes_the_batches_of_a_new_cache():
     """The program holds the keys of two sequences. The new cache only plans for it."""
     stored = load("decode")
-    program = torch.export.load(io.BytesIO(stored["program"]))
+    program = old_decode_step(stored)
     layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(**stored["config"]))
     cache = c128.Cache(layer, max_sequences=2, max_tokens=100)
     cache.extend([0, 1], [20, 7])
     batch = cache.extend([1, 0], [2, 1], pad_to=4)
     assert_close(program.module()(stored["x"], batch), stored["y"])
     assert flatten(program.example_inputs[0][1])[1] == flatten(batch)[1]
+
+
+@pytest.mark.parametrize("then", ["eager", "compiled", "exported", "saved", "pickled"])
+@torch.no_grad()
+def test_other_steps_carry_on_from_an_exported_one_that_counts_no_tokens(then, monkeypatch):
+    stored = load("decode")
+    layer = c128.nn.CompressedAttention(c128.nn.AttentionConfig(**stored["config"]))
+    decoder, x = Decoder(layer, c128.Cache(layer, 2, 100)), stored["x"]
+    program = torch.export.export(decoder, (x, decoder.cache.extend([], [], pad_to=4)))
+    old = old_decode_step(stored).module()
+    old.load_state_dict(decoder.state_dict(), assign=True, strict=False)
+    old(x, decoder.cache.extend([0], [4], pad_to=4))
+    if then in ("saved", "pickled"):
+        saved = pickle.dumps(decoder if then == "pickled" else decoder.state_dict())
+        monkeypatch.setattr(Origin, "has_uncounted", False)  # as in another process
+        if then == "pickled":
+            decoder = pickle.loads(saved)
+        else:
+            decoder.load_state_dict(pickle.loads(saved))
+    compiled = torch.compile(decoder, backend="aot_eager", fullgraph=True)
+    step = {"compiled": compiled, "exported": program.module()}.get(then, decoder)
+    y = step(x, decoder.cache.extend([0], [4], pad_to=4))
+    assert_close(y, layer(x.repeat(2, 1)[None])[0, 4:])
 
 
 def test_a_pickled_layer_and_a_pickled_batch_give_the_same_results():

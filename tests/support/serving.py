@@ -1,6 +1,7 @@
 """A model with every type of layer, and a server that checks it against the stateless layers."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -60,6 +61,17 @@ class Stack(torch.nn.Sequential):
         return x
 
 
+class Decoder(torch.nn.Module):
+    """Holds its cache, so that an exported program does too."""
+
+    def __init__(self, layer, cache):
+        super().__init__()
+        self.layer, self.cache = layer, cache
+
+    def forward(self, x, batch):
+        return self.layer(x, batch, cache=self.cache)
+
+
 class Server:
     """Feeds random tokens through a cache, and keeps each slot's for the stateless model."""
 
@@ -112,7 +124,14 @@ def failing(module):
         yield
 
 
+def twin(cache):
+    """A copy whose steps get the same serial numbers."""
+    clone = copy.deepcopy(cache)
+    clone._origin.serial = cache._origin.serial
+    return clone
+
+
 def spoil(cache):
     """Fill a new cache with NaN, which all bits set is in FP8 pages too."""
-    for buffer in cache.buffers():
-        buffer.fill_(torch.nan if buffer.is_floating_point() else 255)
+    for pool in (x for x in cache.buffers() if x.dtype != torch.int64):
+        pool.fill_(torch.nan if pool.is_floating_point() else 255)
