@@ -86,13 +86,10 @@ def check_float(name: str, value: object, least: float = -math.inf) -> None:
 
 
 def check_no_tangent(**tensors: Tensor | None) -> None:
-    """Refuse a forward-mode tangent by the argument's public name.
-
-    This sees only the innermost of nested transforms. The ops themselves refuse the others.
-    """
+    """Refuse a forward-mode tangent by the argument's public name, in the innermost transform."""
     for name, x in tensors.items() if has_dual_level() else ():
         if x is not None and unpack_dual(x).tangent is not None:
-            fail(NotImplementedError, f"{name} has a tangent, and there is no forward-mode AD")
+            fail(NotImplementedError, f"{name} has a tangent, and this call has no forward-mode AD")
 
 
 def check_sink(sink: Tensor | None, heads: int, device: torch.device) -> None:

@@ -265,10 +265,13 @@ def known_compile_backends() -> dict[str, Any] | None:
     return None if registry is None else registry._BACKENDS
 
 
-def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
-    """`torch.library.custom_op` that refuses tangents, and whose first call imports no Dynamo.
+def define_op(
+    name: str, function: Callable[..., Any], with_tangent: Callable[..., Any], **options: Any
+) -> Any:
+    """`torch.library.custom_op` whose first call imports no Dynamo.
 
     The import takes seconds, and only hides `function` from a Dynamo that is already tracing.
+    If an argument has a forward-mode tangent, `with_tangent(its_name, *args)` runs instead.
     """
     definition = torch.library.custom_op(name, function, **options)
     implementations = definition._backend_fns
@@ -281,7 +284,7 @@ def define_op(name: str, function: Callable[..., Any], **options: Any) -> Any:
         return hidden(*args, **kwargs)
 
     implementations[None] = until_dynamo_is_imported
-    _refuse_tangents(definition)
+    _divert_tangents(definition, with_tangent)
     return definition
 
 
@@ -297,6 +300,20 @@ def is_under_func_grad() -> bool:
 
 def is_under_vmap() -> bool:
     return _is_under("Vmap")
+
+
+def is_transformed() -> bool:
+    """Whether this code runs inside a transform of `torch.func`, or with forward-mode AD."""
+    return has_dual_level() or torch._C._are_functorch_transforms_active()
+
+
+def of_all_samples(x: Tensor) -> Tensor:
+    """Inside `vmap`, `x` with a dimension for the samples, so that the host can read it."""
+    return torch.func.debug_unwrap(x) if is_under_vmap() else x
+
+
+def differs_by_sample(x: Tensor) -> bool:
+    return of_all_samples(x).dim() > x.dim()
 
 
 def _is_under(transform: str) -> bool:
@@ -350,7 +367,7 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _refuse_tangents(definition: Any) -> None:
+def _divert_tangents(definition: Any, with_tangent: Callable[..., Any]) -> None:
     """PyTorch silently takes a custom op's forward-mode derivative to be zero.
 
     Each level of nested transforms runs the op's autograd kernel, so a check there sees every
@@ -365,9 +382,7 @@ def _refuse_tangents(definition: Any) -> None:
             for name, x in zip(names, args, strict=False):
                 tensors = [y for y in flatten(x)[0] if isinstance(y, Tensor)]
                 if any(forward_ad.unpack_dual(y).tangent is not None for y in tensors):
-                    raise NotImplementedError(
-                        f"{name} has a tangent, and {overload} has no forward-mode AD"
-                    )
+                    return with_tangent(name, *args)
         return autograd_kernel(keyset, *args)
 
     for key in "AutogradCPU", "AutogradCUDA":

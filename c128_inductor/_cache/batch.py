@@ -12,7 +12,7 @@ from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOp
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, max_short_tokens
 from c128_inductor._cache.progress import DAMAGED, advance, checked_on_device, runs_once
-from c128_inductor._checks import FLOATS, check_shape, check_tensor
+from c128_inductor._checks import FLOATS, check_no_tangent, check_shape, check_tensor
 from c128_inductor._compat import fail, is_exporting
 from c128_inductor._ops.attention import attention_forward, decode
 from c128_inductor._ops.compressor import paged_prefill
@@ -50,6 +50,7 @@ class CachedBatch(Batch):
         channels = kv.shape[1] // (1 + overlap)
         memory._check(ratio=options.ratio, channels=channels, overlap=overlap)
         check_tensor("kv", kv, FLOATS, memory.groups.device)
+        check_no_tangent(kv=kv, score=score, ape=options.ape)
         return self._counted("group_counts", self._compress, kv, score, options)
 
     def _compress(self, kv: Tensor, score: Tensor, options: PoolOptions) -> Tensor:
@@ -85,6 +86,7 @@ class CachedBatch(Batch):
         step, memory = self._step, self._memory
         ratio = None if entries is None else options.ratio
         memory._check_attention(ratio, q.shape[2], options.window)
+        check_no_tangent(q=q, kv=kv, entries=entries, sink=options.sink)
         if not self._has_gradients:
             q, kv, options = self._detached(q, kv, options)
         plan = step._ratio_plan(ratio)

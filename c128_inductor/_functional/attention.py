@@ -19,7 +19,6 @@ from c128_inductor._checks import (
     check_float,
     check_int,
     check_int32,
-    check_no_tangent,
     check_rotary_width,
     check_sink,
     check_tensor,
@@ -82,7 +81,6 @@ def compressed_attention(
         _check_made_at("entries", entries, ratio)
     given = q, kv, entries, indices, *_pair(rope), sink, ratio, window, scale, q_norm_eps
     form, q, kv, entries, indices, cos, sin = pack_once(_pack, offsets, *given)
-    check_no_tangent(q=q, kv=kv, entries=entries, sink=sink)
 
     options = AttentionOptions(
         sink=sink,

@@ -13,7 +13,7 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.forms import Form, form_of
 from c128_inductor._batch.options import PoolOptions
 from c128_inductor._cache.layer import LayerCache
-from c128_inductor._checks import FLOATS, check_int32, check_no_tangent, check_shape, check_tensor
+from c128_inductor._checks import FLOATS, check_int32, check_shape, check_tensor
 from c128_inductor._compat import as_text, expect_true, fail
 from c128_inductor._functional.binding import bind
 from c128_inductor._functional.once import pack_once
@@ -51,7 +51,6 @@ def compress(
     """
     offsets = bind("compress", offsets, cache)
     form, kv, score = pack_once(_pack, offsets, kv, score, ape, bool(overlap), out_dtype)
-    check_no_tangent(kv=kv, score=score, ape=ape)
 
     dtype_name = str(kv.dtype if out_dtype is None else out_dtype).removeprefix("torch.")
     options = PoolOptions(ape=ape, overlap=bool(overlap), out_dtype=dtype_name)

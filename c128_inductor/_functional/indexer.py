@@ -16,7 +16,6 @@ from c128_inductor._checks import (
     INDICES,
     check_flag,
     check_int32,
-    check_no_tangent,
     check_tensor,
 )
 from c128_inductor._compat import fail
@@ -141,7 +140,6 @@ def indexer_loss(
     entries = pack_entries(form, "entries", entries, ratio, q.shape[2]).detach()
     lse = form.pack("lse", lse, q.shape[1]).detach()
     cos, sin, scale = query_options(form, q, scale, q_norm_eps, rope)
-    check_no_tangent(index_q=index_q, index_keys=index_keys, weights=weights)
 
     table = form.batch._table(ratio)
     attended = {"q": q, "entries": entries, "lse": lse, "cos": cos, "sin": sin, "table": table}

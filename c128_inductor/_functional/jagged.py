@@ -13,7 +13,6 @@ from c128_inductor._checks import (
     check_flag,
     check_float,
     check_int,
-    check_no_tangent,
     check_sink,
     check_tensor,
 )
@@ -109,7 +108,6 @@ def attend(
     left, right = _reach(causal, window)
     mods = Mods(**changes)
     mods.check()
-    check_no_tangent(q=q, k=k, v=v, sink=sink)
 
     keys = form.batch if keys is None else keys
     k, v, kv_table = keys._all_keys(k, v)

@@ -2,7 +2,7 @@
 
 A function that is given to this module may read only what `_signature` holds of its arguments: a
 tensor's shape, dtype and device, a batch's row count and device, and a plain value. What depends on
-anything else, such as a tangent or autocast, is checked outside it. Only a pass is remembered, so
+anything else, such as autocast, is checked outside it. Only a pass is remembered, so
 an error always comes from the check itself.
 """
 

@@ -10,7 +10,6 @@ from c128_inductor._checks import (
     FLOATS,
     INDICES,
     check_int,
-    check_no_tangent,
     check_sink,
     check_tensor,
 )
@@ -75,7 +74,6 @@ def sparse_attention(
             f"got {as_text(value_dim)}",
         )
     check_sink(sink, heads, q.device)
-    check_no_tangent(q=q, kv=kv, sink=sink)
 
     keys, _, kv_table = kv_form.batch._all_keys(kv[:, None], kv[:, None, :0])  # no separate values
     table = form.batch._table()

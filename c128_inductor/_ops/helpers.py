@@ -20,16 +20,21 @@ def _require(condition: Tensor, message: str) -> None:
 
 
 _require.register_fake(lambda condition, message: None)
+_require.register_vmap(lambda _, __, condition, message: (_require(condition, message), None))
 torch.fx.has_side_effect(torch.ops.c128.require.default)
 
 
 @torch.library.custom_op("c128::read_size", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _read_size(size: Tensor) -> int:
-    """`size.item()` without the graph break. Tracing assumes only that it is not negative."""
+    """`size.item()` without the graph break. Tracing assumes only that it is not negative.
+
+    Inside `vmap` it is the greatest of the samples' sizes.
+    """
     return int(size)
 
 
 _read_size.register_fake(lambda size: unknown_size())
+_read_size.register_vmap(lambda _, __, sizes: (_read_size(sizes.max()), None))
 
 
 @torch.library.custom_op("c128::note_sdpa", mutates_args=())

@@ -1,8 +1,9 @@
 """Turns one declaration into an op: its registration, its backend, its gradient and its FLOPs."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,14 @@ from c128_inductor._compat import (
     decompose_in_place,
     define_op,
     dispatch_is_idle,
+    flatten,
+    has_dual_level,
+    is_eager,
     is_under_func_grad,
     mutated_arguments,
     schema_of,
 )
-from c128_inductor._ops.transforms import as_function, vmap_by_loop
+from c128_inductor._ops.transforms import as_function, differentiable, vjp, vmap_by_loop
 from c128_inductor.kernels.runtime import backends
 
 
@@ -64,7 +68,7 @@ class KernelOp:
         self.count_flops: Callable[[Any], int] | None = None
         self.mutated = mutated_arguments(name + schema)
         self._definition = define_op(
-            f"c128::{name}", self._run, schema=schema, mutates_args=self.mutated
+            f"c128::{name}", self._run, self._with_tangent, schema=schema, mutates_args=self.mutated
         )
         self._definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
@@ -76,6 +80,9 @@ class KernelOp:
         self._floats = [x.name for x in declared if "float" in str(x.type)]
         self.outputs = [result.name for result in schema_of(self.overload).returns]
         self._function: Callable[..., Any] | None = None  # for torch.func
+        self._has_gradient = False
+        if not self.mutated:
+            self._definition.register_vmap(vmap_by_loop(self.overload))
         KERNEL_OPS.append(self)
 
     def __call__(self, options: Any = None, /, **arguments: Any) -> Any:
@@ -117,6 +124,8 @@ class KernelOp:
         and `grad_<result>` for each result. It returns `grad_<input>` for some of the inputs.
         For an input that is a list it also takes `needs_grad_<input>`, a flag for each tensor, and
         returns the gradients of those that are flagged.
+
+        Forward-mode and higher derivatives are those of this op's formula.
         """
 
         def allocate(inputs: Any, **_: Any) -> tuple[Any, ...]:
@@ -136,7 +145,7 @@ class KernelOp:
             ctx.lists = {name: len(x) for name, x in needed.items() if isinstance(x, list)}
             tensors = [needed.pop(name) for name in ctx.names]
             ctx.save_for_backward(*tensors, *(x for name in ctx.lists for x in needed.pop(name)))
-            ctx.constants = needed
+            ctx.constants, ctx.others = needed, {name: known[name] for name in self._others}
             ctx.set_materialize_grads(False)
 
         def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
@@ -153,7 +162,7 @@ class KernelOp:
             if grads[0] is None:  # the schemas make only the later results' gradients optional
                 grads = (torch.zeros_like(arguments[self.outputs[0]]), *grads[1:])
             arguments |= {f"grad_{name}": g for name, g in zip(self.outputs, grads, strict=True)}
-            results = backward.name_results(backward._dispatch(**arguments))
+            results = backward.name_results(self._run_backward(backward, arguments, ctx.others))
             for name in ctx.lists:
                 given = iter(results[f"grad_{name}"])
                 results[f"grad_{name}"] = [next(given) if x else None for x in needs[name]]
@@ -163,11 +172,9 @@ class KernelOp:
         backward = KernelOp(name, self.record, schema, allocate, contiguous)
         backward.flops(flops)
         self._definition.register_autograd(gradients, setup_context=save)
-        for op in self, backward:
-            op._definition.register_vmap(vmap_by_loop(op.overload))
+        self._has_gradient = True
         if "Tensor[]" not in schema:  # a Function would miss the tensors in a list
             self._function = as_function(self.overload, save, gradients)
-            backward._function = as_function(backward.overload)
         return backward
 
     def bind(self, args: Sequence[Any]) -> Arguments:
@@ -193,8 +200,44 @@ class KernelOp:
 
     def _dispatch(self, **arguments: Any) -> Any:
         if is_under_func_grad() and self._function:
-            return self._function(*(self._defaults | arguments).values())
+            args = (self._defaults | arguments).values()
+            return self._with_tangent("", *args) if has_dual_level() else self._function(*args)
         return self.overload(**arguments)
+
+    def _with_tangent(self, name: str, *args: Any) -> Any:
+        if not self._has_gradient:
+            message = f"{name} has a tangent, and {self.overload} has no forward-mode AD"
+            raise NotImplementedError(message)
+        return self.apply(self._exact_formula, *args)
+
+    def _exact_formula(self, inputs: Any, **others: Any) -> Any:
+        assert self.formula is not None
+        with torch.autocast(backends.device_of(inputs).type, enabled=False):
+            return self.formula(inputs, **others)
+
+    def _run_backward(self, backward: "KernelOp", arguments: dict[str, Any], others: Any) -> Any:
+        """`others` sized this op's results."""
+        formula = functools.partial(self._backward_formula, backward, others)
+        if has_dual_level():
+            return formula(**arguments)
+        if torch.is_grad_enabled() and is_eager():  # the backward may itself be differentiated
+            return differentiable(backward.overload, formula, arguments)
+        return backward.overload(**arguments)
+
+    def _backward_formula(self, backward: "KernelOp", others: Any, /, **arguments: Any) -> Any:
+        """What `backward` returns, from ATen ops."""
+        inputs = backward.bind([*(backward._defaults | arguments).values()]).inputs
+        names = [name.removeprefix("grad_") for name in backward.outputs]
+        leaves, structure = flatten([getattr(inputs, name) for name in names])
+        flags = [arguments.get(f"needs_grad_{x}", getattr(inputs, x) is not None) for x in names]
+
+        def results(given: list[Any]) -> list[Any]:
+            changed = dict(zip(names, structure.unflatten(given), strict=True))
+            return flatten(self._exact_formula(replace(inputs, **changed), **others))[0]
+
+        grads = [arguments[f"grad_{name}"] for name in self.outputs]
+        found = structure.unflatten(vjp(results, leaves, flatten(flags)[0], grads))
+        return tuple([y for y in x if y is not None] if isinstance(x, list) else x for x in found)
 
     def _run(self, *args: Any) -> Any:
         return self._launch(*self.bind(args))

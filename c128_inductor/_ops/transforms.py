@@ -1,6 +1,6 @@
-"""An op under `torch.func`: its gradient, as the registered one cannot serve, and its `vmap`."""
+"""An op beyond plain autograd: under `torch.func`, and differentiated twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,7 @@ from c128_inductor._compat import flatten, is_eager, is_under_func_grad, map_tre
 
 
 def as_function(
-    overload: Any,
-    save: Callable[..., None] | None = None,
-    gradients: Callable[..., Any] | None = None,
+    overload: Any, save: Callable[..., None], gradients: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The op as an `autograd.Function` of its arguments in order, with the given derivative."""
 
@@ -24,16 +22,64 @@ def as_function(
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            if save:
-                save(ctx, inputs, output)
+            save(ctx, inputs, output)
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
-            if gradients is None:
-                raise NotImplementedError(f"{overload} has no derivative")
             return gradients(ctx, *grads)
 
     return Function.apply
+
+
+def differentiable(
+    kernel: Callable[..., Any], formula: Callable[..., Any], arguments: dict[str, Any]
+) -> Any:
+    """`kernel(**arguments)`, with the derivative of `formula`, which gives the same in ATen ops."""
+    leaves, structure = flatten(arguments)
+    places = [n for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    constants = [None if n in places else x for n, x in enumerate(leaves)]
+    result_structure: Any = None
+
+    def call(function: Callable[..., Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
+        nonlocal result_structure
+        given = _replaced(constants, places, tensors)
+        results, result_structure = flatten(function(**structure.unflatten(given)))
+        return tuple(results)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], _: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+
+    def gradients(ctx: Any, *grads: Any) -> Any:
+        return tuple(
+            vjp(lambda xs: call(formula, xs), ctx.saved_tensors, ctx.needs_input_grad, grads)
+        )
+
+    function = as_function(lambda *tensors: call(kernel, tensors), save, gradients)
+    results = function(*(leaves[n] for n in places))
+    return result_structure.unflatten(results)
+
+
+def vjp(
+    function: Callable[..., Any], inputs: Sequence[Any], needs: Sequence[bool], grads: Sequence[Any]
+) -> list[Any]:
+    """The gradient of each of the `inputs` that `needs` one, given those of some of the results."""
+    places = [n for n, is_needed in enumerate(needs) if is_needed]
+    given = [n for n, grad in enumerate(grads) if grad is not None]
+
+    def reduced(*needed: Any) -> list[Any]:
+        results = function(_replaced(inputs, places, needed))
+        return [results[n] for n in given]
+
+    if not given:
+        return [None] * len(inputs)
+    pull = torch.func.vjp(reduced, *(inputs[n] for n in places))[1]
+    return _replaced([None] * len(inputs), places, pull([grads[n] for n in given]))
+
+
+def _replaced(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    new = dict(zip(places, values, strict=True))
+    return [new.get(n, x) for n, x in enumerate(items)]
 
 
 def refuse_gradient_through_mods(arguments: dict[str, Any]) -> None:

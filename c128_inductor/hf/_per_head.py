@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from c128_inductor._compat import is_eager, is_under_func_grad
+from c128_inductor._compat import is_eager, is_transformed
 
 
 def per_head(x: Tensor, matrices: Tensor, tail: Tensor | None = None) -> Tensor:
     """`x` `[N, H, A]` times `matrices` `[H, A, B]`, followed by `tail` `[N, H, C]`."""
     tail = x[..., :0].detach() if tail is None else tail
-    is_plain = is_eager() and not is_under_func_grad()
+    is_plain = is_eager() and not is_transformed()
     if is_plain and x.dtype == matrices.dtype and not torch.is_autocast_enabled(x.device.type):
         return _PerHead.apply(x, matrices, tail.to(x.dtype))  # type: ignore[no-any-return]
     product = torch.einsum("nha,hab->nhb", x, matrices)

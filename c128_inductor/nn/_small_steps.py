@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from c128_inductor._compat import is_dynamic, is_eager, is_exporting, runs_only_forward
+from c128_inductor._compat import (
+    is_dynamic,
+    is_eager,
+    is_exporting,
+    is_transformed,
+    runs_only_forward,
+)
 
 _DEVICES = ("cuda",)
 _DTYPES = (torch.bfloat16, torch.float16)
@@ -48,7 +54,7 @@ def is_eager_step(x: Tensor) -> bool:
     """Whether `x` is `[B, 1, ...]` of an eager decode step, in which fewer launches may do."""
     if not is_eager() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
         return False
-    if type(x) is not Tensor or x.dtype not in _DTYPES or x.shape[1] != 1:
+    if type(x) is not Tensor or x.dtype not in _DTYPES or x.shape[1] != 1 or is_transformed():
         return False
     return x.device.type in _DEVICES and not torch.is_autocast_enabled(x.device.type)
 
@@ -59,7 +65,7 @@ def is_small_step(x: Tensor, most_rows: int) -> bool:
         return False
     if x.device.type not in _DEVICES or torch.are_deterministic_algorithms_enabled():
         return False
-    if type(x) is not Tensor or any(is_dynamic(size) for size in x.shape[:-1]):
+    if type(x) is not Tensor or is_transformed() or any(is_dynamic(size) for size in x.shape[:-1]):
         return False
     return 0 < math.prod(x.shape[:-1]) <= most_rows
 

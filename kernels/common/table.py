@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._compat import assert_async, is_traced
+from c128_inductor._compat import assert_async, differs_by_sample, is_traced, of_all_samples
 
 
 class Sequences(NamedTuple):
@@ -68,7 +68,7 @@ class Tokens:
 
 def is_readable(x: Tensor) -> bool:
     """Whether the host can read values without waiting for a device or breaking a trace."""
-    return x.is_cpu and not is_traced(x)
+    return x.is_cpu and not is_traced(x) and not differs_by_sample(x)
 
 
 def entry_bound(rows: int, ratio: int) -> int:
@@ -79,7 +79,7 @@ def entry_bound(rows: int, ratio: int) -> int:
 
 def require(condition: Tensor, message: str) -> None:
     """Raise ValueError on the CPU. On a GPU or in a trace, assert without reading the values."""
-    if not is_readable(condition):
+    if not is_readable(condition := of_all_samples(condition)):
         assert_async(condition.all(), message)
     elif not condition.all():
         raise ValueError(message)

@@ -124,27 +124,6 @@ def test_a_check_of_values_survives_inductor():
         torch.compile(c128.compressed_attention, fullgraph=True)(JAGGED_Q, other)
 
 
-@pytest.mark.parametrize(
-    ("name", "function"),
-    [
-        ("score", lambda x: compress(score=x)),
-        ("kv", lambda x: attend(kv=x)),
-        ("v", lambda x: c128.jagged_attention(Q, Q[:, :1], x[:, None], offsets=OFFSETS)),
-        (
-            "index_keys",
-            lambda x: c128.indexer_loss(
-                Q, x, ANGLES, ANGLES.int(), Q, KV, ANGLES, ratio=4, offsets=OFFSETS
-            ),
-        ),
-    ],
-)
-def test_a_forward_mode_derivative_is_refused_and_not_zero(name, function):
-    with pytest.raises(NotImplementedError, match=f"{name} has a tangent"):
-        torch.func.jvp(function, (KV,), (KV,))
-    _, tangent = torch.func.jvp(lambda x: x * function(KV).sum(), (KV,), (KV,))
-    torch.testing.assert_close(tangent, KV * function(KV).sum())
-
-
 @pytest.mark.parametrize("rates", [64, {"heavy": 64}], ids=str)
 def test_a_config_needs_the_ratio_of_its_layer_type(rates):
     with pytest.raises(TypeError, match="compress_rates must be a dict that holds 'heavily_"):

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
 
 import c128_inductor as c128
 from c128_inductor._functional import attention, once
@@ -90,8 +89,6 @@ def test_what_metadata_does_not_show_is_checked_every_time():
     c128.compressed_attention(**good | {"entries": entries.clone(), "ratio": 5})
     with pytest.raises(ValueError, match="ratio must be 4"):
         c128.compressed_attention(**good | {"entries": entries, "ratio": 5})
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="kv has a tangent"):
-        c128.compressed_attention(**good | {"kv": forward_ad.make_dual(random(4), random(4))})
 
 
 def test_dtypes_that_pass_under_autocast_are_refused_outside_it():

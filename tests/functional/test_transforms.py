@@ -51,9 +51,13 @@ def test_jacrev_gives_autograds_jacobian(name):
     torch.testing.assert_close(jacrev(function, argnums=(0, 1))(*given), expected)
 
 
-def test_a_second_derivative_is_refused():
-    with pytest.raises(NotImplementedError, match=r"jagged_backward.* has no derivative"):
-        grad(lambda *x: grad(loss_of("jagged"))(*x).sum())(*inputs())
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_sample_of_vmap_may_have_its_own_offsets(name):
+    (q, kv), offsets = inputs(), torch.tensor([[0, 5, 9], [0, 2, 7]])
+    gradient = grad(lambda *x: FUNCTIONS[name](*x).square().sum(), argnums=(0, 1))
+    found = vmap(gradient, (None, None, 0))(q, kv, offsets)
+    for number, own in enumerate(offsets):
+        torch.testing.assert_close([x[number] for x in found], gradient(q, kv, own))
 
 
 def test_a_tensor_that_a_mod_reads_is_refused_rather_than_missed():
