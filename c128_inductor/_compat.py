@@ -298,10 +298,6 @@ def is_under_func_grad() -> bool:
     return _is_under("Grad")
 
 
-def is_under_vmap() -> bool:
-    return _is_under("Vmap")
-
-
 def is_transformed() -> bool:
     """Whether this code runs inside a transform of `torch.func`, or with forward-mode AD."""
     return has_dual_level() or torch._C._are_functorch_transforms_active()
@@ -309,7 +305,12 @@ def is_transformed() -> bool:
 
 def of_all_samples(x: Tensor) -> Tensor:
     """Inside `vmap`, `x` with a dimension for the samples, so that the host can read it."""
-    return torch.func.debug_unwrap(x) if is_under_vmap() else x
+    return torch.func.debug_unwrap(x) if _is_under("Vmap") else x
+
+
+def anywhere(x: Tensor) -> bool:
+    """Whether any element is true, in any sample of `vmap`."""
+    return bool(of_all_samples(x).any())
 
 
 def differs_by_sample(x: Tensor) -> bool:
@@ -323,12 +324,12 @@ def _is_under(transform: str) -> bool:
     return any(level.key().name == transform for level in levels)
 
 
-def outside_func_grad(function: Callable[..., Any]) -> Callable[..., Any]:
+def outside_transforms(function: Callable[..., Any]) -> Callable[..., Any]:
     """It gets plain tensors and no transform, which would forbid its writes to older tensors."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_under_func_grad():
+        if not torch._C._are_functorch_transforms_active():
             return function(*args, **kwargs)
         args, kwargs = map_tensors(torch.func.debug_unwrap, (args, kwargs))
         with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():

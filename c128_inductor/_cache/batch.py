@@ -58,7 +58,7 @@ class CachedBatch(Batch):
         plans = self._step._ratio_plan(options.ratio).plans
         if memory._has_wider_plan:
             plans = [_without_overlap(c, w, options.ratio) for c, w in plans]
-        rows = torch.cat([kv, score], dim=1)
+        rows = torch.cat([kv, score], dim=1).detach()
         pieces = rows.split(MAX_TOKENS) if len(plans) > 1 else [rows]
         entries = []
         for piece, (plan_c, plan_w) in zip(pieces, plans, strict=True):
@@ -66,19 +66,16 @@ class CachedBatch(Batch):
             inputs = PrefillInputs(
                 kv_buffer=memory.groups,
                 kv_input=piece,
-                ape=options.ape,
+                ape=options.ape.detach(),
                 plan_c=plan_c,
                 plan_w=plan_w,
                 out=out,
                 overlap=overlap,
                 zero_rest=True,
             )
-            entries.append(self._pool_piece(inputs))
+            paged_prefill(inputs)
+            entries.append(out)
         return torch.cat(entries) if len(entries) > 1 else entries[0]
-
-    def _pool_piece(self, inputs: PrefillInputs) -> Tensor:
-        paged_prefill(replace(inputs, kv_input=inputs.kv_input.detach(), ape=inputs.ape.detach()))
-        return inputs.out
 
     def _attend(
         self, q: Tensor, kv: Tensor, entries: Tensor | None, options: AttentionOptions
@@ -87,8 +84,7 @@ class CachedBatch(Batch):
         ratio = None if entries is None else options.ratio
         memory._check_attention(ratio, q.shape[2], options.window)
         check_no_tangent(q=q, kv=kv, entries=entries, sink=options.sink)
-        if not self._has_gradients:
-            q, kv, options = self._detached(q, kv, options)
+        q, kv, options = self._detached(q, kv, options)
         plan = step._ratio_plan(ratio)
         if entries is not None:
             self._check_entries("entries", entries, plan)

@@ -18,7 +18,6 @@ from c128_inductor._compat import (
     expect_same_columns,
     fail,
     is_traced,
-    outside_func_grad,
 )
 from c128_inductor._config import AttentionConfig
 from c128_inductor.kernels.common import pages
@@ -53,7 +52,6 @@ class Memory:
             change(torch.from_numpy(self._host_counts[name])[1:])
             change(getattr(self, name)[1:, 0])
 
-    @outside_func_grad
     def _damage(self, slots: list[int], names: Iterable[str] = ()) -> None:
         self._edit_counts(lambda x: x.index_fill_(0, x.new_tensor(slots), DAMAGED), names)
 

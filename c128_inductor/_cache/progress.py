@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from c128_inductor._compat import fail, is_traced, outside_func_grad
+from c128_inductor._compat import fail, is_traced
 from c128_inductor.kernels.common.table import require
 
 T = TypeVar("T")
@@ -141,7 +141,6 @@ class StepId:
         return self.shared("counts", device, sent)
 
 
-@outside_func_grad
 def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
     """Check and count an eager step. The device is read only if `on_host` does not fit."""
     rows, starts, ends = step.spans
@@ -149,7 +148,7 @@ def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
     if is_read := counts.is_cpu or on_host[rows].tobytes() != starts.tobytes():
         on_host[:] = counts[:, 0].cpu().numpy()
         for index in np.flatnonzero(on_host[rows] != starts):
-            _check_count(origin, rows[index] - 1, on_host[rows[index]], starts[index])
+            check_count(origin, rows[index] - 1, on_host[rows[index]], starts[index])
     on_host[rows] = ends
     sent_rows, sent_starts, after = step.spans_on(counts.device)
     if origin.may_be_behind and not is_read:
@@ -157,7 +156,7 @@ def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
     counts.index_copy_(0, sent_rows, after)
 
 
-def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
+def check_count(origin: Origin, slot: int, held: int, start: int) -> None:
     if held == DAMAGED:
         raise ValueError(
             f"slot {slot} was damaged by a call that failed while it wrote, or after it had "
@@ -165,7 +164,7 @@ def _check_count(origin: Origin, slot: int, held: int, start: int) -> None:
         )
     if held > start:
         raise ValueError(_RAN_TWICE)
-    if not origin.has_uncounted:
+    if held < start and not origin.has_uncounted:
         raise ValueError(
             f"slot {slot} had {start} tokens before this batch, and this layer was given {held}: "
             "an earlier batch never ran, or failed; roll its tokens back if max_rollback allows, "

@@ -12,22 +12,20 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from c128_inductor._batch.batch import Batch
-from c128_inductor._compat import expect_true, fail, is_under_func_grad
-from c128_inductor._functional.jagged import jagged_attention
-from c128_inductor._functional.positions import apply_rope
+from c128_inductor._compat import expect_true, fail
+from c128_inductor._functional.attention import compressed_attention
 from c128_inductor.hf._absorbable import adapter_names
+from c128_inductor.hf._both_ways import attend_both_ways
 from c128_inductor.hf._indexer import Losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._rotary import TransformersRotary
-from c128_inductor.kernels.common.formulas import widen
-from c128_inductor.nn._attention import CompressedAttention, Projections, Rope
-from c128_inductor.nn._rounding import rounded_keys
+from c128_inductor.hf._tensor_step import TensorStep, WithoutGradient
+from c128_inductor.nn._attention import CompressedAttention, Rope
 from c128_inductor.nn._small_steps import can_fuse_norm
 
 _NO_BACKWARD = (
-    "a patched model has no gradient through a call that continues a cache, if that is a "
-    "c128.Cache or was filled under gradient checkpointing: use a DynamicCache without "
-    "checkpointing, or give the model the whole sequence"
+    "a patched model has no gradient through a call with a c128.Cache: use a DynamicCache, or give "
+    "the model the whole sequence"
 )
 _NO_ROW_COPIES = "adapter_names takes no compressor or indexer in modules_to_save: use set_adapter"
 
@@ -63,37 +61,18 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
 
         projections, with_loss = self._project(x), c128_loss is not None
         packed = projections.map(plan.pack)
-        if plan.is_causal:
-            out, _, loss = self._mix(packed, batch, plan.positions, None, with_loss)
-        else:
-            out = self._mix_both_ways(packed, batch, plan.positions)
+        attend = compressed_attention if plan.is_causal else attend_both_ways
+        out, _, loss = self._mix(packed, batch, plan.positions, None, with_loss, attend)
         if c128_loss is not None:
             c128_loss.add(loss.sum() / plan.is_token.sum().clamp(min=1))
-        if (fill := plan.fill) is not None and not fill.has_run:  # a checkpoint runs this again
-            self._fill(fill, projections)
+        if isinstance(plan.cache, TensorStep):
+            plan.cache.keep(batch)
         if not batch._has_gradients and torch.is_grad_enabled() and expect_true(out.shape[0] > 0):
             inputs = [x for x in (*projections, *self._mixing_weights()) if x is not None]
-            out = _WithoutGradient.apply(out, *inputs)
+            out = WithoutGradient.apply(_NO_BACKWARD, out, *inputs)
 
         y = self._project_out(plan.unpack(out, *shape))
         return (y.where(is_token, 0) if plan.has_padding else y), None
-
-    def _mix_both_ways(self, projections: Projections, batch: Batch, positions: Tensor) -> Tensor:
-        """A sliding layer with `is_causal=False`, which sees a whole window on either side."""
-        config, rope = self.config, [x.unsqueeze(1) for x in self.rotary_emb(positions)]
-        q = projections.q.unflatten(1, (-1, config.head_dim))
-        q = F.rms_norm(widen(q), q.shape[2:], None, config.rms_norm_eps)
-        q, kv = (apply_rope(x, *rope).to(projections.q.dtype) for x in (q, projections.kv[:, None]))
-        if config.quantize_keys:
-            kv = rounded_keys(kv, 2 * rope[0].shape[2])
-        window, sink = (config.sliding_window, config.sliding_window), self._local(self.sinks)
-        out = jagged_attention(q, kv, kv, offsets=batch, window=window, sink=sink)
-        return apply_rope(out, *rope, inverse=True)
-
-    def _fill(self, fill: ForwardBatch, projections: Projections) -> None:
-        batch = fill.batch_of(self)
-        with _outside_checkpoints() if batch._has_gradients else torch.no_grad():
-            self._mix(projections.map(fill.pack), batch, fill.positions)
 
     def _mixing_weights(self) -> list[Tensor]:
         """The parameters that reach the output other than through the projections."""
@@ -127,28 +106,3 @@ def loaded(compressor: Any) -> AbstractContextManager[Any]:
     from accelerate.utils import align_module_device
 
     return align_module_device(compressor)
-
-
-def _outside_checkpoints() -> AbstractContextManager[Any]:
-    """Saves tensors for the backward as they are, for work that a checkpoint will not repeat."""
-    if torch.compiler.is_compiling() or is_under_func_grad():
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Ties a cached step's output to its inputs, so that a backward raises and misses nothing."""
-
-    @staticmethod
-    def forward(out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.inputs = len(inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # A compiler traces this early, so the error comes from an op that waits for `grad`.
-        torch.ops.c128.require(grad.abs().sum().cpu() < 0, _NO_BACKWARD)
-        return (None,) * ctx.inputs

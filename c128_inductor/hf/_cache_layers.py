@@ -5,6 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+HOLDS_NOTHING = (
+    "this cache holds nothing: a call stores no tokens if it has packed documents, if it is "
+    "exported, or if it is given no cache and checkpoints its layers"
+)
+
 
 class ReadOnlyLayer(DynamicLayer):
     """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
@@ -43,3 +48,6 @@ class LaterCacheLayer(ReadOnlyLayer):
 
 class UnfilledCacheLayer(DynamicLayer):
     """Marks the cache of a call that stored no keys, so that no later call takes it for empty."""
+
+    def crop(self, _: int) -> None:
+        raise ValueError(HOLDS_NOTHING)

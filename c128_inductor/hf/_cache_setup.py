@@ -9,16 +9,26 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.settings import configs_of
-from c128_inductor._compat import fail, outside_func_grad
+from c128_inductor._compat import fail, outside_transforms
+from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._cache import PagedCacheLayer
-from c128_inductor.hf._cache_layers import LaterCacheLayer, UnfilledCacheLayer
+from c128_inductor.hf._cache_layers import HOLDS_NOTHING, LaterCacheLayer, UnfilledCacheLayer
+from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
-
-MAX_ROLLBACK = 32  # at first: assisted generation drafts up to 20 tokens by default
 
 
 def unfilled_cache() -> DynamicCache:
     return _with_layers(DynamicCache(), UnfilledCacheLayer())
+
+
+def first_cache(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch, DynamicCache]:
+    """The plan of a call that keeps tensors, and the new cache that will hold them.
+
+    This reads nothing from the device and makes no pages, so a compiler can trace it.
+    """
+    layer = PagedCacheLayer(None)
+    plan = layer.plan_first(attentions_of(body), arguments)
+    return plan, _install(DynamicCache(), layer)
 
 
 def static_cache(body: Any, max_columns: int) -> StaticCache:
@@ -42,30 +52,32 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
         )
     first = next(iter(cache.layers), None)
     if isinstance(first, UnfilledCacheLayer):
-        fail(
-            ValueError,
-            "this cache holds nothing: a call that has packed documents stores none, and one that "
-            "trains, is compiled or is inside vmap stores only in a given cache",
-        )
+        fail(ValueError, HOLDS_NOTHING)
+    device = TokenLayout.main_input(arguments).device
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
-        if attention not in first.cache._layer_numbers:
-            first.adopt(_cached_layers(body))
+        if first.cache is None or attention not in first.cache._layer_numbers:
+            first.adopt(_cached_layers(body), first.cache or _new_pages(body, device))
         return first
-    layer = _new_layer(cache, body, TokenLayout.main_input(arguments).device)
+    layer = _new_layer(cache, body, device)
     if filled := [x for n, x in enumerate(cache.layers) if cache.get_seq_length(n)]:
         layer.take_over(filled, arguments)
     _install(cache, layer)
     return layer
 
 
-@outside_func_grad
-def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
+@outside_transforms
+def _new_pages(body: Any, device: torch.device) -> Cache:
     dtype = vars(body).get("c128_cache_dtype")
-    layer = PagedCacheLayer(Cache(_cached_layers(body), 1, 1, MAX_ROLLBACK, dtype))
-    for memory in layer.cache.layers:
+    cache = Cache(_cached_layers(body), 1, 1, PagedCacheLayer.reach, dtype)
+    for memory in cache.layers:
         if next(memory.buffers()).is_meta:  # an offloaded layer, which runs where the inputs are
             memory.to_empty(device=device)
+    return cache
+
+
+def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
+    layer = PagedCacheLayer(_new_pages(body, device))
     layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
     layer.is_compileable = isinstance(cache, StaticCache)
     layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
@@ -85,9 +97,14 @@ def _cached_layers(body: Any) -> nn.Module:
     return nn.ModuleList([*(layers[number] for number in sorted(layers)), body.embed_tokens])
 
 
-def _install(cache: Any, first: PagedCacheLayer) -> None:
-    later = [LaterCacheLayer(first, number) for number in range(1, len(first.cache.layers))]
-    _with_layers(cache, first, *later)
+def attentions_of(body: Any) -> list[PatchedAttention]:
+    """One for each `layer_idx`, in the order in which they run."""
+    return [*{x.layer_idx: x for x in body.modules() if isinstance(x, PatchedAttention)}.values()]
+
+
+def _install(cache: Any, first: PagedCacheLayer) -> Any:
+    later = [LaterCacheLayer(first, number) for number in range(1, len(first.layer_configs()))]
+    return _with_layers(cache, first, *later)
 
 
 def _with_layers(cache: Any, *layers: DynamicLayer) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import DeepseekV4ForCausalLM, DeepseekV4Model, DynamicCache
 
 from c128_inductor._batch.batch import DEFAULT_RATIO
@@ -20,11 +20,18 @@ from c128_inductor._compat import (
     as_text,
     expect_true,
     fail,
-    is_under_vmap,
+    is_exporting,
+    is_transformed,
     skip_when_outermost,
 )
 from c128_inductor.hf._attention import PatchedAttention
-from c128_inductor.hf._cache_setup import paged_layer_of, static_cache, unfilled_cache
+from c128_inductor.hf._cache_setup import (
+    attentions_of,
+    first_cache,
+    paged_layer_of,
+    static_cache,
+    unfilled_cache,
+)
 from c128_inductor.hf._indexer import Losses, with_losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._positions import (
@@ -35,6 +42,7 @@ from c128_inductor.hf._positions import (
     packed_positions,
 )
 from c128_inductor.hf._sequences import TokenLayout
+from c128_inductor.hf._tensor_step import TensorStep
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
 HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
@@ -52,7 +60,6 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
         return inner(*args, **kwargs)
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     check_options(body, arguments)
-    _check_samples(arguments)
     cache, step = cache_of(arguments), arguments.get("c128_plan")
     if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
         step = _packed_plan(cache, arguments)
@@ -68,9 +75,11 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     passed = {name: x for name, x in arguments.items() if name not in taken}
     if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
         passed["past_key_values"] = None
+    if isinstance(plan.cache, TensorStep):
+        plan.cache.open()
     output = inner(**passed | ours)
-    if plan.fill is not None:
-        plan.fill.has_run = True
+    if isinstance(plan.cache, TensorStep):
+        plan.cache.is_open = False
     if step is not None and not isinstance(cache, Cache):
         step.has_run = True
     if cache is None:
@@ -113,7 +122,6 @@ def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_done = "c128_is_checked" in kwargs or arguments.get("position_ids") is None
         if is_done or torch.compiler.is_compiling() or not hasattr(body, "c128_hook"):
             return None
-        _check_samples(arguments)
         _check_ahead(body, arguments)
         return args, kwargs | {"c128_is_checked": True}
     if isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
@@ -189,13 +197,6 @@ def check_options(body: Any, arguments: dict[str, Any]) -> None:
             fail(ValueError, "this patched model has been given an unpatched layer: patch it again")
     if arguments.get("output_attentions", body.config.output_attentions):
         fail(ValueError, "a patched model has no output_attentions: it never forms the weights")
-    if not _is_causal(body, arguments) and not only_slides(body):
-        fail(
-            ValueError,
-            "a patched model is causal, got is_causal=False: in transformers too, compressed "
-            "entries and an indexer's choice never look ahead, so only a model whose layers are "
-            "all sliding_attention can attend both ways",
-        )
 
 
 def _is_causal(body: Any, arguments: dict[str, Any]) -> bool:
@@ -203,42 +204,63 @@ def _is_causal(body: Any, arguments: dict[str, Any]) -> bool:
     return bool(getattr(body.config, "is_causal", True) if given is None else given)
 
 
-def _sees_as_if_causal(arguments: dict[str, Any]) -> bool:
-    """Whether a call with `is_causal=False` has one token, and a cache of just the causal window.
+def _needs_tensors(body: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the call needs what pages cannot give: derivatives, a loss or a look ahead."""
+    trains_indexer = getattr(body, "c128_trains_indexer", False)
+    has_loss = trains_indexer and any(
+        arguments.get(x) is not None for x in ("labels", "c128_losses")
+    )
+    looks_ahead = not _is_causal(body, arguments) and TokenLayout.main_input(arguments).shape[1] > 1
+    return torch.is_grad_enabled() or is_transformed() or has_loss or looks_ahead
 
-    In its other caches transformers may keep one more key, which that token would see.
-    """
+
+def _check_continued(body: Any, arguments: dict[str, Any]) -> None:
+    if arguments.get("c128_losses") is not None:
+        fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
+    if _is_causal(body, arguments):
+        return
     cache, columns = cache_of(arguments), TokenLayout.main_input(arguments).shape[1]
-    if isinstance(cache, Cache) or columns != 1:
-        return False
-    layer = cache.layers[0]
-    return not (layer.keeps_all or layer.record_past or layer.is_compileable)
+    if not isinstance(cache, Cache):
+        layer = cache.layers[0]
+        keeps_more = layer.keeps_all or layer.record_past or layer.is_compileable
+        if layer.columns < body.config.sliding_window or (columns == 1 and not keeps_more):
+            return
+    fail(
+        ValueError,
+        "is_causal=False cannot use a c128.Cache, or continue a cache that has dropped keys, since "
+        "its window is one key wider: give the model the whole sequence, or one token at a time "
+        "beside a DynamicCache that has the model's config and does not record",
+    )
 
 
 def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | None, Any]:
     """The step and the cache for a call that was given no cache.
 
-    `use_cache` is on by default, also in calls that cannot fill one or would waste it. Those get no
-    step, and an unfilled cache.
+    `use_cache` is on by default, also in calls that cannot fill one. Those get no step, and an
+    unfilled cache.
     """
+    if "c128_is_checked" not in arguments:
+        check_whole(body, arguments)
     use_cache = arguments.get("use_cache")
     if not (body.config.use_cache if use_cache is None else use_cache):
         return None, None
-    trains = body.training and torch.is_grad_enabled()
-    is_wasted = trains and (use_cache is None or body.gradient_checkpointing)
-    is_transformed = torch.compiler.is_compiling() or is_under_vmap()
-    if is_wasted or is_transformed or TokenLayout(arguments).has_documents():
+    is_checkpointed = body.training and torch.is_grad_enabled() and body.gradient_checkpointing
+    if is_checkpointed or is_exporting() or arguments.get("cu_seq_lens_q") is not None:
+        return None, unfilled_cache()
+    if torch.compiler.is_compiling() or _needs_tensors(body, arguments):
+        return first_cache(body, arguments)
+    if TokenLayout(arguments).has_documents():
         return None, unfilled_cache()
     cache = DynamicCache(config=body.config)
-    return _cached_plan(body, cache, arguments), cache
+    return _cached_plan(body, cache, arguments, is_checked=True), cache
 
 
 @torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
-    _refuse_vmap()
-    plan = paged_layer_of(cache, body, arguments).plan(arguments)
+    order = [x.layer_idx for x in attentions_of(body)] if _needs_tensors(body, arguments) else None
+    plan = paged_layer_of(cache, body, arguments).plan(arguments, order)
     if not (is_checked or plan.is_checked):
         check_step(body, plan, arguments)
     plan.is_checked = True
@@ -250,7 +272,12 @@ _check_ahead = torch.compiler.disable(check_whole)
 
 def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     """The plan of a call that brings a `c128.Cache` and one of its batches."""
-    _refuse_vmap()
+    if is_transformed():
+        fail(
+            ValueError,
+            "a c128.Cache serves no call inside torch.func or with forward-mode AD, since it is "
+            "written in place: use a DynamicCache",
+        )
     step, given = arguments.get("offsets"), TokenLayout.main_input(arguments)
     if not isinstance(cache, Cache):
         got = type(cache).__name__
@@ -271,59 +298,19 @@ def _packed_plan(cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     return ForwardBatch(step, cache)
 
 
-def _refuse_vmap() -> None:
-    if is_under_vmap():
-        raise ValueError(
-            "a patched model takes no cache inside vmap, where every sample would write to the "
-            "same rows: give each sample a row of one batch, or its whole sequence"
-        )
-
-
-def _check_samples(arguments: dict[str, Any]) -> None:
-    if not is_under_vmap():
-        return
-    for name in "attention_mask", "position_ids", "seq_idx":
-        x = arguments.get(name)
-        if isinstance(x, Tensor) and torch.func.debug_unwrap(x).dim() > x.dim():
-            raise ValueError(
-                f"inside vmap all samples must share {name}, since it sizes the packed batch: pad "
-                "them on the right and leave it out, or loop over them"
-            )
-
-
 def _plan_for_layers(
     body: Any, step: ForwardBatch | None, arguments: dict[str, Any]
 ) -> ForwardBatch:
-    """The step, unless the call needs what only a whole batch gives.
-
-    That is gradients, a loss, or attention to later tokens.
-    """
+    """The step, or a whole batch if the call has no cache or is the first to keep tensors."""
     is_causal = _is_causal(body, arguments)
-    wants_loss = arguments.get("c128_losses") is not None
-    is_recomputed = torch.is_grad_enabled() and body.training and body.gradient_checkpointing
-    needs_whole = wants_loss or torch.is_grad_enabled() or not is_causal
-    if step is not None and not (needs_whole and step.is_first):
-        if not (is_causal or _sees_as_if_causal(arguments)):
-            fail(
-                ValueError,
-                "is_causal=False cannot continue a cache or use a c128.Cache, since stored tokens "
-                "would not see the new ones: give the model the whole sequence, or one token at a "
-                "time beside a DynamicCache that has the model's config and does not record",
-            )
-        if wants_loss:
-            fail(ValueError, "with train_indexer, a call that continues a cache takes no labels")
-        if is_recomputed and not isinstance(step.cache, Cache):
-            fail(
-                ValueError,
-                "a call that continues a cache cannot use gradient checkpointing, which would "
-                "store its tokens twice: disable that, or give the model the whole sequence",
-            )
-        return located_step(step, arguments)
+    if step is not None and step.batch is not None:
+        _check_continued(body, arguments)
+        plan = located_step(step, arguments)
+        plan.is_causal = is_causal or TokenLayout.main_input(arguments).shape[1] == 1
+        return plan
     layout = TokenLayout(arguments)
-    if step is None and "c128_is_checked" not in arguments:
-        check_whole(body, arguments)
-    layers = [module for module in body.modules() if isinstance(module, PatchedAttention)]
-    batch, order = layout.batch(sorted({layer.config._ratio or DEFAULT_RATIO for layer in layers}))
+    ratios = {layer.config._ratio or DEFAULT_RATIO for layer in attentions_of(body)}
+    batch, order = layout.batch(sorted(ratios))
     has_padding = layout.mask is not None or layout.bounds is not None
     plan = ForwardBatch(batch, None, order, has_padding).located()
     if only_slides(body) and layout.positions is not None and layout.bounds is None:
@@ -331,7 +318,5 @@ def _plan_for_layers(
         plan.positions = given.where(layout.is_token().all(), plan.positions)
     plan.is_causal = is_causal
     if step is not None:
-        plan.fill = located_step(step, arguments)
-        if is_recomputed:  # only its outputs may take a graph out of a checkpointed layer
-            plan.fill.shadows = None
+        plan.cache, plan.ends = step.cache, layout.ends(order)
     return plan

@@ -10,20 +10,19 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.eager import cached_batch, locate
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
-from c128_inductor._cache.training import Shadows, TrainingBatch
-from c128_inductor._cache.transformed import TransformedBatch, TransformedTrainingBatch
-from c128_inductor._compat import is_under_func_grad, map_tensors
+from c128_inductor._compat import map_tensors
+from c128_inductor.hf._tensor_step import TensorStep
 
 
 class ForwardBatch:
     """The batch of one call of the model, planned once for all its layers.
 
     Attributes:
-        batch: describes the flattened `[B, T]` tokens, or the ones that `rows` lists.
-        cache: beside a step, its `Cache` or the memory for each `layer_idx`.
+        batch: describes the flattened `[B, T]` tokens, or the ones that `rows` lists. It is None
+            for a `TensorStep`'s first call, until `forward` plans that as a whole batch.
+        cache: beside a step, its `Cache` or the memory for each `layer_idx`. Or a `TensorStep`.
         has_padding: false if every one of the `[B, T]` is known to be a token.
-        fill: a step that stores the same tokens, beside a whole batch that gives them gradients.
-        shadows: beside a step with gradients, those of each layer that keeps a graph.
+        ends: `[B]`, beside a whole batch that is kept: the packed row after each row's last token.
         follows_positions: whether a step is rotated by the call's `position_ids`, if it has any.
         default_positions: `[T]`, what stands for those otherwise, unless the tokens' count does.
         is_causal: false if a token also sees the window after it.
@@ -34,18 +33,16 @@ class ForwardBatch:
     follows_positions = False
     default_positions: Tensor | None = None
     is_causal = True
+    ends: Tensor | None = None
 
     def __init__(
         self,
-        batch: Batch,
-        cache: Cache | dict[int, Memory] | None = None,
+        batch: Any,
+        cache: Cache | dict[int, Memory] | TensorStep | None = None,
         rows: Tensor | None = None,
         has_padding: bool = True,
     ) -> None:
         self.batch, self.cache, self.rows, self.has_padding = batch, cache, rows, has_padding
-        self.fill: ForwardBatch | None = None
-        self.shadows: dict[int, Shadows | None] | None = None
-        self.is_first = False  # whether its cache held nothing before
         self.has_run = False
         self.is_checked = False  # whether the call's `position_ids` need no more looking at
 
@@ -53,20 +50,15 @@ class ForwardBatch:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
         plan.positions, plan.is_token = locate(self.batch)
-        plan.shadows = self.shadows
         return plan
 
     def batch_of(self, layer: Any) -> Batch:
         cache, step = self.cache, self.batch
         if cache is None:
-            return step
-        memory = cache[layer if isinstance(cache, Cache) else layer.layer_idx]
-        shadows = None if self.shadows is None else self.shadows[layer.layer_idx]
-        if shadows is not None and torch.is_grad_enabled():
-            kind = TransformedTrainingBatch if is_under_func_grad() else TrainingBatch
-            return kind(step, memory, shadows)  # type: ignore[arg-type]
-        bound = TransformedBatch if is_under_func_grad() else cached_batch
-        return bound(step, memory)  # type: ignore[arg-type]
+            return step  # type: ignore[no-any-return]
+        if isinstance(cache, TensorStep):
+            return cache.bind(step, self.ends, layer)
+        return cached_batch(step, cache[layer if isinstance(cache, Cache) else layer.layer_idx])
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.flatten(0, 1)
@@ -84,7 +76,6 @@ class ForwardBatch:
             return self
         plan = _mapped(self, lambda x: x.to(device))
         plan.batch = _mapped(self.batch, lambda x: x.to(device))
-        plan.fill = self.fill and self.fill.to(device)
         return plan
 
 

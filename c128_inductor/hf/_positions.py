@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from c128_inductor._cache.progress import runs_once
-from c128_inductor._compat import is_traced
+from c128_inductor._compat import anywhere, is_traced
 from c128_inductor._config import SLIDING
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
@@ -43,10 +43,12 @@ def only_slides(body: Any) -> bool:
 
 def check_step(body: Any, plan: ForwardBatch, arguments: dict[str, Any]) -> None:
     """Warn once if a cached call's `position_ids` are not followed. This reads the device."""
-    if not plan.follows_positions and _may_warn(body, arguments):
+    if plan.batch is None:
+        check_whole(body, arguments)
+    elif not plan.follows_positions and _may_warn(body, arguments):
         given = packed_positions(plan, arguments, arguments["position_ids"])
         counted = plan.located()
-        if ((given != counted.positions) & counted.is_token).any():
+        if anywhere((given != counted.positions) & counted.is_token):
             _warn_of_count(body)
 
 
@@ -57,10 +59,10 @@ def check_whole(body: Any, arguments: dict[str, Any]) -> None:
         return
     layout = TokenLayout(arguments)
     is_token = layout.is_token()
-    if ((layout.new(given) != layout.counts()) & is_token).any():
+    if anywhere((layout.new(given) != layout.counts()) & is_token):
         if layout.has_jump():
             warn_of_jumps(body, layout)
-        elif _may_warn(body, arguments) and not (only_slides(body) and is_token.all()):
+        elif _may_warn(body, arguments) and (not only_slides(body) or anywhere(~is_token)):
             _warn_of_count(body)
 
 

@@ -1,4 +1,4 @@
-"""The compressors' inputs that transformers keeps after `activate_past_recording`, for `crop`."""
+"""What transformers keeps after `activate_past_recording`, for `crop`."""
 
 from typing import Any, NamedTuple, Self
 
@@ -18,11 +18,10 @@ class Recorded(NamedTuple):
         return [cls(*x) for x in getattr(layer, "compression_history", {}).get(name, [])[::-1]]
 
     def in_order(self, overlap: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs `[B, T, 2 * C]`, their positions, and the first and last counts."""
-        ratio, groups, span = self.ratio, self.groups, self.counts[:, [0, -1]].cpu()
+        """The inputs `[B, T, 2 * C]`, the first one's position, and the lengths before the call."""
+        ratio, groups, lengths = self.ratio, self.groups, self.counts[:, :1].cpu()
         inputs = torch.cat([groups[:, 0, :-ratio], groups[:, :, -ratio:].flatten(1, 2)], dim=1)
-        first = (span[:, :1] // ratio - int(overlap)) * ratio
-        return inputs, first + torch.arange(inputs.shape[1], device="cpu"), span
+        return inputs, (lengths // ratio - int(overlap)) * ratio, lengths
 
     def earlier_tail(self) -> Tensor:
         """The tail that the call began with."""
@@ -46,6 +45,13 @@ def recorded_calls(layers: list[Any]) -> int:
             break
         tails, count = [x.earlier_tail() for x in records], count + 1
     return count
+
+
+def recorded_keys(layer: Any, calls: int) -> Tensor:
+    """A layer's last keys. A static one records them apart, and `calls` of its records are sure."""
+    is_sure = calls == len(Recorded.latest_first(layer, "compressor"))
+    history = getattr(layer, "keys_history", None)
+    return torch.cat(history, dim=2) if history and is_sure else layer.keys
 
 
 def _distinct_rows(tensors: list[Tensor]) -> int:

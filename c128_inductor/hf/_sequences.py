@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch, NamedBatch
+from c128_inductor._cache.tensors import last_places
 from c128_inductor._checks import check_offsets, check_shape
-from c128_inductor._compat import as_text, expect_true, fail, is_eager, is_traced
+from c128_inductor._compat import anywhere, as_text, expect_true, fail, is_eager, is_traced
 from c128_inductor.kernels.common.table import require
 
 
@@ -58,7 +59,7 @@ class TokenLayout:
         if self.mask is None and self.bounds is not None:
             return NamedBatch("cu_seq_lens_q", self._checked_bounds(), total, ratios), None
         is_token, starts = self.is_token().flatten(), self.starts().flatten()
-        if self.mask is not None and (is_traced(self.mask) or self._follows_a_gap().any()):
+        if self.mask is not None and (is_traced(self.mask) or anywhere(self._follows_a_gap())):
             order = (~is_token).byte().argsort(stable=True)  # all the padding goes last
             is_token, starts = is_token[order], starts[order]
         starts = starts.cumsum(0)
@@ -69,6 +70,14 @@ class TokenLayout:
         offsets = torch.searchsorted(starts, torch.arange(count + 1, device=self.device) + 1)
         lengths = F.pad(is_token.cumsum(0), (1, 0))[offsets].diff()
         return Batch(offsets, total, ratios=ratios, lengths=lengths), order
+
+    def ends(self, order: Tensor | None) -> Tensor:
+        """`[B]`: the packed row after each row's last token, given the order from `batch`."""
+        is_token = self.is_token()
+        if order is not None:
+            return is_token.sum(1).cumsum(0)
+        firsts = torch.arange(self.rows, device=self.device) * self.columns
+        return firsts + last_places(is_token, 1).squeeze(1) + 1
 
     def is_token(self) -> Tensor:
         """`[B, T]`: true for a token, and false for padding."""
@@ -101,13 +110,13 @@ class TokenLayout:
     def has_documents(self, jumps: bool = True) -> bool:
         """Whether some row holds more than one sequence, with or without those after a jump."""
         starts = self.starts() if jumps else self.starts() & ~self._jumps()
-        return bool(starts.sum(1).max() > 1)
+        return anywhere(starts.sum(1) > 1)
 
     def has_jump(self) -> bool:
         """Whether `position_ids` alone begin a sequence at another position than 0."""
         if self.positions is None or self.bounds is not None or self.numbers is not None:
             return False
-        return bool(self._jumps().any())
+        return anywhere(self._jumps())
 
     def new(self, x: Tensor) -> Tensor:
         """The columns of this call's tokens, for each row."""

@@ -203,6 +203,7 @@ class CompressedAttention(nn.Module):
         positions: Tensor,
         indices: Tensor | None = None,
         with_loss: bool = False,
+        attend: Callable[..., Any] = compressed_attention,
     ) -> tuple[Tensor, Any, Any]:
         """Attention's output for packed projections, the indices and the indexer's loss."""
         config, ratio, eps = self.config, self.config._ratio, self.config.rms_norm_eps
@@ -224,7 +225,7 @@ class CompressedAttention(nn.Module):
 
         shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
         window, sink = config.sliding_window, self._local(self.sinks)
-        out, lse = compressed_attention(
+        out, lse = attend(
             q, kv, entries, window=window, sink=sink, indices=indices, return_lse=True, **shared
         )
         if not with_loss:

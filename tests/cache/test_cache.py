@@ -11,7 +11,8 @@ from hypothesis import given, settings, stateful
 from hypothesis import strategies as st
 
 import c128_inductor as c128
-from c128_inductor._cache.training import TrainingBatch
+from c128_inductor._cache.tensor_batch import ContinuingBatch, NextTokens
+from c128_inductor._cache.tensors import read_pages
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.compressor.paged import planning
 from tests.support.accuracy import assert_accurate
@@ -405,8 +406,18 @@ def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
         return plain_pipeline(lengths, **every, ape=ape, sink=sink)[0][is_new]
 
     attend(**rows(~is_new), offsets=cache.extend(range(3), starts), cache=cache[layer])
-    step, _ = cache._extend(range(3), counts, None, all_long=True)
-    ours = run(partial(attend, offsets=TrainingBatch(step, cache[layer])), rows(is_new))
+    held, width = read_pages(cache, 3), max(counts)
+    new = NextTokens(held.lengths, held.lengths.new_tensor(counts), width)
+    places = (new._locate()[1]).nonzero().flatten()
+
+    def continued(**given):
+        for name in given.keys() & PER_TOKEN:
+            blank = given[name].new_zeros(new.rows, *given[name].shape[1:])
+            given[name] = blank.index_copy(0, places, given[name])
+        batch = ContinuingBatch(new, held.layers[0], max(starts) + width, 0)
+        return attend(**given, offsets=batch)[places]
+
+    ours = run(continued, rows(is_new))
     plain = run(whole, rows(is_new))
     exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
     names = "out", "q", "kv", "values", "score", "sink"  # `whole` reaches ape through old entries

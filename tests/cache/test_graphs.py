@@ -152,3 +152,40 @@ def test_one_cuda_graph_replays_for_hundreds_of_steps(gpu, dtype):
         server.cache.load_state_dict(before)
         graph.replay()
         assert_same_bits(y[: len(expected)], expected)
+
+
+_REPLAY = """
+import torch, c128_inductor as c128
+from tests.support.serving import SPARSE, Stack
+
+model, x = Stack([SPARSE]).cuda().double(), torch.ones(4, 8, device="cuda", dtype=torch.float64)
+cache, graph = c128.Cache(model, 2, 100), torch.cuda.CUDAGraph()
+batch = cache.extend([], [], pad_to=4)
+with torch.no_grad():
+    model(x, batch, cache=cache)
+    with torch.cuda.graph(graph):
+        model(x, batch, cache=cache)
+for _ in range(2):
+    cache.extend([0], [1], out=batch)
+    graph.replay()
+torch.cuda.synchronize()
+print("served", flush=True)
+{}
+graph.replay()
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "",
+        "cache.extend([0], [1]); cache.extend([0], [1], out=batch)",
+        "cache.extend([0], [1], out=batch); cache.rollback([0], [1])",
+    ],
+    ids=["twice", "skipped", "out of date"],
+)
+def test_a_replayed_graph_asserts_on_a_batch_that_is_out_of_step(gpu, mistake):
+    result = run_python("-c", _REPLAY.format(mistake))
+    assert "served" in result.stdout and "device-side assert" in result.stderr

@@ -9,8 +9,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+import c128_inductor as c128
 from tests.support.hf_models import (
     CACHE,
     assert_close,
@@ -19,6 +21,7 @@ from tests.support.hf_models import (
     patched,
     tiny_model,
     transformers,
+    with_gaps,
 )
 from tests.support.serving import HEAVY, SPARSE, failing
 
@@ -43,8 +46,8 @@ def assert_same_gradients(ours, logits, model, expected):
     )
 
 
-def hold(model, start, stop):
-    """Detach what a cache keeps of these tokens, and the entries that they close."""
+def hold(model, stop):
+    """Detach what a cache keeps of the first tokens, and the entries that they close."""
 
     def hook(rows, _, __, y):
         is_held = torch.zeros_like(y, dtype=torch.bool)
@@ -56,7 +59,7 @@ def hold(model, start, stop):
         if (part := attention.compressor) is not None:
             ratios |= {part.kv_proj: 1, part.gate_proj: 1, part.kv_norm: len(part.position_bias)}
         for module, ratio in ratios.items():
-            module.register_forward_hook(partial(hook, slice(start // ratio, stop // ratio)))
+            module.register_forward_hook(partial(hook, slice(stop // ratio)))
 
 
 @pytest.mark.parametrize("sizes", [[140, 2], [1, 125, 1, 1, 1, 210, 50]], ids=str)
@@ -83,7 +86,7 @@ def test_padded_chunks_have_the_gradients_of_their_tokens(device):
 
 
 @pytest.mark.parametrize(("start", "stop"), [(0, 126), (100, 130), (10, 250)])
-def test_tokens_that_were_added_without_gradients_are_constants(device, start, stop):
+def test_a_call_without_gradients_makes_all_that_is_cached_constant(device, start, stop):
     model, ids = tiny_model(device), torch.stack(documents([270, 270], device))
     ours, cache = patched(model), transformers.DynamicCache()
     if start:
@@ -92,7 +95,7 @@ def test_tokens_that_were_added_without_gradients_are_constants(device, start, s
     with torch.no_grad():
         continued(ours, cache, ids[:, start:stop])
     logits = continued(ours, cache, *ids[:, stop:].tensor_split(3, dim=1))
-    hold(model, start, stop)
+    hold(model, stop)
     assert_same_gradients(ours, logits, model, whole(model, ids)[:, stop:])
 
 
@@ -132,7 +135,7 @@ def test_a_pickle_and_a_reset_drop_the_graph():
     with torch.no_grad():
         continued(ours, cache, ids[:, :30])
     logits.append(continued(ours, cache, ids[:, 30:]))
-    hold(model, 0, 30)
+    hold(model, 30)
     assert_same_gradients(ours, torch.cat(logits), model, whole(model, ids.repeat(2, 1))[:, 30:])
 
 
@@ -155,15 +158,84 @@ def test_a_checkpoint_of_the_users_own_can_fill_a_cache():
     assert_same_gradients(ours, logits, model, whole(model, ids))
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_cache_that_was_filled_under_checkpointing_refuses_a_backward(use_reentrant):
-    model, ids = tiny_model(layer_types=[SPARSE]), documents([30])[0][None]
-    ours, cache = patched(model).train(), transformers.DynamicCache()
+def checkpointed(model, use_reentrant):
+    ours = patched(model).train()
     ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
-    first = continued(ours, cache, ids[:, :18])
-    assert_same_gradients(ours, first, model, whole(model, ids[:, :18]))
+    return ours
+
+
+def test_checkpointed_calls_fill_and_continue_a_cache(device):
+    model, ids = tiny_model(device), documents([150], device)[0][None]
+    ours = checkpointed(model, use_reentrant=False)
+    logits = continued(ours, transformers.DynamicCache(), *ids.split([126, 3, 21], dim=1))
+    assert_same_gradients(ours, logits, model, whole(model, ids))
+
+
+def test_a_reentrant_checkpoint_continues_a_cache_but_takes_no_gradient_from_later_calls():
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([30])[0][None]
+    ours, cache = checkpointed(model, use_reentrant=True), transformers.DynamicCache()
+    with torch.no_grad():
+        continued(ours, cache, ids[:, :9])
+    hold(model, 9)
+    expected = whole(model, ids)
+    assert_same_gradients(ours, continued(ours, cache, ids[:, 9:18]), model, expected[:, 9:18])
     continued(ours.eval(), cache, ids[:, 18:20])
     logits = continued(ours, cache, ids[:, 20:])
-    assert_close(logits, whole(model, ids)[:, 20:])
-    with pytest.raises(ValueError, match="filled under gradient checkpointing"):
+    assert_close(logits, expected[:, 20:])
+    with pytest.raises(ValueError, match="under a reentrant checkpoint"):
         logits.sum().backward()
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "model", "function", "layers"])
+def test_the_cache_that_a_training_call_returns_by_default_is_continued(device, compiled):
+    model, texts = tiny_model(device).train(), documents([140, 20], device)
+    ours, (ids, mask) = patched(model), padded(texts, "left").values()
+    counter = CompileCounterWithBackend("aot_eager")
+    options = {"backend": counter, "fullgraph": True}
+    first = {
+        "model": torch.compile(ours, **options),
+        "function": torch.compile(lambda *x: ours(*x), **options),
+    }.get(compiled, ours)
+    for layer in ours.model.layers if compiled == "layers" else ():
+        layer.compile(**options)
+    output = first(ids[:, :-9], mask[:, :-9])
+    logits = torch.cat([output.logits, ours(ids[:, -9:], mask, **{CACHE: output[CACHE]}).logits], 1)
+    expected = torch.cat([whole(model, x[None])[0] for x in texts])
+    assert_same_gradients(ours, logits[mask == 1], model, expected)
+
+
+def test_compiled_layers_of_one_type_share_a_graph_though_they_fill_a_cache():
+    ours = patched(tiny_model(layer_types=[SPARSE] * 4)).train()
+    counter = CompileCounterWithBackend("eager")
+    for layer in ours.model.layers:
+        layer.compile(backend=counter, fullgraph=True)
+    assert ours(documents([30])[0][None])[CACHE].get_seq_length() == 30
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn], ids=str)
+def test_calls_with_and_without_gradients_take_turns(device, dtype):
+    model = tiny_model(device, head_dim=128, partial_rotary_factor=0.125, index_topk=128)
+    ours, cache = c128.hf.patch(model, cache_dtype=dtype), transformers.DynamicCache()
+    ids, mask = with_gaps(documents([400, 90, 3], device), 420).values()
+    expected, start = ours(ids, mask, use_cache=False).logits, 0
+    for number, stop in enumerate([1, 140, 141, 300, 290, 291, 302, 420]):
+        if stop < start:
+            cache.crop(stop - start)
+        else:
+            with torch.set_grad_enabled(number % 2 == 0):
+                logits = ours(ids[:, start:stop], mask[:, :stop], **{CACHE: cache}).logits
+            errors = (logits - expected[:, start:stop])[mask[:, start:stop] == 1].abs()
+            assert not len(errors) or (errors.mean() < 0.1 if dtype else errors.max() < 2e-4)
+        start = stop
+
+
+def test_a_call_that_fails_keeps_the_graph_and_damages_nothing():
+    model, ids = tiny_model(), documents([140])[0][None]
+    ours, cache = patched(model), transformers.DynamicCache()
+    first = continued(ours, cache, ids[:, :130])
+    for mode in torch.no_grad(), torch.enable_grad():
+        with mode, failing(ours.model.layers[2]):
+            continued(ours, cache, ids)
+    logits = torch.cat([first, continued(ours, cache, ids[:, 130:])], dim=1)
+    assert_same_gradients(ours, logits, model, whole(model, ids))

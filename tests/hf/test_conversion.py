@@ -168,9 +168,19 @@ def test_a_crop_that_needs_dropped_keys_is_refused_with_or_without_the_patch():
 
 @pytest.mark.skipif(POOLS_PADDING, reason="this transformers records no compressor's inputs")
 @pytest.mark.parametrize("dropped", [3, 9, 60, 135])
-def test_what_an_unpatched_model_recorded_can_be_cropped_after_a_patched_call(device, dropped):
-    model, ids = tiny_model(device, index_topk=64), torch.stack(documents([270] * 2, device))
-    ours, cache = patched(model), transformers.DynamicCache(config=model.config)
+@pytest.mark.parametrize("kind", ["plain", "static"])
+def test_what_an_unpatched_model_recorded_can_be_cropped_after_a_patched_call(
+    device, kind, dropped
+):
+    kinds = [HEAVY, SPARSE] + [SLIDING] * (
+        kind == "plain"
+    )  # a static sliding layer keeps no record
+    model = tiny_model(device, kinds, index_topk=64)
+    ours, cache, ids = (
+        patched(model),
+        new_cache(model, kind),
+        torch.stack(documents([270] * 2, device)),
+    )
     with torch.no_grad():
         model(ids[:, :121], **{CACHE: cache})
         cache.activate_past_recording()
@@ -193,7 +203,7 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
     cache = ours(ids[:, :130])[CACHE]
     columns = torch.arange(140, device=device)
     seen_since, too_many = columns == 125, (columns >= 50) & (columns < 130)
-    for hidden in [seen_since, too_many] if HEAVY in kinds else [seen_since]:
+    for hidden in [seen_since, too_many] if HEAVY in kinds else []:
         with pytest.raises(ValueError, match="may hide only a row's latest tokens"):
             ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
     mask = (columns < columns.new_tensor(kept)[:, None]) | (columns >= 130)
@@ -218,6 +228,47 @@ def test_a_mask_that_hides_as_many_tokens_as_it_shows_again_is_refused(device):
         ours(ids[:, 12:], columns != 11, **{CACHE: cache})
     logits = ours(ids[:, 12:], columns != 9, **{CACHE: cache}).logits
     assert_close(logits, model(ids[columns != 9][None]).logits[:, -1:])
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_with_only_sliding_layers_a_mask_moves_between_branches(device, has_gradients):
+    model, ids = tiny_model(device, [SLIDING] * 2), torch.stack(documents([160] * 2, device))
+    ours, cache, columns = patched(model), transformers.DynamicCache(), torch.arange(160)
+    spans = {
+        "trunk": (0, 140),
+        "a": (140, 145),
+        "b": (145, 148),
+        "aa": (148, 150),
+        "bb": (150, 160),
+    }
+    paths = {"a": [], "b": [], "aa": ["a"], "bb": ["b"]}
+    with torch.set_grad_enabled(has_gradients):
+        ours(ids[:, :140], **{CACHE: cache})
+        for name, earlier in paths.items():
+            start, stop = spans[name]
+            parts = [columns[slice(*spans[x])] for x in ("trunk", *earlier, name)]
+            mask = torch.isin(columns[:stop], path := torch.cat(parts)).to(device).expand(2, -1)
+            logits = ours(ids[:, start:stop], mask, **{CACHE: cache}).logits
+            assert_close(logits, model(ids[:, path]).logits[:, start - stop :])
+            cache.reorder_cache(torch.tensor([1, 0]))
+            cache, ids = copy.deepcopy(cache), ids.flip(0)
+
+
+@torch.no_grad()
+def test_with_only_sliding_layers_a_mask_evicts_keys_as_it_does_unpatched(device):
+    model, ids = tiny_model(device, [SLIDING] * 2), documents([60], device)[0][None]
+    mask = (torch.arange(60, device=device) % 7 != 3).index_fill(0, ids.new_tensor([52, 59]), 1)[
+        None
+    ]
+
+    def steps(side):
+        given = {CACHE: side(ids[:, :50])[CACHE]}
+        return [side(ids[:, a:b], mask[:, :b], **given).logits for a, b in [(50, 51), (51, 60)]]
+
+    assert_close(steps(patched(model)), steps(model))
+    cache = patched(model)(ids[:, :50], mask[:, :50])[CACHE]
+    with pytest.raises(ValueError, match="hide and show any keys that are held"):
+        patched(model)(ids[:, 50:], **{CACHE: cache})  # this shows what was padding
 
 
 @torch.no_grad()

@@ -88,6 +88,20 @@ def test_a_compiled_model_takes_a_cache_with_no_graph_break(what):
         assert_close(ours(ids[:, start:stop], past_key_values=cache)[0], expected[:, start:stop])
 
 
+@pytest.mark.parametrize("what", ["model", "function"])
+@torch.no_grad()
+def test_the_cache_that_a_compiled_call_returns_is_continued(device, what):
+    model, ids = tiny_model(device), torch.stack(documents([140] * 2, device))
+    ours, expected = patched(model), model(ids).logits
+    step = ours if what == "model" else lambda *x, **options: ours(*x, **options)
+    cache = torch.compile(step, backend="aot_eager", fullgraph=True)(ids[:, :135])[CACHE]
+    cache = pickle.loads(pickle.dumps(copy.deepcopy(cache)))
+    cache.crop(-10)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    logits = [ours(x, **{CACHE: cache}).logits for x in ids.flip(0)[:, 125:].split([1, 14], dim=1)]
+    assert_close(torch.cat(logits, dim=1), expected.flip(0)[:, 125:])
+
+
 @torch.no_grad()
 def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     model, ids = tiny_model(layer_types=[HEAVY]), torch.stack(documents([4200, 4200]))
@@ -106,10 +120,11 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     assert_close(ours(ids[:1, :9], past_key_values=cache).logits, expected[:1, :9])
 
 
-@torch.no_grad()
-def test_each_layer_of_a_cache_shows_the_keys_of_its_window():
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_each_layer_of_a_cache_shows_the_keys_of_its_window(has_gradients):
     model, texts = tiny_model(), documents([200, 9])
-    cache = copy.deepcopy(patched(model)(**padded(texts, "left"))[CACHE])
+    with torch.set_grad_enabled(has_gradients):
+        cache = copy.deepcopy(patched(model)(**padded(texts, "left"))[CACHE])
     cache.reorder_cache(torch.tensor([1, 0]))
     assert [cache.get_seq_length(number) for number in range(len(cache))] == [200] * 3
     for row, text in enumerate(reversed(texts)):
@@ -150,8 +165,10 @@ def test_a_cache_that_cannot_be_used_is_refused_by_name():
     ours, ids = patched(model), texts[0][None]
     with pytest.raises(ValueError, match="no other cache_implementation, got QuantizedCache"):
         ours(ids, past_key_values=object.__new__(transformers.QuantizedCache))
-    with pytest.raises(ValueError, match="this cache holds nothing"):
-        ours(ids, past_key_values=patched(model).train()(ids)[CACHE])
+    for mode in torch.no_grad(), torch.enable_grad():
+        with mode, pytest.raises(ValueError, match="this cache holds nothing"):
+            (cache := ours(**packed(texts))[CACHE]).crop(-1)
+            ours(ids, past_key_values=cache)
     with pytest.raises(ValueError, match="filled by a model with other attention layers"):
         ours(ids, past_key_values=patched(tiny_model(layer_types=[SPARSE]))(ids)[CACHE])
     with torch.no_grad():
@@ -340,7 +357,7 @@ def test_a_pickled_cache_holds_no_weights_and_serves_a_model_with_the_same_layer
     assert_close(patched(model)(ids[:, 30:], **{CACHE: cache}).logits, model(ids).logits[:, 30:])
 
 
-def test_no_tokens_a_c128_cache_in_generate_and_a_checkpointed_continuation_are_refused_by_name():
+def test_no_tokens_and_a_c128_cache_in_generate_are_refused_by_name():
     model, ids = tiny_model(layer_types=[SPARSE]), documents([12])[0][None]
     ours = patched(model)
     with torch.no_grad():
@@ -351,10 +368,7 @@ def test_no_tokens_a_c128_cache_in_generate_and_a_checkpointed_continuation_are_
         ours(ids[:, :0], offsets=paged.extend([], []), **{CACHE: paged})
     with pytest.raises(TypeError, match="generate takes a DynamicCache or a StaticCache"):
         ours.generate(ids, max_new_tokens=1, **{CACHE: paged})
-    ours.train().gradient_checkpointing_enable()
-    with pytest.raises(ValueError, match="cannot use gradient checkpointing"):
-        ours(ids[:, 9:], **given)
-    assert_close(ours.eval()(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
+    assert_close(ours(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
 
 
 @pytest.mark.parametrize("ratio", [4, 128])

@@ -193,7 +193,6 @@ def test_a_model_that_accelerate_offloads_can_be_patched(tmp_path):
     ("arguments", "message"),
     [
         ({"output_attentions": True}, "no output_attentions"),
-        ({"is_causal": False}, "is causal, got is_causal=False"),
         ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "no custom 4-D attention_mask"),
         ({"attention_mask": torch.tensor([[-1e9, 0, 0, 0]])}, "not be negative or additive"),
         ({"attention_mask": torch.ones(1, 3)}, r"attention_mask must have shape \[1, 4\]"),

@@ -173,8 +173,9 @@ def test_a_second_document_in_a_continued_call_is_refused_by_its_cause(kind, sta
 
 
 @pytest.mark.parametrize("form", ["argument", "config", "left", "packed", "compiled"])
-def test_a_model_of_sliding_layers_attends_both_ways(device, form):
-    model, texts = tiny_model(device, [SLIDING] * 2), documents([300, 40], device)
+@pytest.mark.parametrize("kinds", [[SLIDING] * 2, [HEAVY, SPARSE]])
+def test_a_model_attends_both_ways(device, form, kinds):
+    model, texts = tiny_model(device, kinds, index_topk=128), documents([300, 140], device)
     batch, options = packed(texts) if form == "packed" else padded(texts, "left"), {}
     if form == "config":
         model.config.is_causal = False
@@ -196,7 +197,7 @@ def test_a_prefix_that_attends_both_ways_takes_several_more_tokens_only_causally
     model, ids = tiny_model(layer_types=[SLIDING] * 2), documents([150])[0][None]
     ours = patched(model)
     given, theirs = ({CACHE: x(ids[:, :140], is_causal=False)[CACHE]} for x in (ours, model))
-    with pytest.raises(ValueError, match="is_causal=False cannot continue a cache"):
+    with pytest.raises(ValueError, match="is_causal=False cannot use"):
         ours(ids[:, 140:], is_causal=False, **given)
     assert_close(ours(ids[:, 140:], **given).logits, model(ids[:, 140:], **theirs).logits)
 
@@ -214,19 +215,18 @@ def test_generate_attends_both_ways_where_the_cache_holds_only_the_causal_window
         transformers.DynamicCache(),
         transformers.StaticCache(model.config, 200),
     ):
-        ours(ids, **{CACHE: cache})
-        with pytest.raises(ValueError, match="is_causal=False cannot continue a cache"):
+        ours(ids.repeat(1, 2)[:, :128], **{CACHE: cache})
+        with pytest.raises(ValueError, match="is_causal=False cannot use"):
             ours(ids[:, :1], **{CACHE: cache})
 
 
-@pytest.mark.parametrize("kind", [HEAVY, SPARSE])
-@torch.no_grad()
-def test_a_model_with_entries_refuses_to_attend_both_ways_as_transformers_cannot(kind):
-    model, ids = tiny_model(layer_types=[kind]), documents([400])[0][None]
-    model.config.is_causal = False
-    changed = torch.cat([ids[:, :300], ids[:, 300:].flip(1)], dim=1)
-    assert_close(*(model(x).logits[:, :170] for x in (ids, changed)))  # it sees no later entry
-    for options in {}, {"is_causal": None}, {"is_causal": False}:
-        with pytest.raises(ValueError, match=r"is_causal=False: .* never look ahead"):
-            patched(model)(ids, **options)
-    assert_close(*(x(ids, is_causal=True).logits for x in (patched(model), model)))
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_blocks_attend_both_ways_while_the_cache_holds_every_key(device, has_gradients):
+    model, ids = tiny_model(device, [SLIDING] * 2), documents([270], device)[0][None]
+
+    def blocks(side):
+        given = {CACHE: transformers.DynamicCache(config=model.config), "is_causal": False}
+        with torch.set_grad_enabled(has_gradients):
+            return [side(x, **given).logits for x in ids.split([100, 1, 26, 143], dim=1)]
+
+    assert_close(blocks(patched(model)), blocks(model))

@@ -1,8 +1,11 @@
-"""A patched model inside `torch.func`."""
+"""A patched model inside `torch.func`, with forward-mode AD, and differentiated twice."""
+
+import copy
 
 import pytest
 import torch
-from torch.func import grad, jacrev, vmap
+from torch.autograd import forward_ad
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import c128_inductor as c128
 from tests.support.hf_models import (
@@ -94,30 +97,99 @@ def test_vmap_gives_each_samples_gradient(device):
     assert_close(vmap(grad(loss_of, 1), (None, 0))(ours, x), expected)
 
 
-def test_vmap_takes_no_cache_and_leaves_it_as_it_was():
-    model, x = patched(tiny_model()), torch.randn(2, 1, 5, 32)
-    cache = model(inputs_embeds=x[0])[CACHE]
-    with pytest.raises(ValueError, match="no cache inside vmap"):
-        vmap(lambda x: loss_of(model, x, **{CACHE: cache}))(x)
-    whole = model(inputs_embeds=x.view(1, 10, 32)).logits
-    assert_close(model(inputs_embeds=x[1], **{CACHE: cache}).logits, whole[:, 5:])
+@pytest.mark.parametrize("prefix", ["outside", "inside", "returned"])
+def test_each_sample_of_vmap_continues_a_cache(device, prefix):
+    plain, x = tiny_model(device, index_topk=64), torch.randn(3, 1, 140, 32, device=device)
+    ours, x[:, :, :126] = patched(plain), x[0, :, :126].clone()
+    with torch.no_grad():
+        outer = ours(inputs_embeds=x[0, :, :126])[CACHE]
 
+    def logits(x):
+        cache = copy.deepcopy(outer) if prefix == "outside" else transformers.DynamicCache()
+        if prefix != "outside":
+            given = {CACHE: cache} if prefix == "inside" else {}
+            cache = ours(inputs_embeds=x[:, :126], **given)[CACHE]
+        ours(inputs_embeds=x[:, 126:135], **{CACHE: cache})
+        cache.crop(-4)
+        return ours(inputs_embeds=x[:, 131:], **{CACHE: cache}).logits
 
-def test_grad_names_a_c128_cache_as_having_no_gradient():
-    model = patched(tiny_model())
-    cache, x = c128.Cache(model), torch.randn(1, 5, 32)
-    options = {CACHE: cache, "offsets": cache.extend([0], [5])}
-    with pytest.raises(ValueError, match="has copied this batch"):
-        grad(loss_of, 1)(model, x, **options)
-    with pytest.raises(ValueError, match="no gradient through a call that continues a cache"):
-        grad(lambda x: loss_of(model, x, **options))(x)
+    assert_close(vmap(logits)(x)[:, 0], plain(inputs_embeds=x[:, 0]).logits[:, 131:])
 
 
 @pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
-def test_vmap_takes_only_marks_that_the_samples_share(name):
-    model, x = patched(tiny_model()), torch.randn(2, 1, 5, 32)
-    marks = (torch.arange(5) if name == "position_ids" else torch.arange(5).sign()).expand(2, 1, 5)
+def test_each_sample_of_vmap_has_its_own_marks(device, name):
+    model, x = patched(tiny_model(device)), torch.randn(3, 2, 20, 32, device=device)
+    marks = torch.rand(3, 2, 20, device=device) < torch.tensor([1, 0.8, 0.3]).to(x)[:, None, None]
+    if name == "position_ids":
+        marks = torch.arange(20, device=device) % torch.randint(3, 20, (3, 2, 1), device=device)
     gradient = grad(lambda x, marks: loss_of(model, x, **{name: marks}))
-    with pytest.raises(ValueError, match=f"all samples must share {name}"):
-        vmap(gradient)(x, marks)
-    assert_close(vmap(gradient, (0, None))(x, marks[0])[1], gradient(x[1], marks[1]))
+    assert_close(vmap(gradient)(x, marks), torch.stack([*map(gradient, x, marks)]))
+
+
+def test_each_sample_of_vmap_has_its_own_padding_in_a_cache(device):
+    model, x = patched(tiny_model(device)), torch.randn(3, 2, 20, 32, device=device)
+    masks = torch.rand(3, 2, 20, device=device) < 0.7
+
+    def logits(x, mask):
+        cache = model(inputs_embeds=x[:, :11], attention_mask=mask[:, :11])[CACHE]
+        found = model(inputs_embeds=x[:, 11:], attention_mask=mask, **{CACHE: cache}).logits
+        return found * mask[:, 11:, None]
+
+    with torch.no_grad():
+        assert_close(vmap(logits)(x, masks), torch.stack([*map(logits, x, masks)]))
+
+
+@pytest.mark.filterwarnings("ignore:c128. .* slow torch backend")
+@pytest.mark.parametrize("cache", ["none", "returned", "outside"])
+@pytest.mark.parametrize("how", ["jvp", "dual", "jacfwd", "hessian", "create_graph"])
+def test_other_derivatives_are_the_unpatched_models(device, how, cache):
+    plain, x = tiny_model(device, index_topk=64), torch.randn(1, 140, 32, device=device)
+    at = torch.ones(2, device=device)
+
+    def derivative(model):
+        with torch.no_grad():
+            outer = model(inputs_embeds=x[:, :126])[CACHE]
+
+        def loss(scales):
+            scaled = x * scales.repeat(16)
+            if cache == "none":
+                return loss_of(model, scaled, use_cache=False)
+            given = model(inputs_embeds=scaled[:, :126])[CACHE] if cache == "returned" else outer
+            return loss_of(model, scaled[:, 126:], **{CACHE: given})
+
+        if how == "dual":
+            with torch.no_grad(), forward_ad.dual_level():
+                return forward_ad.unpack_dual(loss(forward_ad.make_dual(at, at))).tangent
+        if how == "create_graph":
+            return torch.autograd.functional.hessian(loss, at)
+        if how == "jvp":
+            return jvp(loss, (at,), (at,))
+        return {"jacfwd": jacfwd, "hessian": hessian}[how](loss)(at)
+
+    assert_close(derivative(patched(plain)), derivative(plain))
+
+
+@torch.no_grad()
+def test_the_quick_forms_of_a_decode_step_do_not_drop_a_tangent(gpu, monkeypatch):
+    model = patched(tiny_model(gpu, layer_types=[SLIDING], hc_sinkhorn_iters=5)).bfloat16()
+    x = torch.randn(1, 1, 32, device=gpu, dtype=torch.bfloat16)
+
+    def tangent():
+        with forward_ad.dual_level():
+            logits = model(inputs_embeds=forward_ad.make_dual(x, x.flip(2))).logits
+            return forward_ad.unpack_dual(logits).tangent
+
+    found = tangent()
+    monkeypatch.setattr("c128_inductor.nn._small_steps._DEVICES", ())
+    assert_close(found, tangent())
+
+
+def test_a_c128_cache_is_refused_by_name():
+    model = patched(tiny_model())
+    cache, x = c128.Cache(model), torch.randn(1, 5, 32)
+    options = {CACHE: cache, "offsets": cache.extend([0], [5])}
+    for transform in grad, jacfwd:
+        with pytest.raises(ValueError, match=r"serves no call inside torch\.func"):
+            transform(lambda x: loss_of(model, x, **options))(x)
+    with pytest.raises(ValueError, match=r"no gradient through a call with a c128\.Cache"):
+        loss_of(model, x, **options).backward()

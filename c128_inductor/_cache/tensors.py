@@ -1,0 +1,169 @@
+"""A cache held as plain tensors, which a step replaces rather than writes to.
+
+Unlike pages they can carry an autograd graph, a tangent or the samples of `vmap`, and a graph can
+return them. In exchange each step copies all the entries.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from c128_inductor._cache.model import Cache
+from c128_inductor._cache.progress import check_count, to_device
+from c128_inductor._compat import anywhere, outside_transforms
+from c128_inductor.kernels.common import pages
+from c128_inductor.kernels.common.table import entry_bound
+
+INDEXER = "indexer."  # begins the names of an indexer's pools
+
+Held = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class TensorCache:
+    """B sequences.
+
+    Attributes:
+        layers: each layer's tensors `[B, *, channels]`, named as a `LayerCache` names its pools.
+            `window` and `groups` end with a sequence's last token, and `entries` begins with its
+            first entry. Their other rows mean nothing.
+        lengths: `[B]`.
+        least: `[B]`, the lengths to which the sequences can be rolled back.
+    """
+
+    layers: list[Held]
+    lengths: Tensor
+    least: Tensor
+
+    def __deepcopy__(self, _: dict[int, Any]) -> Self:
+        """Copies of a cache share the graph, so each of them trains the common prefix."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorCache, (self._mapped(lambda _, x: x.detach()), self.lengths, self.least)
+
+    def selected(self, rows: Tensor) -> "TensorCache":
+        def select(_: str, x: Tensor) -> Tensor:
+            return x[rows.to(x.device)]
+
+        return TensorCache(self._mapped(select), select("", self.lengths), select("", self.least))
+
+    def rolled_back(self, counts: Tensor) -> "TensorCache":
+        lengths = self.lengths - (counts := counts.to(self.lengths.device))
+        if anywhere((lengths > 0) & (lengths < self.least)):
+            raise ValueError("a sequence has been rolled back further than its keys were kept")
+
+        def shift(name: str, x: Tensor) -> Tensor:
+            if name.endswith("entries"):
+                return x
+            return take(x, torch.arange(x.shape[1], device=counts.device) - counts[:, None])
+
+        return TensorCache(self._mapped(shift), lengths, self.least.minimum(lengths))
+
+    def window(self, number: int, size: int) -> Tensor:
+        """`[B, size, D]`: a layer's last keys, after zeros if a sequence has fewer."""
+        keys = self.layers[number]["window"]
+        back = torch.arange(-size, 0, device=keys.device).expand(len(keys), -1)
+        exists = back + self.lengths.to(keys.device)[:, None] >= 0
+        return take(keys, back + keys.shape[1]).where(exists[..., None], 0)
+
+    def _mapped(self, function: Callable[[str, Tensor], Tensor]) -> list[Held]:
+        return [{name: function(name, x) for name, x in held.items()} for held in self.layers]
+
+
+def take(x: Tensor, places: Tensor) -> Tensor:
+    """`x[b, places[b]]` for each b. A place outside `x` gets the nearest row."""
+    rows = torch.arange(x.shape[0], device=x.device)[:, None]
+    return x[rows, places.to(x.device).clamp(0, x.shape[1] - 1)]
+
+
+def last_places(is_marked: Tensor, count: int) -> Tensor:
+    """`[B, count]`: the columns of each row's last marks in order, after -1 if it has fewer."""
+    ends = is_marked.cumsum(1)
+    numbers = ends[:, -1:] + torch.arange(1 - count, 1, device=ends.device)
+    return torch.searchsorted(ends, numbers).where(numbers > 0, -1)
+
+
+@outside_transforms
+def read_pages(cache: Cache, rows: int) -> TensorCache:
+    """A copy of the first slots of `cache`."""
+    sequences, rings = [cache._allocator.sequences[slot] for slot in range(rows)], cache._rings
+    lengths, find = [x.length for x in sequences], _row_finder(cache, rows)
+    layers: list[Held] = [{} for _ in cache.layers]
+    for memory in cache._memories():
+        for name in memory._host_counts:
+            for slot, held in enumerate(getattr(memory, name)[1 : 1 + rows, 0].tolist()):
+                check_count(cache._origin, slot, held, lengths[slot])
+    for number, label, memory, name, pool in _pools(cache):
+        if name == "entries":
+            width = entry_bound(max(lengths), memory._ratio)
+        else:
+            is_keys = name == "window"
+            needed = rings.window + rings.rollback if is_keys else rings.history(memory._ratio)
+            width = max(min(max(lengths), needed), 1)
+        places, _ = find(name, memory._ratio, width, pool.device)
+        if name == "groups":
+            values = pool.flatten(0, 1)[places]
+        else:
+            dtype = pool.dtype if pool.is_floating_point() else torch.bfloat16
+            values = pages.read(pool, places, memory._channels, dtype)
+        layers[number][label] = values.unflatten(0, (rows, width))
+    ends = torch.tensor([lengths, [x.min_length for x in sequences]], device="cpu")
+    return TensorCache(layers, *to_device(ends, layers[0]["window"].device))
+
+
+def write_pages(tensors: TensorCache, cache: Cache) -> None:
+    """Replace all that `cache` holds. It must have room."""
+    lengths = tensors.lengths.tolist()
+    cache.free([*cache.lengths])
+    cache._allocator.extend([*range(len(lengths))], lengths)
+    for slot, least in enumerate(tensors.least.tolist()):
+        sequence = cache._allocator.sequences[slot]
+        sequence.min_length = max(sequence.min_length, least)
+    find = _row_finder(cache, len(lengths))
+    for number, label, memory, name, pool in _pools(cache):
+        values = tensors.layers[number][label].detach().to(pool.device)
+        places, held = find(name, memory._ratio, values.shape[1], pool.device)
+        places, values = places[held], values.flatten(0, 1)[held]
+        if name == "groups":
+            pool.flatten(0, 1)[places] = values.to(pool.dtype)
+        else:
+            pages.write(pool, places, values)
+    cache._count_every_token()
+
+
+def _pools(cache: Cache) -> Iterator[tuple[int, str, Any, str, Tensor]]:
+    """Each pool's layer number, its name in `Held`, its memory, its own name, and the pool."""
+    layers: Any = cache.layers
+    for number, layer in enumerate(layers):
+        for prefix, memory in ("", layer), (INDEXER, layer.indexer):
+            for name, pool in memory._pools().items() if memory else ():
+                yield number, prefix + name, memory, name, pool
+
+
+def _row_finder(cache: Cache, rows: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    sequences = [cache._allocator.sequences[slot] for slot in range(rows)]
+    ends = torch.tensor([[x.length] for x in sequences], device="cpu")
+
+    @functools.cache
+    def find(name: str, ratio: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The pool's row for each of a tensor's `B * width`, and those that the pool holds."""
+        numbers = torch.arange(width, device="cpu")
+        if name == "entries":
+            count = width // pages.PAGE_ROWS + 1
+            lists = [[*x.pages[ratio], *[0] * count][:count] for x in sequences]
+            places = pages.rows_of(ends.new_tensor(lists)).view(rows, -1)[:, :width]
+            is_held = numbers < ends // ratio
+        else:
+            ring = cache._rings.key_rows if name == "window" else cache._rings.group_rows(ratio)
+            positions, first = ends - width + numbers, pages.PAGE_ROWS * (name == "window")
+            places = first + ring * torch.arange(rows, device="cpu")[:, None] + positions % ring
+            is_held = positions >= (ends - ring).clamp(min=0)
+        found = places.where(is_held, 0).flatten(), is_held.flatten().nonzero().flatten()
+        return to_device(found[0], device), to_device(found[1], device)
+
+    return find
