@@ -182,7 +182,9 @@ class Cache(nn.Module):
             saving.check_description(state := saved.pop(saving.EXTRA_STATE), self._description())
             lengths = saving.read_allocator(state, self._allocator).slot_lengths()
             is_shared = metadata.get("assign_to_params_buffers", False)  # perhaps with a program
-            own, serial = dict(self.named_buffers()), self._origin.serial
+            # If no sequence changes, a CUDA graph may replay the step that followed the snapshot.
+            is_same = state["sequences"] == self.get_extra_state()["sequences"]
+            own, serial = dict(self.named_buffers()), None if is_same else self._origin.serial
             for name, x in saving.read_buffers(state, saved, own, lengths, serial, is_shared):
                 state_dict[prefix + name] = x
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)

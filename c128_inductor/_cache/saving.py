@@ -56,10 +56,10 @@ def read_buffers(
     saved: dict[str, Any],
     own: dict[str, Tensor],
     lengths: list[int],
-    serial: int,
+    serial: int | None,
     in_place: bool,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Check the `saved` buffers, and yield the counts, under the loading cache's serial number."""
+    """Check the `saved` buffers, and yield the counts, with a new `serial` number if given."""
     names, whole = [*filter(is_counts, own)], counts_of(lengths)
     if state["format"] == 1:
         saved = saved | {name: whole.clone() for name in names}
@@ -68,7 +68,8 @@ def read_buffers(
         counts = writable(saved[name]) if in_place else saved[name].clone()
         if state.get("has uncounted"):
             counts.copy_(whole.to(counts.device).where(counts != DAMAGED, DAMAGED))
-        counts[:, 1] = serial
+        if serial is not None:
+            counts[:, 1] = serial
         yield name, counts
 
 

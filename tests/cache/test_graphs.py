@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import c128_inductor as c128
 from c128_inductor.nn import _small_steps
 from tests.support.accuracy import assert_accurate
-from tests.support.harness import SMALL, assert_same_bits, deterministic
+from tests.support.harness import SMALL, assert_same_bits, deterministic, python
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Decoder, Server, Stack
 
 ROWS = 8
@@ -187,5 +187,5 @@ torch.cuda.synchronize()
     ids=["twice", "skipped", "out of date"],
 )
 def test_a_replayed_graph_asserts_on_a_batch_that_is_out_of_step(gpu, mistake):
-    result = run_python("-c", _REPLAY.format(mistake))
+    result = python("-c", _REPLAY.format(mistake))
     assert "served" in result.stdout and "device-side assert" in result.stderr

@@ -165,6 +165,14 @@ def test_a_copy_of_a_batch_is_checked_on_the_device(server, run, change):
         run(copy.deepcopy(batch), counts)
 
 
+def test_a_copy_of_a_batch_runs_again_on_a_snapshot_that_was_taken_for_it(server):
+    batch, x = server.cache.extend([0], [30]), server.draw({0: 30})
+    saved = copy.deepcopy(server.cache.state_dict())
+    for _ in range(2):
+        server.check({0: 30}, server.model(x, copy.copy(batch), cache=server.cache))
+        server.cache.load_state_dict(saved)
+
+
 def test_a_tool_that_flattens_a_batch_does_not_turn_the_checks_off(server):
     with torch.no_grad(), FlopCounterMode(display=False):
         server.feed({0: 1})
