@@ -60,21 +60,10 @@ class PagedCacheLayer(CacheState):
 
         A call that needs tensors gives the `order` of its `TensorStep`.
         """
-        rows, columns = TokenLayout.main_input(arguments).shape[:2]
-        pending, mask = self.pending, arguments.get("attention_mask")
-        if pending and pending.plan is arguments.get("c128_plan") and not pending.plan.has_run:
-            step, fits = (
-                pending.plan.cache,
-                pending.is_token.shape == (rows, self.columns + columns),
-            )
-            if isinstance(step, TensorStep):
-                fits = fits and order is not None and step.has_gradients == torch.is_grad_enabled()
-            else:
-                fits = fits and order is None
-            if fits and (mask is pending.mask or _are_equal(mask, pending.mask)):
-                return pending.plan
-
+        if self.pending and self._is_planned(self.pending, arguments, order is not None):
+            return self.pending.plan
         self._check_whole()
+        rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
             raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
         is_token, droppable = self._read_tokens(arguments), 0
@@ -90,13 +79,24 @@ class PagedCacheLayer(CacheState):
             plan, marks = self._paged_plan(is_new, has_padding)
         else:
             plan, marks = self._tensor_plan(is_token, order, has_padding, device), None
-        self.pending = Pending(plan, is_token, droppable, mask, marks)
+        self.pending = Pending(plan, is_token, droppable, arguments.get("attention_mask"), marks)
         if self.columns == 0:
             self._choose_positions(is_token)
         plan.follows_positions = self.follows_positions
         if self.counts_padding:
             plan.default_positions = torch.arange(self.columns, is_token.shape[1], device=device)
         return plan
+
+    def _is_planned(self, pending: Pending, arguments: dict[str, Any], needs_tensors: bool) -> bool:
+        plan, mask = pending.plan, arguments.get("attention_mask")
+        if plan is not arguments.get("c128_plan") or plan.has_run:
+            return False
+        rows, columns = TokenLayout.main_input(arguments).shape[:2]
+        is_right_kind = not needs_tensors
+        if isinstance(plan.cache, TensorStep):
+            is_right_kind = needs_tensors and plan.cache.has_gradients == torch.is_grad_enabled()
+        fits = is_right_kind and pending.is_token.shape == (rows, self.columns + columns)
+        return fits and (mask is pending.mask or _are_equal(mask, pending.mask))
 
     def _paged_plan(
         self, is_new: Tensor, has_padding: bool

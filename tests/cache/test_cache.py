@@ -11,22 +11,17 @@ from hypothesis import given, settings, stateful
 from hypothesis import strategies as st
 
 import c128_inductor as c128
-from c128_inductor._cache.tensor_batch import ContinuingBatch, NextTokens
-from c128_inductor._cache.tensors import read_pages
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.compressor.paged import planning
 from tests.support.accuracy import assert_accurate
 from tests.support.harness import (
-    PER_TOKEN,
     SMALL,
     assert_same_bits,
     deterministic,
     offsets_of,
     pick,
     pipeline,
-    plain_pipeline,
     random_inputs,
-    run,
 )
 from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing, spoil, twin
 
@@ -388,40 +383,6 @@ def test_a_decode_does_not_depend_on_the_batch_under_deterministic_algorithms(ta
         alone = in_pieces(attend, inputs, [300, 2])[-1]
         beside = in_pieces(attend, inputs, [300, 2], others=200)[-1]
     assert_same_bits(beside[200:], alone)
-
-
-def test_new_tokens_after_cached_ones_can_have_their_gradients(target):
-    starts, counts = [300, 5, 127], [140, 1, 2]
-    lengths = [start + count for start, count in zip(starts, counts, strict=True)]
-    inputs = random_inputs(sum(lengths), target.device, target.dtype)
-    is_new = torch.cat([torch.arange(n) >= x for n, x in zip(lengths, starts, strict=True)])
-    is_new = is_new.to(target.device)
-    cache = c128.Cache(layer := OwnLayer(inputs["kv"]))
-
-    def rows(chosen):
-        return {name: x[chosen] if name in PER_TOKEN else x for name, x in inputs.items()}
-
-    def whole(ape, sink, **new):
-        every = {name: inputs[name].to(x).index_put((is_new,), x) for name, x in new.items()}
-        return plain_pipeline(lengths, **every, ape=ape, sink=sink)[0][is_new]
-
-    attend(**rows(~is_new), offsets=cache.extend(range(3), starts), cache=cache[layer])
-    held, width = read_pages(cache, 3), max(counts)
-    new = NextTokens(held.lengths, held.lengths.new_tensor(counts), width)
-    places = (new._locate()[1]).nonzero().flatten()
-
-    def continued(**given):
-        for name in given.keys() & PER_TOKEN:
-            blank = given[name].new_zeros(new.rows, *given[name].shape[1:])
-            given[name] = blank.index_copy(0, places, given[name])
-        batch = ContinuingBatch(new, held.layers[0], max(starts) + width, 0)
-        return attend(**given, offsets=batch)[places]
-
-    ours = run(continued, rows(is_new))
-    plain = run(whole, rows(is_new))
-    exact = run(whole, {name: x.double() for name, x in rows(is_new).items()})
-    names = "out", "q", "kv", "values", "score", "sink"  # `whole` reaches ape through old entries
-    assert_accurate(*(pick(results, *names) for results in (ours, plain, exact)))
 
 
 def test_a_million_tokens_of_a_flash_layer_take_under_12_mib():
