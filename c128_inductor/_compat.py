@@ -218,6 +218,12 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_([*targets], [*sources])
 
 
+def clamp_each(targets: list[Tensor], lows: list[Tensor], highs: list[Tensor]) -> None:
+    """Clamp all of them in place with two calls, and on a GPU with few kernels."""
+    torch._foreach_clamp_max_(targets, highs)
+    torch._foreach_clamp_min_(targets, lows)
+
+
 def clone_each(integers: Sequence[Tensor]) -> Sequence[Tensor]:
     """Clone all of them with one call, and on a GPU with one kernel."""
     return torch._foreach_add([*integers], 0)
@@ -266,12 +272,13 @@ def known_compile_backends() -> dict[str, Any] | None:
 
 
 def define_op(
-    name: str, function: Callable[..., Any], with_tangent: Callable[..., Any], **options: Any
+    name: str, function: Callable[..., Any], by_formula: Callable[..., Any], **options: Any
 ) -> Any:
     """`torch.library.custom_op` whose first call imports no Dynamo.
 
     The import takes seconds, and only hides `function` from a Dynamo that is already tracing.
-    If an argument has a forward-mode tangent, `with_tangent(its_name, *args)` runs instead.
+    If an argument needs a derivative that PyTorch cannot take of such an op,
+    `by_formula(its_name, *args)` runs instead.
     """
     definition = torch.library.custom_op(name, function, **options)
     implementations = definition._backend_fns
@@ -284,7 +291,7 @@ def define_op(
         return hidden(*args, **kwargs)
 
     implementations[None] = until_dynamo_is_imported
-    _divert_tangents(definition, with_tangent)
+    _divert_derivatives(definition, by_formula)
     return definition
 
 
@@ -313,8 +320,12 @@ def anywhere(x: Tensor) -> bool:
     return bool(of_all_samples(x).any())
 
 
-def differs_by_sample(x: Tensor) -> bool:
-    return of_all_samples(x).dim() > x.dim()
+def has_plain_values(x: Tensor) -> bool:
+    """Whether `x` is neither traced nor different for each sample of `vmap`."""
+    if is_traced(x):
+        return False
+    inner = torch.func.debug_unwrap(x) if torch._C._are_functorch_transforms_active() else x
+    return inner.dim() == x.dim() and not is_traced(inner)
 
 
 def _is_under(transform: str) -> bool:
@@ -368,22 +379,37 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _divert_tangents(definition: Any, with_tangent: Callable[..., Any]) -> None:
-    """PyTorch silently takes a custom op's forward-mode derivative to be zero.
+def may_have_tangent(tree: Any) -> bool:
+    """Inside `torch.func`, an outer transform's tangents do not show."""
+    if not has_dual_level():
+        return False
+    tensors = [x for x in flatten(tree)[0] if isinstance(x, Tensor)]
+    is_dual = any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return is_dual or torch._C._are_functorch_transforms_active()
+
+
+def _divert_derivatives(definition: Any, by_formula: Callable[..., Any]) -> None:
+    """PyTorch silently takes a custom op's tangent to be zero, and `torch.func.grad` raises.
 
     Each level of nested transforms runs the op's autograd kernel, so a check there sees every
-    tangent. A kernel for a device's own autograd key takes precedence over the general one.
+    derivative. A kernel for a device's own autograd key takes precedence over the general one.
     """
     overload = definition._opoverload
     names = [argument.name for argument in overload._schema.arguments]
     autograd_kernel = make_autograd_impl(overload, definition)
 
+    def is_diverted(x: Any) -> bool:
+        if not isinstance(x, Tensor):
+            return False
+        is_recorded = x.requires_grad and torch.is_grad_enabled()
+        if is_recorded and torch._C._are_functorch_transforms_active():
+            return True
+        return has_dual_level() and forward_ad.unpack_dual(x).tangent is not None
+
     def checked(keyset: Any, *args: Any) -> Any:
-        if has_dual_level():
-            for name, x in zip(names, args, strict=False):
-                tensors = [y for y in flatten(x)[0] if isinstance(y, Tensor)]
-                if any(forward_ad.unpack_dual(y).tangent is not None for y in tensors):
-                    return with_tangent(name, *args)
+        for name, x in zip(names, args, strict=False) if is_transformed() else ():
+            if any(map(is_diverted, flatten(x)[0])):
+                return by_formula(name, *args)
         return autograd_kernel(keyset, *args)
 
     for key in "AutogradCPU", "AutogradCUDA":

@@ -15,10 +15,12 @@ from c128_inductor._compat import (
     decompose_in_place,
     define_op,
     dispatch_is_idle,
+    fail,
     flatten,
     has_dual_level,
     is_eager,
     is_under_func_grad,
+    may_have_tangent,
     mutated_arguments,
     schema_of,
 )
@@ -68,7 +70,7 @@ class KernelOp:
         self.count_flops: Callable[[Any], int] | None = None
         self.mutated = mutated_arguments(name + schema)
         self._definition = define_op(
-            f"c128::{name}", self._run, self._with_tangent, schema=schema, mutates_args=self.mutated
+            f"c128::{name}", self._run, self._by_formula, schema=schema, mutates_args=self.mutated
         )
         self._definition.register_fake(self._trace)
         self.overload = getattr(torch.ops.c128, name).default
@@ -199,14 +201,17 @@ class KernelOp:
         return dict(zip(self.outputs, results, strict=True))
 
     def _dispatch(self, **arguments: Any) -> Any:
+        # A graph enters its level of forward-mode AD unseen, and would then drop the tangent.
+        if is_dynamo_compiling() and self._has_gradient and may_have_tangent(arguments):
+            fail(NotImplementedError, "an input has a tangent, and only eager code takes those")
         if is_under_func_grad() and self._function:
             args = (self._defaults | arguments).values()
-            return self._with_tangent("", *args) if has_dual_level() else self._function(*args)
+            return self._by_formula("", *args) if has_dual_level() else self._function(*args)
         return self.overload(**arguments)
 
-    def _with_tangent(self, name: str, *args: Any) -> Any:
+    def _by_formula(self, name: str, *args: Any) -> Any:
         if not self._has_gradient:
-            message = f"{name} has a tangent, and {self.overload} has no forward-mode AD"
+            message = f"{name} has a tangent or a gradient, and {self.overload} has no derivative"
             raise NotImplementedError(message)
         return self.apply(self._exact_formula, *args)
 
@@ -218,9 +223,9 @@ class KernelOp:
     def _run_backward(self, backward: "KernelOp", arguments: dict[str, Any], others: Any) -> Any:
         """`others` sized this op's results."""
         formula = functools.partial(self._backward_formula, backward, others)
-        if has_dual_level():
+        if may_have_tangent(arguments):
             return formula(**arguments)
-        if torch.is_grad_enabled() and is_eager():  # the backward may itself be differentiated
+        if torch.is_grad_enabled() and (is_eager() or is_under_func_grad()):  # as by `create_graph`
             return differentiable(backward.overload, formula, arguments)
         return backward.overload(**arguments)
 

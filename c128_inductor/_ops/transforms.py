@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from c128_inductor._compat import flatten, is_eager, is_under_func_grad, map_trees
+from c128_inductor._compat import flatten, map_trees
 
 
 def as_function(
@@ -80,17 +80,6 @@ def vjp(
 def _replaced(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
     new = dict(zip(places, values, strict=True))
     return [new.get(n, x) for n, x in enumerate(items)]
-
-
-def refuse_gradient_through_mods(arguments: dict[str, Any]) -> None:
-    """Their op takes a list of tensors, in which a `Function` would miss the gradients."""
-    if not (is_under_func_grad() and is_eager() and torch.is_grad_enabled()):
-        return
-    if any(isinstance(x, torch.Tensor) and x.requires_grad for x in flatten(arguments)[0]):
-        raise NotImplementedError(
-            "torch.func.grad, vjp and jacrev do not go through a mod, softcap or dropout_p: use "
-            "torch.autograd.grad"
-        )
 
 
 def vmap_by_loop(overload: Any) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._compat import assert_async, differs_by_sample, is_traced, of_all_samples
+from c128_inductor._compat import assert_async, has_plain_values, of_all_samples
 
 
 class Sequences(NamedTuple):
@@ -68,7 +68,7 @@ class Tokens:
 
 def is_readable(x: Tensor) -> bool:
     """Whether the host can read values without waiting for a device or breaking a trace."""
-    return x.is_cpu and not is_traced(x) and not differs_by_sample(x)
+    return x.is_cpu and has_plain_values(x)
 
 
 def entry_bound(rows: int, ratio: int) -> int:

@@ -58,7 +58,7 @@ def test_tangents_and_second_derivatives_match_finite_differences(device, name):
     assert gradgradcheck(function, x, check_fwd_over_rev=True, **options)
 
 
-@pytest.mark.parametrize("name", [x for x in NAMES if x not in ("softcap", "mod", "composite")])
+@pytest.mark.parametrize("name", [x for x in NAMES if x != "composite"])
 def test_every_nesting_of_transforms_gives_the_same_hessian(name):
     function, at = functions("cpu")[name], torch.ones(4, dtype=torch.float64)
 
@@ -82,6 +82,18 @@ def test_a_gradient_carries_the_tangent_of_its_own_input():
 def test_an_op_that_no_tangent_reaches_runs_its_kernel():
     with forward_ad.dual_level():
         assert "compress" in [x.op for x in c128.explain(functions("cpu")["compress"], X).calls]
+
+
+@pytest.mark.parametrize("name", ["attention", "jagged"])
+def test_compiled_code_refuses_a_tangent_that_it_makes(name):
+    function = functions("cpu")[name]
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
+
+    with pytest.raises(NotImplementedError, match="only eager code takes those"):
+        torch.compile(tangent, backend="aot_eager", fullgraph=True)(X)
 
 
 LENGTH, SLOT = torch.tensor([4]), torch.tensor([0])

@@ -60,13 +60,21 @@ def test_each_sample_of_vmap_may_have_its_own_offsets(name):
         torch.testing.assert_close([x[number] for x in found], gradient(q, kv, own))
 
 
-def test_a_tensor_that_a_mod_reads_is_refused_rather_than_missed():
+def test_a_tensor_that_a_mod_reads_gets_its_gradient():
     def loss(slopes, q):
         biased = lambda score, b, h, i, j: score + slopes[h] * j  # noqa: E731
         return c128.jagged_attention(q, q, q, score_mod=biased).sum()
 
-    with pytest.raises(NotImplementedError, match="do not go through a mod"):
-        grad(loss)(torch.ones(2), torch.randn(1, 9, 2, 8))
+    slopes, q = torch.ones(2, requires_grad=True), torch.randn(1, 9, 2, 8)
+    (expected,) = torch.autograd.grad(loss(slopes, q), slopes)
+    torch.testing.assert_close(grad(loss)(slopes.detach(), q), expected)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_compiled_transform_gives_the_same_gradient(name):
+    gradient, given = grad(loss_of(name), argnums=(0, 1)), inputs()
+    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*given), gradient(*given))
 
 
 def test_a_mod_that_needs_no_gradient_runs_inside_grad():

@@ -13,7 +13,6 @@ from torch import Tensor
 from c128_inductor._compat import flatten, op_name
 from c128_inductor._functional.tracing.functions import FUNCTIONS
 from c128_inductor._functional.tracing.indexing import with_indexed_dims_first
-from c128_inductor._ops.transforms import refuse_gradient_through_mods
 from c128_inductor.kernels.attention.mods import nodes
 from c128_inductor.kernels.attention.mods.nodes import BOOL, FLOAT, INT32, INT64, Node
 from c128_inductor.kernels.attention.mods.program import INPUTS, Program
@@ -118,7 +117,6 @@ class Value:
         if namespace == "c128":  # the op that the mods are for, given their results
             program = Program(*(_scalar(x, "a mod's result") for x in kwargs["captured"]))
             kwargs = kwargs | {"mods": program.dumps(), "captured": trace.captured}
-            refuse_gradient_through_mods(kwargs)
             return func(**kwargs)
         if (namespace, name) == ("approx", "tanh"):  # Attention Gym's, in an `autograd.Function`
             return trace.map(FUNCTIONS["tanh"], *args)
