@@ -163,6 +163,13 @@ class PageAllocator:
         for slot in slots:
             self._resize(self.sequences.pop(slot), 0)
 
+    def abandon(self, slots: list[int]) -> None:
+        """A change of `slots` was cut short. Each keeps a token, so that none passes for new."""
+        others = {slot: x for slot, x in self.sequences.items() if slot not in slots}
+        self.rebuild(others, self.max_tokens)
+        for slot in slots:
+            self._resize(self._start(slot), 1)
+
     def copy(
         self, sources: list[int], slots: list[int], *, replace: bool
     ) -> dict[int, list[tuple[int, int]]]:

@@ -11,9 +11,9 @@ from c128_inductor._batch.batch import Batch
 from c128_inductor._batch.options import AttentionOptions, PoolOptions, SelectOptions
 from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.plan import MixedRows, PagedSequences, RatioPlan, Step, max_short_tokens
-from c128_inductor._cache.progress import DAMAGED, advance, checked_on_device, runs_once
+from c128_inductor._cache.progress import DAMAGED, advance, after, checked_on_device, runs_once
 from c128_inductor._checks import FLOATS, check_no_tangent, check_shape, check_tensor
-from c128_inductor._compat import fail, is_exporting
+from c128_inductor._compat import fail, is_dynamic, is_exporting
 from c128_inductor._ops.attention import attention_forward, decode
 from c128_inductor._ops.compressor import paged_prefill
 from c128_inductor._ops.indexer import topk
@@ -88,7 +88,7 @@ class CachedBatch(Batch):
         plan = step._ratio_plan(ratio)
         if entries is not None:
             self._check_entries("entries", entries, plan)
-        inputs = q, kv, entries, plan, options
+        inputs = kv, q, entries, plan, options
         return self._counted("key_counts", self._store_and_attend, *inputs)
 
     def _detached(
@@ -99,8 +99,8 @@ class CachedBatch(Batch):
 
     def _store_and_attend(
         self,
-        q: Tensor,
         kv: Tensor,
+        q: Tensor,
         entries: Tensor | None,
         plan: RatioPlan,
         options: AttentionOptions,
@@ -165,11 +165,11 @@ class CachedBatch(Batch):
         check_shape(name, entries, shape, ", as compress returns them for this batch")
 
     def _counted(self, name: str, write: Callable[..., Any], *inputs: Any) -> Any:
-        """Call `write`, which gives this step's tokens to the ring whose counts have this name."""
+        """Call `write`, which gives its first input to the ring whose counts have this name."""
         memory, step_id = self._memory, self._step._id
         counts = getattr(memory, name)
         if is_exporting() or step_id is None or not runs_once(counts):
-            return self._counted_on_device(counts, write, *inputs)
+            return self._counted_on_device(name, write, *inputs)
         advance(counts, memory._host_counts[name], step_id)
         try:
             return write(*inputs)
@@ -177,20 +177,25 @@ class CachedBatch(Batch):
             memory._damage((step_id.spans[0] - 1).tolist(), [name])
             raise
 
-    def _counted_on_device(self, counts: Tensor, write: Callable[..., Any], *inputs: Any) -> Any:
+    def _counted_on_device(
+        self, name: str, write: Callable[..., Any], new: Tensor, *inputs: Any
+    ) -> Any:
         step, memory, ring = self._step, self._memory, self._memory._ring
+        counts = getattr(memory, name)
         sequences = Sequences(*step._table().unbind(1))
         rows = ((sequences.key_row - pages.PAGE_ROWS + ring) // ring).long()
         rows = rows.where(sequences.length > 0, 0)
         unseen_rollback = memory._sizes[1] if is_exporting() else None
         spans = sequences.position, sequences.length
-        after = checked_on_device(counts[rows], *spans, step._serial(), unseen_rollback)
+        advanced = checked_on_device(counts[rows], *spans, step._serial(), unseen_rollback)
         if not is_exporting():
             memory._origin.may_be_behind = True
-        if is_exporting() or runs_once(counts):  # these run op by op, and may stop in the write
-            counts.index_put_((rows,), torch.full_like(after, DAMAGED))
-        results = write(*inputs)
-        counts.index_put_((rows,), after)
+        # The slots count as damaged while they are written. One token can safely be written again.
+        if is_dynamic(step.rows) or step.rows > 1:
+            counts.index_put_((rows,), after(new, torch.full_like(advanced, DAMAGED)))
+            new = after(counts, new)
+        results = write(new, *inputs)
+        counts.index_put_((rows,), after(results[0] if name == "key_counts" else results, advanced))
         return results
 
     def _decode(

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +20,7 @@ from c128_inductor._cache.planner import Planner, least_page_list
 from c128_inductor._cache.progress import DAMAGED, Origin, StepId, writable
 from c128_inductor._cache.transfer import Packed, Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
-from c128_inductor._compat import fail, is_dynamo_compiling, untraced
+from c128_inductor._compat import clamp_each, fail, is_dynamo_compiling, untraced
 from c128_inductor._old_names import rename_attributes
 from c128_inductor.kernels.common.pages import FP8
 from c128_inductor.kernels.compressor.paged.records import MAX_TOKENS
@@ -135,9 +136,8 @@ class Cache(nn.Module):
         with self._changing(slots):
             self._allocator.rollback(slots, counts)
             if any(counts):
-                self._outdate([slot for slot, n in zip(slots, counts, strict=True) if n])
-                lengths = on_any_device(self._allocator.slot_lengths())
-                self._edit_counts(lambda x: x.clamp_(max=lengths(x.device)))
+                kept = self._allocator.slot_lengths()
+                self._outdate({x: kept[x] for x, n in zip(slots, counts, strict=True) if n})
 
     def free(self, slots: Sequence[int]) -> None:
         """End the sequences, and return their pages to the pool."""
@@ -145,9 +145,7 @@ class Cache(nn.Module):
         with self._changing(slots):
             self._allocator.free(slots)
             if slots:
-                self._outdate(slots)
-                freed = on_any_device(slots)
-                self._edit_counts(lambda x: x.index_fill_(0, freed(x.device), 0))
+                self._outdate(dict.fromkeys(slots, 0))
 
     def fork(self, sources: Sequence[int], slots: Sequence[int]) -> None:
         """Copy the sequence in `sources[i]` to `slots[i]`, which must be empty.
@@ -168,7 +166,6 @@ class Cache(nn.Module):
         """This runs before any tensor is loaded, so a refusal leaves the cache as it was."""
         saving.check_description(state, self._description())
         self._allocator = saving.read_allocator(state, self._allocator)
-        self._origin.outdate(range(self._allocator.max_sequences))
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
@@ -182,11 +179,17 @@ class Cache(nn.Module):
             saving.check_description(state := saved.pop(saving.EXTRA_STATE), self._description())
             lengths = saving.read_allocator(state, self._allocator).slot_lengths()
             is_shared = metadata.get("assign_to_params_buffers", False)  # perhaps with a program
+            saved = saving.read_buffers(state, saved, dict(self.named_buffers()), lengths)
             # If no sequence changes, a CUDA graph may replay the step that followed the snapshot.
             is_same = state["sequences"] == self.get_extra_state()["sequences"]
-            own, serial = dict(self.named_buffers()), None if is_same else self._origin.serial
-            for name, x in saving.read_buffers(state, saved, own, lengths, serial, is_shared):
-                state_dict[prefix + name] = x
+            changed = self._origin.changed
+            self._origin.outdate(dict.fromkeys(range(len(lengths)), 0))
+            self._origin.changed = changed if is_same else self._origin.changed
+            for name in filter(saving.is_counts, saved):
+                counts = writable(saved[name]) if is_shared else saved[name].clone()
+                counts[:, 1], state_dict[prefix + name] = self._origin.changed, counts
+            if not is_shared:  # until each layer has loaded its own counts, after its pools
+                self._edit_counts(lambda x: x.fill_(DAMAGED))
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -328,13 +331,21 @@ class Cache(nn.Module):
         """The rings have been given all that the allocator counts, though by no step."""
         self._edit_counts(_setter(self._allocator.slot_lengths()))
 
-    def _outdate(self, slots: list[int]) -> None:
-        """Have the host and the device refuse the batches that were planned for these slots."""
-        self._origin.outdate(slots)
-        rows = on_any_device([1 + slot for slot in slots])
-        for memory in self._memories() if slots else ():
-            for counts in (getattr(memory, name) for name in memory._host_counts):
-                counts[:, 1].index_fill_(0, rows(counts.device), self._origin.serial)
+    def _outdate(self, kept: dict[int, int]) -> None:
+        """Bring the counts down to the slots' lengths, and refuse batches beyond their `kept`."""
+        if is_dynamo_compiling():
+            return untraced(self._outdate, kept)  # type: ignore[no-any-return]
+        allocator, planned = self._allocator, self._origin.outdate(kept)
+        low, high = bounds = np.zeros((2, 1 + allocator.max_sequences, 2), np.int64)
+        high[1:, 0], high[:, 1] = allocator.slot_lengths(), np.iinfo(np.int64).max
+        low[[1 + slot for slot in allocator.sequences], 0] = DAMAGED
+        low[[1 + slot for slot in kept.keys() - planned], 1] = self._origin.changed
+        counts, sent = [], on_any_device(bounds)
+        for memory in self._memories():
+            for name, on_host in memory._host_counts.items():
+                on_host[:] = np.maximum(np.minimum(on_host, high[:, 0]), low[:, 0])
+                counts.append(getattr(memory, name))
+        clamp_each(counts, *([sent(x.device)[side] for x in counts] for side in range(2)))
 
     def _description(self) -> dict[str, Any]:
         limits = ("max_sequences", "max_tokens", "max_rollback")
@@ -375,7 +386,6 @@ class Cache(nn.Module):
         changed = [slot for _, slot in pairs]
         with self._changing(changed):
             moves = self._allocator.copy(sources, slots, replace=replace)
-            self._outdate(changed)
             copy_rings, by_slot = row_copier(pairs), (self._allocator.max_sequences, -1)
             copy_pages = {ratio: row_copier(pages) for ratio, pages in moves.items()}
             for memory in self._memories():
@@ -385,6 +395,7 @@ class Cache(nn.Module):
                     copy_rings(memory.groups.unflatten(0, by_slot))
                     copy_pages[memory._ratio](memory.entries)
             self._edit_counts(copy_rings)
+            self._outdate(dict.fromkeys(changed, 0))
 
     @contextlib.contextmanager
     def _changing(self, slots: list[int]) -> Iterator[None]:
@@ -395,8 +406,10 @@ class Cache(nn.Module):
             except ValueError:
                 raise
             except BaseException:
+                slots = [x for x in slots if 0 <= x < self._allocator.max_sequences]
                 for memory in self._memories():
-                    memory._damage([x for x in slots if 0 <= x < self._allocator.max_sequences])
+                    memory._damage(slots)
+                self._allocator.abandon(slots)
                 raise
 
     def _memories(self) -> list[LayerCache]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.allocator import MOST_TOKENS, PageAllocator
-from c128_inductor._cache.progress import UNCHECKED, Origin, StepId
+from c128_inductor._cache.progress import OUTDATED, UNCHECKED, Origin, StepId
 from c128_inductor._compat import as_text, before_flattening, fail, serialize_context
 from c128_inductor._old_names import add_safe_global
 from c128_inductor.kernels.common.pages import PAGE_ROWS
@@ -198,20 +198,27 @@ for _kind, _name in _SERIALIZED_NAMES.items():
 
 
 def write_serial(table: Any, serial: int) -> None:
-    """`table` is the array that will be a step's first."""
+    """`table` is a step's first, as an array or a tensor."""
     high, low = divmod(serial, _WORD)
     table[_SERIAL_ROW, 2], table[_SERIAL_ROW, 3] = -high, low
 
 
 def _note_flattened(step: Step) -> None:
-    """Only a step's first use is checked, as a program's example is taken apart again later."""
-    if not torch.compiler.is_compiling() and (known := step._id) is not None:
-        known.note_flattened()
+    """A program may be about to run it. One with buffers of its own has seen no change."""
+    if torch.compiler.is_compiling() or (known := step._id) is None:
+        return
+    known.origin.may_be_behind = True
+    if known.is_outdated:
+        with torch.inference_mode():
+            write_serial(step._table(), OUTDATED)
+
+
+class _UncountedFields(list[Any]):
+    """The fields' names in a program of release 0.1.0, which saved them as text."""
 
 
 def _save_fields(fields: Any) -> Any:
-    """Release 0.1.0 saved them as text. A program that may hold one of its own still does."""
-    return json.dumps(fields) if Origin.has_uncounted else {"fields": fields, "counts": True}
+    return json.dumps(fields) if isinstance(fields, _UncountedFields) else {"fields": fields}
 
 
 def _load_fields(saved: Any) -> Any:
@@ -221,10 +228,10 @@ def _load_fields(saved: Any) -> Any:
         Origin.has_uncounted = True
         warnings.warn(
             "release 0.1.0 exported this decode step, so it counts no tokens, and the caches of "
-            "this process no longer notice a batch that never ran: export it again",
+            "this process may miss a batch that is skipped or repeated: export it again",
             stacklevel=2,
         )
-    return json.loads(saved)
+    return _UncountedFields(json.loads(saved))
 
 
 before_flattening(Step, _note_flattened)

@@ -10,10 +10,11 @@ on the host, so that it can raise without waiting for a GPU.
 """
 
 import functools
+import itertools
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,8 +29,11 @@ T = TypeVar("T")
 
 DAMAGED = -1  # the count of a slot whose write was interrupted
 UNCHECKED = 0  # the serial number of a step that is taken on trust, as those of release 0.1.0 are
+OUTDATED = 2**31  # and of one that is known to be out of date
 
-_SERIAL_REACH = 2**32  # numbers that are further apart come from different caches
+# Counts may come from another process, so each starts its numbers at a random multiple of this.
+_SERIAL_REACH = 2**32
+_serials = itertools.count((1 + secrets.randbits(28)) * _SERIAL_REACH)
 _SMALL_COPY_BYTES = 64 * 1024  # CUDA queues a copy of up to this size with its data
 
 _RAN_TWICE = (
@@ -43,11 +47,10 @@ _OUT_OF_STEP = (
 
 
 class Origin:
-    """Identifies a cache, numbers its steps, and knows those that still exist.
+    """Identifies a cache, and knows those of its steps that still exist.
 
     Attributes:
-        serial: the latest step's number. It starts at random, also in a copy, since counts may
-            come to one cache from another.
+        changed: the serial number of the latest change that made steps out of date.
         may_be_behind: whether counts may have advanced on the device alone.
         has_uncounted: whether the cache may hold tokens that no counts show. Loading a program
             that counts nothing sets this on the class, as nothing tells which cache it will serve.
@@ -56,8 +59,7 @@ class Origin:
     has_uncounted = False
 
     def __init__(self, has_uncounted: bool = False) -> None:
-        self.serial = (1 + secrets.randbits(28)) * _SERIAL_REACH
-        self.may_be_behind = False
+        self.changed, self.may_be_behind = next(_serials), False
         if has_uncounted:
             self.has_uncounted = True
         self.steps: weakref.WeakSet[StepId] = weakref.WeakSet()
@@ -66,12 +68,18 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.has_uncounted,), {"may_be_behind": self.may_be_behind}
 
-    def outdate(self, slots: Iterable[int]) -> None:
-        """The steps that were planned for these slots no longer describe them."""
-        changed = set(slots)
+    def outdate(self, kept: dict[int, int]) -> set[int]:
+        """The steps that go beyond these slots' `kept` tokens no longer describe them.
+
+        Returns the slots that some other step, which may still have to run, has tokens for.
+        """
+        self.changed, planned = next(_serials), set[int]()
         for step in self.steps:
-            if any(n and slot in changed for slot, n in zip(step.slots, step.counts, strict=True)):
-                step.is_outdated = True
+            spans = zip(step.slots, step.starts, step.counts, strict=True)
+            ends = {slot: start + count for slot, start, count in spans if count and slot in kept}
+            step.is_outdated |= any(end > kept[slot] for slot, end in ends.items())
+            planned.update(() if step.is_outdated else ends)
+        return planned
 
 
 class StepId:
@@ -81,9 +89,8 @@ class StepId:
         self, origin: Origin, slots: list[int], starts: list[int], counts: list[int]
     ) -> None:
         self.origin, self.slots, self.starts, self.counts = origin, slots, starts, counts
-        origin.serial += 1
-        self.serial = UNCHECKED if origin.has_uncounted else origin.serial
-        self.is_outdated = self.was_flattened = False
+        self.serial = UNCHECKED if origin.has_uncounted else next(_serials)
+        self.is_outdated = False
         self._shared: dict[tuple[Hashable, torch.device], Any] = {}
         self._closes: dict[int, bool] = {}
         origin.steps.add(self)
@@ -98,12 +105,6 @@ class StepId:
                 "this batch is out of date: one of its slots has been freed, rolled back, replaced "
                 "or loaded since Cache.extend returned it",
             )
-
-    def note_flattened(self) -> None:
-        """It was taken apart, so it may have gone to an exported program."""
-        if not self.was_flattened:
-            self.check(self.origin)
-            self.was_flattened = self.origin.may_be_behind = True
 
     @functools.cached_property
     def spans(self) -> tuple[NDArray[np.int64], ...]:
@@ -150,10 +151,10 @@ def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
         for index in np.flatnonzero(on_host[rows] != starts):
             check_count(origin, rows[index] - 1, on_host[rows[index]], starts[index])
     on_host[rows] = ends
-    sent_rows, sent_starts, after = step.spans_on(counts.device)
+    sent_rows, sent_starts, advanced = step.spans_on(counts.device)
     if origin.may_be_behind and not is_read:
         require(counts[sent_rows, 0] == sent_starts, _OUT_OF_STEP)
-    counts.index_copy_(0, sent_rows, after)
+    counts.index_copy_(0, sent_rows, advanced)
 
 
 def check_count(origin: Origin, slot: int, held: int, start: int) -> None:
@@ -184,12 +185,19 @@ def checked_on_device(
     fits = held == starts
     if unseen_rollback is not None:
         fits = (starts == 0) | ((held >= starts) & (held <= starts + unseen_rollback))
-    fits = fits & ((age < 0) | (age >= _SERIAL_REACH))
+    fits = fits & ((age < 0) | (age >= _SERIAL_REACH)) & (serial != OUTDATED)
     fits = fits | (lengths == 0) | ((serial == UNCHECKED) & ((held != DAMAGED) | (starts == 0)))
     # The op raises ValueError on the CPU, and a GPU's assertion fuses with its neighbours.
     (torch.ops.c128.require if fits.is_cpu else require)(fits, _OUT_OF_STEP)
     ends = (starts + lengths).long().where(fits, DAMAGED)
     return ends.unsqueeze(1).where(torch.arange(2, device=ends.device) == 0, serial)
+
+
+def after(earlier: Tensor, x: Tensor) -> Tensor:
+    """`x`, but a compiler cannot put its users before the work that makes `earlier`."""
+    if not (torch.compiler.is_compiling() and earlier.shape[0]):
+        return x
+    return x.where(earlier[(0,) * earlier.dim()] > 0, x)
 
 
 @torch.inference_mode(False)

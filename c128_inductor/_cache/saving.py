@@ -3,7 +3,7 @@
 import copy
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from c128_inductor._cache.allocator import (
     settled_pages,
 )
 from c128_inductor._cache.layer import counts_of
-from c128_inductor._cache.progress import DAMAGED, Origin, writable
+from c128_inductor._cache.progress import DAMAGED, Origin
 
 FORMAT = 2  # the version of what `state_dict` saves; format 1 has no counts
 EXTRA_STATE = "_extra_state"  # its key in a `state_dict`
@@ -52,25 +52,16 @@ def check_description(state: Any, own: dict[str, Any]) -> None:
 
 
 def read_buffers(
-    state: Mapping[str, Any],
-    saved: dict[str, Any],
-    own: dict[str, Tensor],
-    lengths: list[int],
-    serial: int | None,
-    in_place: bool,
-) -> Iterator[tuple[str, Tensor]]:
-    """Check the `saved` buffers, and yield the counts, with a new `serial` number if given."""
+    state: Mapping[str, Any], saved: dict[str, Any], own: dict[str, Tensor], lengths: list[int]
+) -> dict[str, Tensor]:
+    """The `saved` buffers, with counts that show every token if theirs do not."""
     names, whole = [*filter(is_counts, own)], counts_of(lengths)
     if state["format"] == 1:
         saved = saved | {name: whole.clone() for name in names}
     _check_buffers(saved, own)
-    for name in names:
-        counts = writable(saved[name]) if in_place else saved[name].clone()
-        if state.get("has uncounted"):
-            counts.copy_(whole.to(counts.device).where(counts != DAMAGED, DAMAGED))
-        if serial is not None:
-            counts[:, 1] = serial
-        yield name, counts
+    for name in names if state.get("has uncounted") else ():
+        saved = saved | {name: whole.to(saved[name].device).where(saved[name] != DAMAGED, DAMAGED)}
+    return saved
 
 
 def is_counts(name: str) -> bool:

@@ -59,17 +59,17 @@ class TensorCache:
 
         def shift(name: str, x: Tensor) -> Tensor:
             if name.endswith("entries"):
-                return x
+                return x.clone()  # under `no_grad` it leaves the graph, as the others do
             return take(x, torch.arange(x.shape[1], device=counts.device) - counts[:, None])
 
         return TensorCache(self._mapped(shift), lengths, self.least.minimum(lengths))
 
-    def window(self, number: int, size: int) -> Tensor:
-        """`[B, size, D]`: a layer's last keys, after zeros if a sequence has fewer."""
+    def keys(self, number: int, positions: Tensor) -> Tensor:
+        """`[B, T, D]`: a layer's keys at recent `positions`, and zeros at negative ones."""
         keys = self.layers[number]["window"]
-        back = torch.arange(-size, 0, device=keys.device).expand(len(keys), -1)
-        exists = back + self.lengths.to(keys.device)[:, None] >= 0
-        return take(keys, back + keys.shape[1]).where(exists[..., None], 0)
+        positions, lengths = positions.to(keys.device), self.lengths.to(keys.device)
+        found = take(keys, positions - lengths[:, None] + keys.shape[1])
+        return found.where(positions[..., None] >= 0, 0)
 
     def _mapped(self, function: Callable[[str, Tensor], Tensor]) -> list[Held]:
         return [{name: function(name, x) for name, x in held.items()} for held in self.layers]

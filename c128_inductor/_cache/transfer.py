@@ -94,6 +94,6 @@ def row_copier(moves: list[tuple[int, int]]) -> Callable[[Tensor], None]:
     return copy_rows
 
 
-def on_any_device(values: list[Any]) -> Callable[[torch.device], Tensor]:
+def on_any_device(values: Any) -> Callable[[torch.device], Tensor]:
     """A function that gives `values` on a device, and copies them there once."""
     return functools.cache(functools.partial(to_device, torch.tensor(values, device="cpu")))

@@ -189,6 +189,22 @@ def test_the_slots_of_a_program_that_raised_are_refused(server, monkeypatch, fai
     feed(*plan(server, {0: 2, 1: 1}))
 
 
+def test_a_batch_that_is_out_of_date_may_be_a_programs_example(server):
+    batch, _ = plan(server, {2: 1})
+    server.cache.free([2])
+    example = server.draw({}, 16), batch
+    step = torch.export.export(Decoder(server.model, server.cache), example).module()
+    run(server, step, *plan(server, {0: 2}))
+
+
+def test_a_program_with_its_own_buffers_refuses_a_batch_that_is_out_of_date(server, tmp_path):
+    step, planned = loaded(server, "saved", tmp_path, False), plan(server, {2: 1})
+    flatten(planned[0])
+    server.cache.free([2])
+    with refused():
+        run(server, step, *planned)
+
+
 def test_a_program_notices_a_batch_that_eager_layers_have_run(server):
     step, planned = exported(server, {}).module(), plan(server, {0: 2})
     run(server, partial(server.model, cache=server.cache), *planned)

@@ -14,7 +14,7 @@ import c128_inductor as c128
 from c128_inductor._cache import progress, transfer
 from c128_inductor._compat import flatten
 from tests.support.harness import small_layer
-from tests.support.serving import HEAVY, SPARSE, Server, Stack, failing
+from tests.support.serving import HEAVY, SLIDING, SPARSE, Server, Stack, failing
 from tests.support.targets import Target
 
 
@@ -98,6 +98,58 @@ def test_batches_can_be_planned_ahead_and_other_slots_can_change_meanwhile(serve
     server.free(1)
     for batch, counts in steps:
         server.check(counts, server.model(server.draw(counts, 16), batch, cache=server.cache))
+
+
+def test_a_batch_outlasts_the_rollback_of_a_later_one(server, run):
+    first, second = plan(server, {0: 3}), plan(server, {0: 2})
+    server.cache.rollback([0], [2])
+    run(*first)
+    with pytest.raises(ValueError, match="out of date"):
+        run(*second)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [SLIDING, HEAVY])
+@pytest.mark.parametrize("then", ["the same batch", "the next one"])
+@torch.no_grad()
+def test_a_compiled_step_that_fails_on_a_bad_token_has_counted_nothing(kind, then):
+    """Inductor orders a graph's kernels by what they read."""
+    server = Server(Stack([kind]).double(), max_sequences=3, max_tokens=400)
+    server.feed({0: 40})
+    step = torch.compile(lambda x, ids, batch: server.model(x[ids], batch, cache=server.cache))
+    (batch, counts), ids = plan(server, {0: 4}), torch.arange(16)
+    x = server.draw(counts, 16)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        step(x, ids + 100, batch)
+    if then == "the same batch":
+        server.check(counts, step(x, ids, batch))
+    else:
+        with pytest.raises(ValueError, match="never ran"):
+            step(x, ids, plan(server, {0: 4})[0])
+
+
+def test_a_load_that_is_interrupted_leaves_layers_that_refuse():
+    server = Server(Stack([HEAVY, HEAVY]).double())
+    server.feed({0: 20})
+    saved = copy.deepcopy(server.cache.state_dict())
+    server.rollback(0, 1)
+    server.feed({0: 1})
+    server.cache.layers[1].register_load_state_dict_pre_hook(mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        server.cache.load_state_dict(saved)
+    with pytest.raises(ValueError, match="slot 0 was damaged"):
+        server.feed({0: 1})
+
+
+@pytest.mark.parametrize("place", ["_cache.model.clamp_each", "_cache.allocator.page_count"])
+def test_a_free_that_is_interrupted_can_be_repeated_and_loses_no_page(server, monkeypatch, place):
+    interrupts = mock.Mock(side_effect=[KeyboardInterrupt, 0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"c128_inductor.{place}", interrupts)
+        server.cache.free([0])
+    server.free(0)
+    server.free(1)
+    server.feed({0: 134, 1: 133, 2: 133})
 
 
 def test_tokens_that_never_ran_are_noticed_in_a_fork_a_copy_and_a_saved_cache(server):

@@ -90,6 +90,19 @@ def test_other_steps_carry_on_from_an_exported_one_that_counts_no_tokens(then, m
     assert_close(y, layer(x.repeat(2, 1)[None])[0, 4:])
 
 
+def test_only_a_decode_step_that_counts_no_tokens_is_saved_as_one(monkeypatch):
+    old = old_decode_step(load("decode"))
+    server = Server(Stack(), max_sequences=2, max_tokens=100)
+    example = server.draw({}, 4), server.cache.extend([], [], pad_to=4)
+    new = torch.export.export(Decoder(server.model, server.cache), example)
+    monkeypatch.setattr(Origin, "has_uncounted", False)  # as in another process
+    torch.export.save(new, file := io.BytesIO())
+    torch.export.load(file)
+    assert not Origin.has_uncounted
+    torch.export.save(old, file := io.BytesIO())
+    old_decode_step({"program": file.getvalue()})
+
+
 def test_a_pickled_layer_and_a_pickled_batch_give_the_same_results():
     stored, packed = load("layer"), load("batch", weights_only=True)
     assert_close(stored["layer"](stored["x"], stored["offsets"]), stored["y"])

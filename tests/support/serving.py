@@ -125,10 +125,9 @@ def failing(module):
 
 
 def twin(cache):
-    """A copy whose steps get the same serial numbers."""
-    clone = copy.deepcopy(cache)
-    clone._origin.serial = cache._origin.serial
-    return clone
+    """A copy. The steps of both then have no serial numbers, in which they would differ."""
+    cache._origin.has_uncounted = True
+    return copy.deepcopy(cache)
 
 
 def spoil(cache):
