@@ -51,7 +51,8 @@ class PagedCacheLayer(CacheState):
         layout, order = TokenLayout(arguments), [x.layer_idx for x in attentions]
         self._extend_reach(layout.columns, 0)
         is_token = layout.is_token()
-        plan = ForwardBatch(None, TensorStep(None, order, is_token, self.reach))
+        plan = ForwardBatch(None, step := TensorStep(None, order, is_token, self.reach))
+        step.is_optional = True
         self.pending = Pending(plan, is_token, has_documents=layout.starts().sum(1) > 1)
         return plan
 
@@ -60,8 +61,8 @@ class PagedCacheLayer(CacheState):
 
         A call that needs tensors gives the `order` of its `TensorStep`.
         """
-        if self.pending and self._is_planned(self.pending, arguments, order is not None):
-            return self.pending.plan
+        if (plan := self.planned(arguments, order is not None)) is not None:
+            return plan
         self._check_whole()
         rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
@@ -79,24 +80,33 @@ class PagedCacheLayer(CacheState):
             plan, marks = self._paged_plan(is_new, has_padding)
         else:
             plan, marks = self._tensor_plan(is_token, order, has_padding, device), None
-        self.pending = Pending(plan, is_token, droppable, arguments.get("attention_mask"), marks)
+        mask = arguments.get("attention_mask")
+        self.pending = Pending(plan, is_token, (rows, columns), droppable, mask, marks)
         if self.columns == 0:
             self._choose_positions(is_token)
         plan.follows_positions = self.follows_positions
+        if self.hidden:
+            shifts = self.hidden.shifts(self.is_token).to(device)
+            plan.shifts = plan.pack(shifts[:, None].expand(rows, columns))
         if self.counts_padding:
             plan.default_positions = torch.arange(self.columns, is_token.shape[1], device=device)
         return plan
 
-    def _is_planned(self, pending: Pending, arguments: dict[str, Any], needs_tensors: bool) -> bool:
-        plan, mask = pending.plan, arguments.get("attention_mask")
-        if plan is not arguments.get("c128_plan") or plan.has_run:
-            return False
+    def planned(self, arguments: dict[str, Any], needs_tensors: bool) -> ForwardBatch | None:
+        """The plan that was made ahead for such a call, unless it has run or been taken back."""
+        pending, mask = self.pending, arguments.get("attention_mask")
+        if pending is None or pending.plan.has_run or arguments.get("c128_plan") is None:
+            return None
+        step, fits = pending.plan.cache, not needs_tensors
+        if isinstance(step, TensorStep):
+            fits = needs_tensors and step.has_gradients == torch.is_grad_enabled()
         rows, columns = TokenLayout.main_input(arguments).shape[:2]
-        is_right_kind = not needs_tensors
-        if isinstance(plan.cache, TensorStep):
-            is_right_kind = needs_tensors and plan.cache.has_gradients == torch.is_grad_enabled()
-        fits = is_right_kind and pending.is_token.shape == (rows, self.columns + columns)
-        return fits and (mask is pending.mask or _are_equal(mask, pending.mask))
+        if not fits or pending.shape != (rows, columns):
+            return None
+        if torch.compiler.is_compiling():
+            return pending.plan if mask is pending.mask else None
+        is_same = mask is pending.mask or _are_equal(mask, pending.mask)
+        return pending.plan if is_same and pending.plan is arguments["c128_plan"] else None
 
     def _paged_plan(
         self, is_new: Tensor, has_padding: bool
@@ -162,15 +172,12 @@ class PagedCacheLayer(CacheState):
             if self.only_slides and (self.hidden or not is_moved):
                 sizes = self.window, min(self.window + self.reach, self.columns)
                 found = remarked(self._as_tensors(), self.hidden, is_token, is_marked, *sizes)
-                # Later keys have the positions that they had before an earlier one was evicted.
-                evicts = not (anywhere(is_marked & ~is_token) or _are_equal(is_marked, is_kept))
                 with self._changing():
                     (self.tensors, self.hidden), self.is_token = found, is_marked
-                    self.counts_padding |= evicts and self.follows_positions
                 return
             if _are_equal(is_marked, is_kept):
                 return self._keep(is_marked)
-        if is_moved:
+        if is_moved and not (self.hidden and anywhere(self.hidden.shifts(is_token))):
             self.hidden = None
             return
         counts, marked, differs = map(of_all_samples, (is_token, is_marked, is_marked != is_token))

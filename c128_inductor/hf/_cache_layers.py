@@ -19,7 +19,10 @@ class ReadOnlyLayer(DynamicLayer):
 
     def _refuse_keys(self, keys: Tensor | None) -> None:
         if keys is not None:
-            raise ValueError("the keys and values of a patched model's cache cannot be replaced")
+            raise ValueError(
+                "the keys and values of a patched model's cache cannot be replaced: to detach "
+                "them, call the cache's crop(0) under no_grad"
+            )
 
     keys = values = property(lambda self: self._window(), _refuse_keys)
 

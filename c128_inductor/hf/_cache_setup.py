@@ -56,14 +56,33 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     device = TokenLayout.main_input(arguments).device
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
-        if first.cache is None or attention not in first.cache._layer_numbers:
-            first.adopt(_cached_layers(body), first.cache or _new_pages(body, device))
+        is_empty = not (first.columns or first.pending)
+        if first.cache is None or (is_empty and first.made_for != _format(body, device)):
+            first.adopt(_cached_layers(body), _new_pages(body, device))
+            first.made_for = _format(body, device)
+        elif attention not in first.cache._layer_numbers:
+            first.adopt(_cached_layers(body), first.cache)
         return first
     layer = _new_layer(cache, body, device)
     if filled := [x for n, x in enumerate(cache.layers) if cache.get_seq_length(n)]:
         layer.take_over(filled, arguments)
+    layer.original = vars(cache).copy()
     _install(cache, layer)
     return layer
+
+
+def restore(cache: Any) -> None:
+    """After a failure, give `cache` back its own layers if no call of ours has used it."""
+    first = next(iter(getattr(cache, "layers", ())), None)
+    if not isinstance(first, PagedCacheLayer) or first.original is None:
+        return
+    if not (first.pending and first.pending.plan.has_run):
+        vars(cache).update(first.original)
+
+
+def _format(body: Any, device: torch.device) -> tuple[Any, ...]:
+    """What decides the pages' dtype and device. A cache that is reset may outlive those."""
+    return body.dtype, device, vars(body).get("c128_cache_dtype")
 
 
 @outside_transforms
@@ -78,6 +97,7 @@ def _new_pages(body: Any, device: torch.device) -> Cache:
 
 def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
     layer = PagedCacheLayer(_new_pages(body, device))
+    layer.made_for = _format(body, device)
     layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
     layer.is_compileable = isinstance(cache, StaticCache)
     layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])

@@ -32,6 +32,7 @@ class Pending(NamedTuple):
 
     plan: ForwardBatch
     is_token: Tensor  # with the earlier columns
+    shape: tuple[int, int] = (0, 0)  # of its own tokens
     droppable: int = 0
     mask: Tensor | None = None
     marks: list[Mark | None] | None = None  # of a step on the pages
@@ -53,6 +54,8 @@ class CacheState(ReadOnlyLayer):
         reach: how many tokens under the most that it has held `crop` can go.
         cache: the pages. It is None until some call needs a plan from the host.
         tensors: what it holds, unless the pages do.
+        made_for: what decided the pages' format.
+        original: the attributes of transformers' cache before this layer, until anything changes.
         hidden: keys that a mask may show again.
         configs: those of its model's layers, while it has no pages that a model has adopted.
     """
@@ -60,6 +63,8 @@ class CacheState(ReadOnlyLayer):
     is_token = _NO_TOKENS
     pending: Pending | None = None
     configs: list[Any] | None = None
+    made_for: tuple[Any, ...] = ()
+    original: dict[str, Any] | None = None
     tensors: TensorCache | None = None
     hidden: HiddenKeys | None = None
     record_past, droppable, max_columns = False, 0, 0
@@ -76,6 +81,10 @@ class CacheState(ReadOnlyLayer):
         pages = outside_transforms(lambda: copy.deepcopy(self.cache, memo))()
         vars(clone).update(state, cache=pages)  # nothing else is changed in place
         return clone
+
+    def __copy__(self) -> Self:
+        """transformers' own layers can be branched in this way, as they write to no tensor."""
+        return copy.deepcopy(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle has the configs of the model's layers in place of the layers, and no graph."""
@@ -124,7 +133,7 @@ class CacheState(ReadOnlyLayer):
         return pending.is_token.shape[1] if pending and pending.plan.has_run else self.columns
 
     def activate_past_recording(self, **_: Any) -> None:
-        self.record_past = True
+        self.record_past, self.original = True, None
 
     @outside_transforms
     def reset(self) -> None:
@@ -133,7 +142,7 @@ class CacheState(ReadOnlyLayer):
             self.cache.free(list(self.cache.lengths))
             self.cache._edit_counts(Tensor.zero_)
         self.is_token, self.droppable, self.holds_nothing = _NO_TOKENS, 0, False
-        self.pending = self.tensors = self.hidden = None
+        self.pending = self.tensors = self.hidden = self.original = None
         self.is_changing = False
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -180,21 +189,21 @@ class CacheState(ReadOnlyLayer):
         self.batch_select_indices(torch.arange(len(self.is_token)).repeat_interleave(repeats))
 
     def _window(self, number: int = 0) -> Tensor | None:
-        """`[B, 1, T, D]`: the keys that a row's next token will see, after zeros if it has few."""
+        """`[B, 1, T, D]`: the last columns' keys, as transformers keeps them. Padding is 0."""
         if self.pending and self.pending.plan.has_run:
             self._settle()
         if not self.columns:
             return None
-        size = min(self.columns, self.window - 1)
+        first = 0 if self.keeps_all else max(self.columns + 1 - self.window, 0)
+        positions = (self.is_token.cumsum(1) - 1).where(self.is_token, -1)[:, first:]
         if self.tensors is not None:
-            return self.tensors.window(number, size).unsqueeze(1)
-        positions = self.is_token.sum(1, keepdim=True) + torch.arange(-size, 0, device="cpu")
+            return self.tensors.keys(number, positions).unsqueeze(1)
         return self.cache.layers[number]._read_keys(positions).unsqueeze(1)
 
     def _settled_state(self) -> dict[str, Any]:
         with _SETTLING:  # threads may copy one prompt's cache at once
             self._settle()
-        return vars(self)
+        return vars(self) | {"original": None}
 
     def _settle(self) -> None:
         if (pending := self.pending) is None:
@@ -208,7 +217,7 @@ class CacheState(ReadOnlyLayer):
                 tensors = None if anywhere(has_documents) else tensors
             self.holds_nothing = isinstance(step, TensorStep) and tensors is None
             self.is_token, self.tensors = _NO_TOKENS if self.holds_nothing else is_token, tensors
-            self.droppable += pending.droppable
+            self.droppable, self.original = self.droppable + pending.droppable, None
         elif pending.marks is not None:
             outside_transforms(lambda: self.cache._retract(plan.batch._id, pending.marks))()
         self.pending = None
@@ -234,7 +243,7 @@ class CacheState(ReadOnlyLayer):
         except ValueError:
             self.is_changing = False
             raise
-        self.is_changing = False
+        self.is_changing, self.original = False, None
 
     def _check_whole(self) -> None:
         if self.is_changing:

@@ -82,7 +82,8 @@ class Conversion:
         dropped = self.is_token[:, :start].sum(1, keepdim=True)
         least = (dropped + config.sliding_window - 1).where(dropped > 0, 0)
         if anywhere(least > self.lengths):
-            cause = "padding took their room" if anywhere(~self.is_token) else "it was cropped"
+            is_masked = anywhere(~self.is_token)
+            cause = "columns that the mask hides took their room" if is_masked else "it was cropped"
             _refuse(f"has dropped keys that are still in a row's window, as {cause}")
         self.least = self.least.maximum(least)
         keys = F.pad(keys, (0, 0, 1, 0))  # so that it has a row

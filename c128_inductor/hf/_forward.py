@@ -25,10 +25,12 @@ from c128_inductor._compat import (
     skip_when_outermost,
 )
 from c128_inductor.hf._attention import PatchedAttention
+from c128_inductor.hf._cache import PagedCacheLayer
 from c128_inductor.hf._cache_setup import (
     attentions_of,
     first_cache,
     paged_layer_of,
+    restore,
     static_cache,
     unfilled_cache,
 )
@@ -59,6 +61,14 @@ def body_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     if not is_patched(body):  # unpatched, but another library's wrapper still calls this
         return inner(*args, **kwargs)
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    try:
+        return _run_body(inner, body, arguments)
+    except BaseException:
+        restore(cache_of(arguments))
+        raise
+
+
+def _run_body(inner: Callable[..., Any], body: Any, arguments: dict[str, Any]) -> Any:
     check_options(body, arguments)
     cache, step = cache_of(arguments), arguments.get("c128_plan")
     if isinstance(cache, Cache) or isinstance(arguments.get("offsets"), Step):
@@ -106,6 +116,7 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     except BaseException:
         if step is not None:
             step.has_run = had_run
+        restore(cache)
         raise
 
 
@@ -117,16 +128,21 @@ def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     cache = cache_of(arguments)
-    is_planned = "c128_plan" in kwargs and torch.compiler.is_compiling()  # eager code checks it
+    is_compiling = torch.compiler.is_compiling()
+    if isinstance(cache, Cache) or not hasattr(body, "c128_hook"):
+        return None
     if cache is None:
-        is_done = "c128_is_checked" in kwargs or arguments.get("position_ids") is None
-        if is_done or torch.compiler.is_compiling() or not hasattr(body, "c128_hook"):
+        if "c128_is_checked" in kwargs or arguments.get("position_ids") is None or is_compiling:
             return None
         _check_ahead(body, arguments)
         return args, kwargs | {"c128_is_checked": True}
-    if isinstance(cache, Cache) or is_planned or not hasattr(body, "c128_hook"):
+    if is_compiling and "c128_is_checked" in kwargs:  # by this hook, before the graph began
         return None
-    return args, kwargs | {"c128_plan": _cached_plan(body, cache, arguments)}
+    plan, layer = None, next(iter(getattr(cache, "layers", ())), None)
+    if is_compiling and isinstance(layer, PagedCacheLayer):
+        plan = layer.planned(arguments, _needs_tensors(body, arguments))
+    plan = _cached_plan(body, cache, arguments) if plan is None else plan
+    return args, kwargs | {"c128_plan": plan, "c128_is_checked": True}
 
 
 def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
@@ -260,9 +276,13 @@ def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
     order = [x.layer_idx for x in attentions_of(body)] if _needs_tensors(body, arguments) else None
-    plan = paged_layer_of(cache, body, arguments).plan(arguments, order)
-    if not (is_checked or plan.is_checked):
-        check_step(body, plan, arguments)
+    try:
+        plan = paged_layer_of(cache, body, arguments).plan(arguments, order)
+        if not (is_checked or plan.is_checked):
+            check_step(body, plan, arguments)
+    except BaseException:
+        restore(cache)
+        raise
     plan.is_checked = True
     return plan
 

@@ -1,6 +1,6 @@
 """Lets a mask hide cached keys and show them again, in a model that has only sliding layers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -12,22 +12,36 @@ from c128_inductor._compat import anywhere
 
 @dataclass(frozen=True)
 class HiddenKeys:
-    """Each layer's `keys` `[B, S, D]` of the latest hidden tokens, and their `columns` or -1."""
+    """What masks have hidden.
+
+    Attributes:
+        keys: each layer's `[B, S, D]`, of the latest hidden tokens.
+        columns: `[B, S]`, theirs or -1.
+        is_counted: the columns that take up a position, up to the last such mask. A held key stays
+            rotated as it was, whatever is hidden or shown before it.
+    """
 
     keys: list[Tensor]
     columns: Tensor
+    is_counted: Tensor
 
     def __deepcopy__(self, _: dict[int, Any]) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HiddenKeys, ([x.detach() for x in self.keys], self.columns)
+        return HiddenKeys, ([x.detach() for x in self.keys], self.columns, self.is_counted)
 
     def selected(self, rows: Tensor) -> "HiddenKeys":
-        return HiddenKeys([x[rows.to(x.device)] for x in self.keys], self.columns[rows.cpu()])
+        keys = [x[rows.to(x.device)] for x in self.keys]
+        return HiddenKeys(keys, self.columns[rows], self.is_counted[rows])
 
-    def cropped(self, columns: int) -> Self:
-        return replace(self, columns=self.columns.where(self.columns < columns, -1))
+    def cropped(self, columns: int) -> "HiddenKeys":
+        held = self.columns.where(self.columns < columns, -1)
+        return HiddenKeys(self.keys, held, self.is_counted[:, :columns])
+
+    def shifts(self, is_token: Tensor) -> Tensor:
+        """`[B]`: the next token's position, less the count of those before it."""
+        return self.is_counted.sum(1) - is_token[:, : self.is_counted.shape[1]].sum(1)
 
 
 def remarked(
@@ -47,7 +61,9 @@ def remarked(
     positions = is_token.sum(1, keepdim=True) + torch.arange(-width, 0, device="cpu")
     is_kept = positions > tensors.least.cpu()[:, None] - window
     columns = last_places(is_token, width).where(is_kept, -1)
+    is_counted = is_token
     if hidden is not None:
+        is_counted = torch.cat([hidden.is_counted, is_token[:, hidden.is_counted.shape[1] :]], 1)
         keys = [torch.cat(pair, dim=1) for pair in zip(keys, hidden.keys, strict=True)]
         columns = torch.cat([columns, hidden.columns], dim=1)
 
@@ -63,5 +79,7 @@ def remarked(
 
     layers = [{"window": take(x, shown)} for x in keys]
     columns = last_places((places >= 0) & ~is_marked, size)
-    hidden = HiddenKeys([take(x, take(places, columns)) for x in keys], columns)
+    is_settled = (is_token & is_marked).flip(1).cumsum(1).flip(1) > 0  # up to the last that stays
+    is_counted = is_counted.where(is_settled, is_marked)
+    hidden = HiddenKeys([take(x, take(places, columns)) for x in keys], columns, is_counted)
     return TensorCache(layers, lengths.to(device), least.to(device)), hidden

@@ -25,6 +25,7 @@ class ForwardBatch:
         ends: `[B]`, beside a whole batch that is kept: the packed row after each row's last token.
         follows_positions: whether a step is rotated by the call's `position_ids`, if it has any.
         default_positions: `[T]`, what stands for those otherwise, unless the tokens' count does.
+        shifts: what is added to each packed token's count to give its position, if anything.
         is_causal: false if a token also sees the window after it.
     """
 
@@ -34,6 +35,7 @@ class ForwardBatch:
     default_positions: Tensor | None = None
     is_causal = True
     ends: Tensor | None = None
+    shifts: Tensor | None = None
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class ForwardBatch:
         """A copy with each packed row's `positions` and `is_token`, found once for all layers."""
         plan = type(self)(self.batch, self.cache, self.rows, self.has_padding)
         plan.positions, plan.is_token = locate(self.batch)
+        if self.shifts is not None:
+            plan.positions = plan.positions + self.shifts
         return plan
 
     def batch_of(self, layer: Any) -> Batch:

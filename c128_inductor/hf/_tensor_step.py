@@ -31,7 +31,12 @@ class TensorStep:
         order: each `layer_idx`, in the order in which the layers run.
         is_token: `[B, columns]`, with the earlier columns.
         spare: how many tokens it must be possible to roll back.
+
+    Attributes:
+        is_optional: whether to keep nothing, rather than break a graph to keep it.
     """
+
+    is_optional = False
 
     def __init__(
         self, past: TensorCache | None, order: list[int], is_token: Tensor, spare: int
@@ -51,17 +56,21 @@ class TensorStep:
         if self.past is not None:
             held = self.past.layers[self.numbers[layer.layer_idx]]
             return ContinuingBatch(batch, held, columns, self.spare)
-        return batch if is_tracing_subgraph() else KeepingBatch(batch, ends, columns, self.spare)
+        return batch if self._is_skipped() else KeepingBatch(batch, ends, columns, self.spare)
 
     def keep(self, batch: Any) -> None:
-        """A checkpoint runs a layer again, and a compiled one lets nothing out but its results."""
-        if not self.is_open or is_tracing_subgraph():
+        """It is closed by the time that a checkpoint runs a layer again."""
+        if not self.is_open or self._is_skipped():
             return
         if self.has_gradients and not torch.is_grad_enabled():
             with torch.enable_grad():
                 keys, leaf = batch.kept["window"], torch.empty(0, requires_grad=True)
                 batch.kept["window"] = WithoutGradient.apply(_CHECKPOINTED, keys, leaf)
         self.kept = _Link(self.kept, batch.kept)
+
+    def _is_skipped(self) -> bool:
+        """A compiled checkpoint lets nothing out but its results."""
+        return self.is_optional and is_tracing_subgraph()
 
     def result(self) -> TensorCache | None:
         """None unless each layer has kept its tensors once."""

@@ -230,6 +230,26 @@ def test_calls_with_and_without_gradients_take_turns(device, dtype):
         start = stop
 
 
+def test_a_crop_without_gradients_cuts_the_whole_graph():
+    model, ids = tiny_model(), documents([150])[0][None]
+    ours, cache = patched(model), transformers.DynamicCache()
+    continued(ours, cache, ids[:, :130])
+    with torch.no_grad():
+        cache.crop(0)
+    hold(model, 130)
+    logits = continued(ours, cache, ids[:, 130:])
+    assert_same_gradients(ours, logits, model, whole(model, ids)[:, 130:])
+
+
+def test_a_compiled_checkpoint_fills_a_cache_that_it_is_given():
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([30])[0][None]
+    layer = (ours := patched(model)).model.layers[0]
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    compiled = torch.compile(ours, backend="aot_eager")
+    logits = continued(compiled, transformers.DynamicCache(), *ids.split(18, dim=1))
+    assert_same_gradients(ours, logits, model, whole(model, ids))
+
+
 def test_a_call_that_fails_keeps_the_graph_and_damages_nothing():
     model, ids = tiny_model(), documents([140])[0][None]
     ours, cache = patched(model), transformers.DynamicCache()

@@ -17,7 +17,7 @@ from tests.support.hf_models import (
     transformers,
     uncached,
 )
-from tests.support.serving import HEAVY, SLIDING, SPARSE
+from tests.support.serving import HEAVY, SLIDING, SPARSE, failing
 
 POOLS_PADDING = hasattr(transformers.models.deepseek_v4.modeling_deepseek_v4, "DeepseekV4HCACache")
 
@@ -269,6 +269,44 @@ def test_with_only_sliding_layers_a_mask_evicts_keys_as_it_does_unpatched(device
     cache = patched(model)(ids[:, :50], mask[:, :50])[CACHE]
     with pytest.raises(ValueError, match="hide and show any keys that are held"):
         patched(model)(ids[:, 50:], **{CACHE: cache})  # this shows what was padding
+
+
+@pytest.mark.parametrize("hides", [False, True])
+@torch.no_grad()
+def test_a_mask_that_changes_outside_the_window_moves_no_position(hides):
+    model, texts = tiny_model(layer_types=[SLIDING] * 2, sliding_window=8), documents([40, 45])
+    ours, (ids, mask) = patched(model), padded(texts, "left").values()
+    given = {CACHE: ours(ids[:, :40], mask[:, :40])[CACHE]}
+    mask = (torch.arange(45) >= 10 * hides).expand(2, -1)
+    found = [ours(ids[:, a:b], mask[:, :b], **given).logits for a, b in [(40, 41), (41, 45)]]
+    expected = [model(x[None]).logits[0, -5:] for x in texts]
+    assert_close(torch.cat(found, dim=1), torch.stack(expected))
+
+
+@pytest.mark.parametrize("how", ["rebuilt", "shallow"])
+@torch.no_grad()
+def test_a_cache_of_sliding_layers_can_be_copied_by_its_parts(how):
+    model, ids = tiny_model(layer_types=[SLIDING] * 2, sliding_window=8), documents([30])[0][None]
+    ours, cache = patched(model), new_cache(model, "without a config")
+    ours(ids[:, :20], **{CACHE: cache})
+    if how == "rebuilt":
+        clone = transformers.DynamicCache([(x.keys, x.values) for x in cache.layers])
+    else:
+        clone = copy.copy(cache)
+        clone.layers = [*map(copy.copy, cache.layers)]
+    for each in clone, cache:
+        assert_close(ours(ids[:, 20:], **{CACHE: each}).logits, model(ids).logits[:, 20:])
+
+
+@pytest.mark.parametrize("where", ["options", "model.layers.1", "lm_head"])
+@torch.no_grad()
+def test_a_call_that_fails_leaves_an_unpatched_models_cache_to_that_model(where):
+    model, ids = tiny_model(), documents([20])[0][None]
+    ours, given = patched(model), {CACHE: model(ids[:, :15])[CACHE]}
+    is_option = where == "options"
+    with pytest.raises(ValueError) if is_option else failing(ours.get_submodule(where)):
+        ours(ids[:, 15:], output_attentions=is_option, **given)
+    assert_close(model(ids[:, 15:], **given).logits, model(ids).logits[:, 15:])
 
 
 @torch.no_grad()

@@ -345,6 +345,39 @@ def test_a_mask_that_is_replaced_after_the_inputs_were_prepared_is_obeyed():
     assert_close(ours(**inputs).logits[:, 3:], model(ids[:, 3:]).logits)
 
 
+@pytest.mark.parametrize("change", ["nothing", "mask", "rows", "cache", "twice"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_compiled_function_obeys_a_change_after_its_inputs_were_prepared(change, has_gradients):
+    model, ids = tiny_model(layer_types=[SPARSE]), torch.stack(documents([24] * 2))
+    ours, mask = patched(model), torch.ones_like(ids[:, :22])
+    step = torch.compile(lambda x: ours(**x).logits, backend="eager", fullgraph=change == "nothing")
+    with torch.set_grad_enabled(has_gradients):
+        cache, other = (ours(x[:, :20])[CACHE] for x in (ids, ids.flip(0)))
+        given = {CACHE: other if change in ("rows", "cache") else cache, "attention_mask": mask}
+        inputs = ours.prepare_inputs_for_generation(ids[:, 20:22], **given)
+        inputs.pop("position_ids", None)
+        if change == "mask":
+            inputs["attention_mask"] = mask.index_fill(1, torch.tensor(20), 0)
+            ids = torch.cat([ids[:, :20], ids[:, 21:]], dim=1)
+        elif change == "rows":
+            other.reorder_cache(torch.tensor([1, 0]))
+        elif change == "cache":
+            inputs[CACHE] = cache
+        elif change == "twice":
+            step(inputs)
+            inputs |= {"input_ids": ids[:, 22:], "attention_mask": None}
+        last = {"mask": 20, "twice": 23}.get(change, 21)
+        assert_close(step(inputs)[:, -1], model(ids).logits[:, last])
+
+
+@torch.no_grad()
+def test_a_cache_that_is_reset_follows_the_models_new_dtype():
+    ours, ids = patched(tiny_model()).bfloat16(), documents([20])[0][None]
+    (cache := ours(ids)[CACHE]).reset()
+    ours.float()(ids[:, :9], **{CACHE: cache})
+    assert_close(ours(ids[:, 9:], **{CACHE: cache}).logits, ours(ids).logits[:, 9:])
+
+
 @torch.no_grad()
 def test_a_pickled_cache_holds_no_weights_and_serves_a_model_with_the_same_layers():
     model, ids = tiny_model(layer_types=[HEAVY, SPARSE]), documents([40])[0][None]
