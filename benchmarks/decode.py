@@ -1,6 +1,5 @@
 """Attention with a cache: a decode step and a continued prompt."""
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -29,6 +28,7 @@ from benchmarks.workloads import (
     offsets_of,
     query_key_pairs,
     random,
+    repeatable_batch,
 )
 from c128_inductor.kernels.common import pages
 
@@ -114,7 +114,7 @@ def _flashmla(calls: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:
 
 def _continued() -> Measurement:
     (layer,), cache = _filled_cache(1, lengths_of("128k"), torch.bfloat16)
-    batch = copy.copy(cache.extend([0], [_NEW]))  # a copy is not checked, so it can be repeated
+    batch = repeatable_batch(cache, [0], [_NEW])
     inputs = _prompt(_NEW, len(c128.entry_positions(batch, RATIO)))
     inputs |= {"offsets": batch, "cache": cache[layer]}
     window, attend = cache[layer].window.clone(), compiled(c128.compressed_attention)

@@ -1,6 +1,5 @@
 """What decides how fast a model generates: the host's time, a layer's step, and `generate`."""
 
-import copy
 import inspect
 import itertools
 import statistics
@@ -39,6 +38,7 @@ from benchmarks.workloads import (
     SPARSE_RATIO,
     offsets_of,
     random,
+    repeatable_batch,
 )
 from c128_inductor.kernels.common import pages
 
@@ -142,8 +142,7 @@ def layer_step(
     cache.extend(range(sequences), [context - 1] * sequences)
     for memory in cache.layers[0].modules():
         _fill(memory)
-    # A copy of a batch is not checked, so it can be repeated.
-    batch = copy.copy(cache.extend(range(sequences), [1] * sequences, pad_to=sequences))
+    batch = repeatable_batch(cache, range(sequences), [1] * sequences, pad_to=sequences)
     inputs, step = (random(sequences, layer.config.hidden_size), batch), compiled(layer)
     options = {"return_indices": True} if layer_type == SPARSE else {}
 
