@@ -13,7 +13,6 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 
 from c128_inductor._batch.batch import Batch
 from c128_inductor._compat import expect_true, fail
-from c128_inductor._functional.attention import compressed_attention
 from c128_inductor.hf._absorbable import adapter_names
 from c128_inductor.hf._both_ways import attend_both_ways
 from c128_inductor.hf._indexer import Losses
@@ -61,7 +60,7 @@ class PatchedAttention(CompressedAttention, DeepseekV4Attention):  # type: ignor
 
         projections, with_loss = self._project(x), c128_loss is not None
         packed = projections.map(plan.pack)
-        attend = compressed_attention if plan.is_causal else attend_both_ways
+        attend = None if plan.is_causal else attend_both_ways
         out, _, loss = self._mix(packed, batch, plan.positions, None, with_loss, attend)
         if c128_loss is not None:
             c128_loss.add(loss.sum() / plan.is_token.sum().clamp(min=1))

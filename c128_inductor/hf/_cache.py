@@ -10,7 +10,7 @@ from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.tensor_batch import NextTokens
 from c128_inductor._cache.tensors import write_pages
-from c128_inductor._compat import anywhere, of_all_samples
+from c128_inductor._compat import anywhere, is_transformed, of_all_samples
 from c128_inductor.hf._cache_state import CacheState, Pending, power_of_two
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._hidden import remarked
@@ -215,4 +215,5 @@ def _marks(layout: TokenLayout, past: int) -> Tensor:
 def _are_equal(x: Any, y: Any) -> bool:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape == y.shape):
         return False
-    return not anywhere(x != y.to(x.device))
+    y = y.to(x.device)
+    return not anywhere(x != y) if is_transformed() else torch.equal(x, y)

@@ -129,7 +129,7 @@ def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
     cache = cache_of(arguments)
     is_compiling = torch.compiler.is_compiling()
-    if isinstance(cache, Cache) or not hasattr(body, "c128_hook"):
+    if isinstance(cache, Cache) or not hasattr(body, "c128_trains_indexer"):  # or unpatched
         return None
     if cache is None:
         if "c128_is_checked" in kwargs or arguments.get("position_ids") is None or is_compiling:

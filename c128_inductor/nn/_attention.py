@@ -203,7 +203,7 @@ class CompressedAttention(nn.Module):
         positions: Tensor,
         indices: Tensor | None = None,
         with_loss: bool = False,
-        attend: Callable[..., Any] = compressed_attention,
+        attend: Callable[..., Any] | None = None,
     ) -> tuple[Tensor, Any, Any]:
         """Attention's output for packed projections, the indices and the indexer's loss."""
         config, ratio, eps = self.config, self.config._ratio, self.config.rms_norm_eps
@@ -225,7 +225,7 @@ class CompressedAttention(nn.Module):
 
         shared: dict[str, Any] = {"offsets": batch, "ratio": ratio, "q_norm_eps": eps, "rope": rope}
         window, sink = config.sliding_window, self._local(self.sinks)
-        out, lse = attend(
+        out, lse = (attend or compressed_attention)(
             q, kv, entries, window=window, sink=sink, indices=indices, return_lse=True, **shared
         )
         if not with_loss:
