@@ -3,15 +3,17 @@
 import contextlib
 from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.tensor_batch import NextTokens
 from c128_inductor._cache.tensors import write_pages
-from c128_inductor._compat import anywhere, is_transformed, of_all_samples
-from c128_inductor.hf._cache_state import CacheState, Pending, power_of_two
+from c128_inductor._compat import anywhere, at_fixed_address, is_transformed, of_all_samples
+from c128_inductor.hf._cache_state import CacheState, Pending, Reused, power_of_two
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._hidden import remarked
 from c128_inductor.hf._plan import ForwardBatch
@@ -68,18 +70,17 @@ class PagedCacheLayer(CacheState):
         if not rows or not columns:
             raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
         is_token, droppable = self._read_tokens(arguments), 0
-        is_new = is_token[:, self.columns :]
         if self.record_past:
             # A draft is the tokens whose logits are kept. Without entries a prompt may go as well.
             kept = None if self.only_slides else arguments.get("logits_to_keep")
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._extend_reach(self.columns + columns, self.droppable + droppable)
 
-        device, has_padding = TokenLayout.main_input(arguments).device, anywhere(~is_new)
+        device = TokenLayout.main_input(arguments).device
         if order is None:
-            plan, marks = self._paged_plan(is_new, has_padding)
+            plan, marks = self._paged_plan(is_token.numpy()[:, self.columns :])
         else:
-            plan, marks = self._tensor_plan(is_token, order, has_padding, device), None
+            plan, marks = self._tensor_plan(is_token, order, device), None
         mask = arguments.get("attention_mask")
         self.pending = Pending(plan, is_token, (rows, columns), droppable, mask, marks)
         if self.columns == 0:
@@ -108,30 +109,39 @@ class PagedCacheLayer(CacheState):
         is_same = mask is pending.mask or _are_equal(mask, pending.mask)
         return pending.plan if is_same and pending.plan is arguments["c128_plan"] else None
 
-    def _paged_plan(
-        self, is_new: Tensor, has_padding: bool
-    ) -> tuple[ForwardBatch, list[Mark | None]]:
+    def _paged_plan(self, is_new: NDArray[np.bool_]) -> tuple[ForwardBatch, list[Mark | None]]:
         (rows, columns), cache = is_new.shape, self.cache
         self._make_room(rows, self.columns + columns)
         if self.tensors is not None:
             write_pages(self.tensors, cache)
-        packed = torch.nonzero(is_new.flatten()).flatten() if has_padding else None
-        memories = {x.layer_idx: cache[x]._resizable() for x in cache._layer_numbers}
+        key = cache._allocator, cache._layer_numbers, rows, torch.is_inference_mode_enabled()
+        if self.reused is None or self.reused.key != key:
+            memories = {x.layer_idx: cache[x]._resizable() for x in cache._layer_numbers}
+            self.reused = Reused(key, memories)
+
+        counts, packed, reused = is_new.sum(1).tolist(), None, self.reused
+        if has_padding := sum(counts) < rows * columns:
+            device = cast(Any, cache.layers[0]).window.device
+            packed = to_device(torch.from_numpy(np.flatnonzero(is_new)), device)
         # A prompt goes to the training kernel, so that a short one needs no graph of its own.
         is_prompt = self.columns == 0 and columns > 1
-        counts, pad_to = is_new.sum(1).tolist(), None if has_padding else rows * columns
-        if packed is not None:
-            packed = to_device(packed, cast(Any, cache.layers[0]).window.device)
-        batch, marks = cache._extend(range(rows), counts, pad_to, all_long=is_prompt)
-        return ForwardBatch(batch, memories, packed, has_padding), marks
+        is_decode = self.is_compileable and columns == 1 and not has_padding
+        pad_to, out = None if has_padding else rows * columns, reused.decodes if is_decode else None
+        batch, marks = cache._extend(range(rows), counts, pad_to, out=out, all_long=is_prompt)
+        if is_decode and out is None:
+            reused.decodes = batch
+            for x in batch._tensors():
+                at_fixed_address(x)
+        return ForwardBatch(batch, reused.memories, packed, has_padding), marks
 
     def _tensor_plan(
-        self, is_token: Tensor, order: list[int], has_padding: bool, device: torch.device
+        self, is_token: Tensor, order: list[int], device: torch.device
     ) -> ForwardBatch:
         past = self._as_tensors() if self.columns else None
         step = TensorStep(past, order, is_token, self.reach)
         if past is None:
             return ForwardBatch(None, step)
+        has_padding = anywhere(~is_token[:, self.columns :])
         is_new, packed = is_token[:, self.columns :].to(device), None
         batch = NextTokens(past.lengths.to(device), is_new.sum(1), is_new.shape[1])
         if has_padding:

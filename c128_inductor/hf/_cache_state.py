@@ -8,13 +8,16 @@ import contextlib
 import copy
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from c128_inductor._cache.allocator import Mark
+from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
+from c128_inductor._cache.plan import Step
 from c128_inductor._cache.settings import configs_of
 from c128_inductor._cache.tensors import TensorCache, read_pages
 from c128_inductor._compat import anywhere, is_transformed, outside_transforms
@@ -37,6 +40,15 @@ class Pending(NamedTuple):
     mask: Tensor | None = None
     marks: list[Mark | None] | None = None  # of a step on the pages
     has_documents: Tensor | None = None  # of a first call, if the host has not looked
+
+
+@dataclass
+class Reused:
+    """What calls on the pages share while `key` stays the same, to save the host's time."""
+
+    key: tuple[Any, ...]
+    memories: dict[int, Memory]  # by `layer_idx`
+    decodes: Step | None = None  # a static cache's batch, which each decode step overwrites
 
 
 class CacheState(ReadOnlyLayer):
@@ -63,6 +75,7 @@ class CacheState(ReadOnlyLayer):
     is_token = _NO_TOKENS
     pending: Pending | None = None
     configs: list[Any] | None = None
+    reused: Reused | None = None
     made_for: tuple[Any, ...] = ()
     original: dict[str, Any] | None = None
     tensors: TensorCache | None = None
@@ -203,7 +216,7 @@ class CacheState(ReadOnlyLayer):
     def _settled_state(self) -> dict[str, Any]:
         with _SETTLING:  # threads may copy one prompt's cache at once
             self._settle()
-        return vars(self) | {"original": None}
+        return vars(self) | {"original": None, "reused": None}
 
     def _settle(self) -> None:
         if (pending := self.pending) is None:

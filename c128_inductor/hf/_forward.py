@@ -157,7 +157,7 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     is_first = kwargs.get("is_first_iteration")
     # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
     with contextlib.suppress(ValueError):
-        if paged_layer_of(cache, body, inputs).record_past and is_first:
+        if is_first and paged_layer_of(cache, body, inputs).record_past:
             return inputs  # `generate` has yet to say where the prompt ends and the draft begins
         # `generate` counts on from the prompt's positions, and reading them would cost it a wait.
         is_checked = not is_first and TokenLayout.main_input(inputs).shape[1] == 1
@@ -226,7 +226,7 @@ def _needs_tensors(body: Any, arguments: dict[str, Any]) -> bool:
     has_loss = trains_indexer and any(
         arguments.get(x) is not None for x in ("labels", "c128_losses")
     )
-    looks_ahead = not _is_causal(body, arguments) and TokenLayout.main_input(arguments).shape[1] > 1
+    looks_ahead = TokenLayout.main_input(arguments).shape[1] > 1 and not _is_causal(body, arguments)
     return torch.is_grad_enabled() or is_transformed() or has_loss or looks_ahead
 
 
