@@ -17,7 +17,7 @@ from c128_inductor._cache.decodes import Decodes
 from c128_inductor._cache.layer import LayerCache
 from c128_inductor._cache.plan import RingSizes, Step
 from c128_inductor._cache.planner import Planner, least_page_list
-from c128_inductor._cache.progress import DAMAGED, Origin, StepId, writable
+from c128_inductor._cache.progress import DAMAGED, Origin, StepId
 from c128_inductor._cache.transfer import Packed, Staging, on_any_device, row_copier
 from c128_inductor._checks import check_int, check_int32
 from c128_inductor._compat import clamp_each, fail, is_dynamo_compiling, untraced
@@ -174,22 +174,9 @@ class Cache(nn.Module):
         if saved := {
             k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)
         }:
-            if saving.EXTRA_STATE not in saved:
-                raise ValueError(f"the saved cache lacks {saving.EXTRA_STATE}")
-            saving.check_description(state := saved.pop(saving.EXTRA_STATE), self._description())
-            lengths = saving.read_allocator(state, self._allocator).slot_lengths()
             is_shared = metadata.get("assign_to_params_buffers", False)  # perhaps with a program
-            saved = saving.read_buffers(state, saved, dict(self.named_buffers()), lengths)
-            # If no sequence changes, a CUDA graph may replay the step that followed the snapshot.
-            is_same = state["sequences"] == self.get_extra_state()["sequences"]
-            changed = self._origin.changed
-            self._origin.outdate(dict.fromkeys(range(len(lengths)), 0))
-            self._origin.changed = changed if is_same else self._origin.changed
-            for name in filter(saving.is_counts, saved):
-                counts = writable(saved[name]) if is_shared else saved[name].clone()
-                counts[:, 1], state_dict[prefix + name] = self._origin.changed, counts
-            if not is_shared:  # until each layer has loaded its own counts, after its pools
-                self._edit_counts(lambda x: x.fill_(DAMAGED))
+            counts = saving.begin_loading(self, saved, is_shared)
+            state_dict.update({prefix + name: x for name, x in counts.items()})
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -321,7 +308,7 @@ class Cache(nn.Module):
         self._origin = Origin()
         for memory in self._memories():
             memory._origin = self._origin
-        self.register_load_state_dict_post_hook(_after_loading)
+        self.register_load_state_dict_post_hook(saving.finish_loading)
 
     def _edit_counts(self, change: Callable[[Tensor], Any]) -> None:
         for memory in self._memories():
@@ -422,11 +409,3 @@ def _page_list_sizes(step: Step) -> dict[int, int]:
 
 def _setter(values: list[int]) -> Callable[[Tensor], Any]:
     return lambda x: x.copy_(x.new_tensor(values))
-
-
-def _after_loading(cache: Cache, _: Any) -> None:
-    """Pools that are loaded with `assign` may be on another device, and the counts follow them."""
-    for memory in cache._memories():
-        device = next(iter(memory._pools().values())).device
-        for name in memory._host_counts:
-            memory._replace_counts(name, writable(getattr(memory, name).to(device)))

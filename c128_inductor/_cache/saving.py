@@ -15,7 +15,7 @@ from c128_inductor._cache.allocator import (
     settled_pages,
 )
 from c128_inductor._cache.layer import counts_of
-from c128_inductor._cache.progress import DAMAGED, Origin
+from c128_inductor._cache.progress import DAMAGED, Origin, writable
 
 FORMAT = 2  # the version of what `state_dict` saves; format 1 has no counts
 EXTRA_STATE = "_extra_state"  # its key in a `state_dict`
@@ -51,7 +51,39 @@ def check_description(state: Any, own: dict[str, Any]) -> None:
             )
 
 
-def read_buffers(
+def begin_loading(cache: Any, saved: dict[str, Any], is_shared: bool) -> dict[str, Tensor]:
+    """Check all that `cache` is about to load, and return the counts to load for the saved ones.
+
+    With `is_shared`, the cache will take the saved tensors themselves.
+    """
+    if EXTRA_STATE not in saved:
+        raise ValueError(f"the saved cache lacks {EXTRA_STATE}")
+    check_description(state := saved.pop(EXTRA_STATE), cache._description())
+    lengths = read_allocator(state, cache._allocator).slot_lengths()
+    saved = _read_buffers(state, saved, dict(cache.named_buffers()), lengths)
+
+    origin, changed = cache._origin, cache._origin.changed
+    origin.outdate(dict.fromkeys(range(len(lengths)), 0))
+    if state["sequences"] == cache.get_extra_state()["sequences"]:
+        origin.changed = changed  # a CUDA graph may replay the step that followed this snapshot
+    names = filter(is_counts, saved)
+    counts = {x: writable(saved[x]) if is_shared else saved[x].clone() for x in names}
+    for x in counts.values():
+        x[:, 1] = origin.changed
+    if not is_shared:  # until each layer has loaded its own counts, after its pools
+        cache._edit_counts(lambda x: x.fill_(DAMAGED))
+    return counts
+
+
+def finish_loading(cache: Any, _: Any) -> None:
+    """Pools that are loaded with `assign` may be on another device, and the counts follow them."""
+    for memory in cache._memories():
+        device = next(iter(memory._pools().values())).device
+        for name in memory._host_counts:
+            memory._replace_counts(name, writable(getattr(memory, name).to(device)))
+
+
+def _read_buffers(
     state: Mapping[str, Any], saved: dict[str, Any], own: dict[str, Tensor], lengths: list[int]
 ) -> dict[str, Tensor]:
     """The `saved` buffers, with counts that show every token if theirs do not."""
