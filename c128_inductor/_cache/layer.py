@@ -223,4 +223,4 @@ class LayerCache(nn.Module, Memory):
 
 def counts_of(lengths: list[int]) -> Tensor:
     """The counts of a ring that has been given so many tokens of each slot."""
-    return torch.tensor([[x, 0] for x in (0, *lengths)], device="cpu")
+    return torch.tensor([[x, 0, 0, 0] for x in (0, *lengths)], device="cpu")

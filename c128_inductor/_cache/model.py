@@ -322,11 +322,13 @@ class Cache(nn.Module):
         """Bring the counts down to the slots' lengths, and refuse batches beyond their `kept`."""
         if is_dynamo_compiling():
             return untraced(self._outdate, kept)  # type: ignore[no-any-return]
-        allocator, planned = self._allocator, self._origin.outdate(kept)
-        low, high = bounds = np.zeros((2, 1 + allocator.max_sequences, 2), np.int64)
-        high[1:, 0], high[:, 1] = allocator.slot_lengths(), np.iinfo(np.int64).max
+        self._origin.outdate(kept)
+        allocator = self._allocator
+        low, high = bounds = np.zeros((2, 1 + allocator.max_sequences, 4), np.int64)
+        high[1:, 0], high[:, 1:] = allocator.slot_lengths(), np.iinfo(np.int64).max
         low[[1 + slot for slot in allocator.sequences], 0] = DAMAGED
-        low[[1 + slot for slot in kept.keys() - planned], 1] = self._origin.changed
+        for slot, length in kept.items():
+            bounds[:, 1 + slot, 2:] = self._origin.changed, length
         counts, sent = [], on_any_device(bounds)
         for memory in self._memories():
             for name, on_host in memory._host_counts.items():

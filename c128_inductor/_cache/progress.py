@@ -1,9 +1,13 @@
 """Notices a batch that never ran, ran twice or is out of date.
 
 `Cache.extend` counts a batch's tokens at once, and the layers store them later. So each ring buffer
-has its own *counts*, `[1 + slots, 2]`, whose row 0 is for padding. They hold how many tokens of
-each slot the ring has been given, and the *serial number* of the slot's last step or change. A step
-must begin where those tokens end, and have a later number.
+has its own *counts*, `[1 + slots, 4]`, whose row 0 is for padding. A slot's row holds:
+
+    0, 1    how many tokens the ring has been given, and the *serial number* of the last step
+    2, 3    the serial number of the last change, such as a rollback, and the tokens that it kept
+
+A step must begin where the tokens end, and be later than the last one. If it is older than the last
+change, it must end within what that kept.
 
 Compiled code, CUDA graphs and exported programs check that on the device. Eager code checks a copy
 on the host, so that it can raise without waiting for a GPU.
@@ -68,18 +72,13 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         return Origin, (self.has_uncounted,), {"may_be_behind": self.may_be_behind}
 
-    def outdate(self, kept: dict[int, int]) -> set[int]:
-        """The steps that go beyond these slots' `kept` tokens no longer describe them.
-
-        Returns the slots that some other step, which may still have to run, has tokens for.
-        """
-        self.changed, planned = next(_serials), set[int]()
+    def outdate(self, kept: dict[int, int]) -> None:
+        """The steps that go beyond these slots' `kept` tokens no longer describe them."""
+        self.changed = next(_serials)
         for step in self.steps:
             spans = zip(step.slots, step.starts, step.counts, strict=True)
-            ends = {slot: start + count for slot, start, count in spans if count and slot in kept}
-            step.is_outdated |= any(end > kept[slot] for slot, end in ends.items())
-            planned.update(() if step.is_outdated else ends)
-        return planned
+            if any(n and slot in kept and start + n > kept[slot] for slot, start, n in spans):
+                step.is_outdated = True
 
 
 class StepId:
@@ -132,7 +131,7 @@ class StepId:
         return self._shared[key]  # type: ignore[no-any-return]
 
     def spans_on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows and the starts of the `spans`, and what those rows hold after this step."""
+        """The rows and the starts of the `spans`, and their first two columns afterwards."""
 
         def sent() -> tuple[Tensor, Tensor, Tensor]:
             spans = np.array([*self.spans, np.full_like(self.spans[0], self.serial)])
@@ -154,7 +153,7 @@ def advance(counts: Tensor, on_host: NDArray[np.int64], step: StepId) -> None:
     sent_rows, sent_starts, advanced = step.spans_on(counts.device)
     if origin.may_be_behind and not is_read:
         require(counts[sent_rows, 0] == sent_starts, _OUT_OF_STEP)
-    counts.index_copy_(0, sent_rows, advanced)
+    counts[:, :2].index_copy_(0, sent_rows, advanced)
 
 
 def check_count(origin: Origin, slot: int, held: int, start: int) -> None:
@@ -181,16 +180,23 @@ def checked_on_device(
     An exported program may have buffers of its own, which its cache never frees or rolls back. It
     gives `unseen_rollback`, the most tokens that may have been dropped in that way.
     """
-    held, age = before[:, 0], before[:, 1] - serial
+    held, last, changed, kept = before.unbind(1)
+    ends = (starts + lengths).long()
+
+    def is_later(than: Tensor) -> Tensor:
+        return (serial > than) | (than - serial >= _SERIAL_REACH)
+
     fits = held == starts
     if unseen_rollback is not None:
         fits = (starts == 0) | ((held >= starts) & (held <= starts + unseen_rollback))
-    fits = fits & ((age < 0) | (age >= _SERIAL_REACH)) & (serial != OUTDATED)
+    fits = fits & is_later(last) & (is_later(changed) | (ends <= kept)) & (serial != OUTDATED)
     fits = fits | (lengths == 0) | ((serial == UNCHECKED) & ((held != DAMAGED) | (starts == 0)))
     # The op raises ValueError on the CPU, and a GPU's assertion fuses with its neighbours.
     (torch.ops.c128.require if fits.is_cpu else require)(fits, _OUT_OF_STEP)
-    ends = (starts + lengths).long().where(fits, DAMAGED)
-    return ends.unsqueeze(1).where(torch.arange(2, device=ends.device) == 0, serial)
+    column = torch.arange(4, device=ends.device)
+    return (
+        ends.where(fits, DAMAGED).unsqueeze(1).where(column == 0, before.where(column > 1, serial))
+    )
 
 
 def after(earlier: Tensor, x: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def begin_loading(cache: Any, saved: dict[str, Any], is_shared: bool) -> dict[st
     names = filter(is_counts, saved)
     counts = {x: writable(saved[x]) if is_shared else saved[x].clone() for x in names}
     for x in counts.values():
-        x[:, 1] = origin.changed
+        x[:, 2], x[:, 3] = origin.changed, 0
     if not is_shared:  # until each layer has loaded its own counts, after its pools
         cache._edit_counts(lambda x: x.fill_(DAMAGED))
     return counts

@@ -104,8 +104,9 @@ def test_a_batch_outlasts_the_rollback_of_a_later_one(server, run):
     first, second = plan(server, {0: 3}), plan(server, {0: 2})
     server.cache.rollback([0], [2])
     run(*first)
-    with pytest.raises(ValueError, match="out of date"):
-        run(*second)
+    for batch in second[0], copy.deepcopy(second[0]):
+        with pytest.raises(ValueError, match="out of date"):
+            run(batch, second[1])
 
 
 @pytest.mark.slow
