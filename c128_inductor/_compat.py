@@ -92,6 +92,20 @@ def _is_tracing_subgraph() -> bool:
 _is_tracing_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing with `fullgraph=True`."""
+    return torch.compiler.is_dynamo_compiling() and _forbids_graph_breaks()
+
+
+def _forbids_graph_breaks() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().one_graph
+
+
+_forbids_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def as_text(*numbers: Any) -> str:
     """Join numbers and names for an error message. A symbolic number shows its current value."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar

@@ -89,8 +89,8 @@ def last_places(is_marked: Tensor, count: int) -> Tensor:
 
 
 @outside_transforms
-def read_pages(cache: Cache, rows: int) -> TensorCache:
-    """A copy of the first slots of `cache`."""
+def read_pages(cache: Cache, rows: int, widths: list[int] | None = None) -> TensorCache:
+    """A copy of the first slots of `cache`. `widths` has each pool's count of rows for a slot."""
     sequences, rings = [cache._allocator.sequences[slot] for slot in range(rows)], cache._rings
     lengths, find = [x.length for x in sequences], _row_finder(cache, rows)
     layers: list[Held] = [{} for _ in cache.layers]
@@ -98,8 +98,10 @@ def read_pages(cache: Cache, rows: int) -> TensorCache:
         for name in memory._host_counts:
             for slot, held in enumerate(getattr(memory, name)[1 : 1 + rows, 0].tolist()):
                 check_count(cache._origin, slot, held, lengths[slot])
-    for number, label, memory, name, pool in _pools(cache):
-        if name == "entries":
+    for index, (number, label, memory, name, pool) in enumerate(_pools(cache)):
+        if widths is not None:
+            width = widths[index]
+        elif name == "entries":
             width = entry_bound(max(lengths), memory._ratio)
         else:
             is_keys = name == "window"

@@ -12,7 +12,13 @@ from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.tensor_batch import NextTokens
 from c128_inductor._cache.tensors import write_pages
-from c128_inductor._compat import anywhere, at_fixed_address, is_transformed, of_all_samples
+from c128_inductor._compat import (
+    anywhere,
+    at_fixed_address,
+    is_transformed,
+    of_all_samples,
+    version_of,
+)
 from c128_inductor.hf._cache_state import CacheState, Pending, Reused, power_of_two
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._hidden import remarked
@@ -33,6 +39,7 @@ class PagedCacheLayer(CacheState):
             is_token = torch.arange(vars(self).pop("columns"), device="cpu") < lengths[:, None]
             self.is_token = is_token if vars(self).pop("ends_in_padding") else is_token.flip(1)
         self.is_token = self.is_token.cpu()  # whatever the `map_location`
+        self._make_handle()
 
     def take_over(self, layers: list[Any], arguments: dict[str, Any]) -> None:
         """Copy the `layers` that an unpatched model filled. This call's mask has their padding."""
@@ -53,8 +60,7 @@ class PagedCacheLayer(CacheState):
         layout, order = TokenLayout(arguments), [x.layer_idx for x in attentions]
         self._extend_reach(layout.columns, 0)
         is_token = layout.is_token()
-        plan = ForwardBatch(None, step := TensorStep(None, order, is_token, self.reach))
-        step.is_optional = True
+        plan = ForwardBatch(None, TensorStep(None, order, is_token, self.reach))
         self.pending = Pending(plan, is_token, has_documents=layout.starts().sum(1) > 1)
         return plan
 
@@ -72,7 +78,8 @@ class PagedCacheLayer(CacheState):
         is_token, droppable = self._read_tokens(arguments), 0
         if self.record_past:
             # A draft is the tokens whose logits are kept. Without entries a prompt may go as well.
-            kept = None if self.only_slides else arguments.get("logits_to_keep")
+            records_all = self.records_prompts or self.only_slides
+            kept = None if records_all else arguments.get("logits_to_keep")
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._extend_reach(self.columns + columns, self.droppable + droppable)
 
@@ -82,7 +89,9 @@ class PagedCacheLayer(CacheState):
         else:
             plan, marks = self._tensor_plan(is_token, order, device), None
         mask = arguments.get("attention_mask")
-        self.pending = Pending(plan, is_token, (rows, columns), droppable, mask, marks)
+        self.pending = Pending(
+            plan, is_token, (rows, columns), droppable, mask, _version(mask), marks
+        )
         if self.columns == 0:
             self._choose_positions(is_token)
         plan.follows_positions = self.follows_positions
@@ -94,9 +103,9 @@ class PagedCacheLayer(CacheState):
         return plan
 
     def planned(self, arguments: dict[str, Any], needs_tensors: bool) -> ForwardBatch | None:
-        """The plan that was made ahead for such a call, unless it has run or been taken back."""
+        """The plan that was made ahead for such a call, unless it has begun or been taken back."""
         pending, mask = self.pending, arguments.get("attention_mask")
-        if pending is None or pending.plan.has_run or arguments.get("c128_plan") is None:
+        if pending is None or pending.plan.has_started or arguments.get("c128_plan") is None:
             return None
         step, fits = pending.plan.cache, not needs_tensors
         if isinstance(step, TensorStep):
@@ -106,8 +115,12 @@ class PagedCacheLayer(CacheState):
             return None
         if torch.compiler.is_compiling():
             return pending.plan if mask is pending.mask else None
-        is_same = mask is pending.mask or _are_equal(mask, pending.mask)
-        return pending.plan if is_same and pending.plan is arguments["c128_plan"] else None
+        if pending.plan is not arguments["c128_plan"]:
+            return None
+        if mask is pending.mask and (mask is None or pending.mask_version == _version(mask) >= 0):
+            return pending.plan
+        is_token = _marks(self._layout(arguments, *self.is_token.shape), self.columns)
+        return pending.plan if _are_equal(is_token, pending.is_token) else None
 
     def _paged_plan(self, is_new: NDArray[np.bool_]) -> tuple[ForwardBatch, list[Mark | None]]:
         (rows, columns), cache = is_new.shape, self.cache
@@ -118,6 +131,7 @@ class PagedCacheLayer(CacheState):
         if self.reused is None or self.reused.key != key:
             memories = {x.layer_idx: cache[x]._resizable() for x in cache._layer_numbers}
             self.reused = Reused(key, memories)
+            self._make_handle()
 
         counts, packed, reused = is_new.sum(1).tolist(), None, self.reused
         if has_padding := sum(counts) < rows * columns:
@@ -141,18 +155,12 @@ class PagedCacheLayer(CacheState):
         step = TensorStep(past, order, is_token, self.reach)
         if past is None:
             return ForwardBatch(None, step)
-        has_padding = anywhere(~is_token[:, self.columns :])
-        is_new, packed = is_token[:, self.columns :].to(device), None
-        batch = NextTokens(past.lengths.to(device), is_new.sum(1), is_new.shape[1])
-        if has_padding:
-            packed = ((~is_new).byte().argsort(stable=True) + batch.offsets[:-1, None]).flatten()
-        return ForwardBatch(batch, step, packed, has_padding)
+        is_new = is_token[:, self.columns :]
+        return tensor_plan(step, is_new.to(device), anywhere(~is_new))
 
     def _layout(self, arguments: dict[str, Any], rows: int, columns: int) -> TokenLayout:
         """That of a call which goes on from so many rows and columns."""
         mask = arguments.get("attention_mask")
-        if self.is_compileable and isinstance(mask, Tensor):  # it may span the whole static cache
-            mask = mask[..., : columns + TokenLayout.main_input(arguments).shape[1]]
         if isinstance(mask, Tensor) and mask.numel() <= _SMALL_MASK:
             mask = mask.cpu()
         layout = TokenLayout(arguments | {"attention_mask": mask}, columns)
@@ -213,6 +221,21 @@ class PagedCacheLayer(CacheState):
         if self.only_slides:  # transformers can then crop whatever it still has the keys for
             droppable = columns if self.keeps_all else droppable + self.window
         self.reach = max(self.reach, power_of_two(droppable))
+
+
+def tensor_plan(step: TensorStep, is_new: Tensor, has_padding: bool) -> ForwardBatch:
+    """The plan of a call that continues tensors. Each row's padding is packed after its tokens."""
+    assert step.past is not None
+    lengths, packed = step.past.lengths.to(is_new.device), None
+    batch = NextTokens(lengths, is_new.sum(1), is_new.shape[1])
+    if has_padding:
+        packed = ((~is_new).byte().argsort(stable=True) + batch.offsets[:-1, None]).flatten()
+    return ForwardBatch(batch, step, packed, has_padding)
+
+
+def _version(mask: Any) -> int:
+    """It grows with each write, or is -1 where PyTorch does not count those."""
+    return version_of(mask) if isinstance(mask, Tensor) and not mask.is_inference() else -1
 
 
 def _marks(layout: TokenLayout, past: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Puts our layers into one of transformers' caches, when a patched model is first given it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,14 @@ from c128_inductor.hf._cache import PagedCacheLayer
 from c128_inductor.hf._cache_layers import HOLDS_NOTHING, LaterCacheLayer, UnfilledCacheLayer
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
+from c128_inductor.hf._tensor_step import TensorStep
+
+# Marks a cache that `generate` was given before it recorded. Any recording is then for drafts.
+FOR_DRAFTS = "c128_is_for_drafts"
+
+
+def is_recording(cache: Any) -> bool:
+    return any(getattr(x, "record_past", False) for x in getattr(cache, "layers", ()))
 
 
 def unfilled_cache() -> DynamicCache:
@@ -28,7 +36,8 @@ def first_cache(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch, Dyn
     """
     layer = PagedCacheLayer(None)
     plan = layer.plan_first(attentions_of(body), arguments)
-    return plan, _install(DynamicCache(), layer)
+    cast(TensorStep, plan.cache).is_optional = True
+    return plan, install(DynamicCache(), layer)
 
 
 def static_cache(body: Any, max_columns: int) -> StaticCache:
@@ -37,7 +46,7 @@ def static_cache(body: Any, max_columns: int) -> StaticCache:
     cache_utils.Cache.__init__(cache, layers=[])
     layer = _new_layer(cache, body, body.device)
     layer.max_columns = max_columns
-    _install(cache, layer)
+    install(cache, layer)
     return cache
 
 
@@ -67,7 +76,7 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     if filled := [x for n, x in enumerate(cache.layers) if cache.get_seq_length(n)]:
         layer.take_over(filled, arguments)
     layer.original = vars(cache).copy()
-    _install(cache, layer)
+    install(cache, layer)
     return layer
 
 
@@ -98,7 +107,8 @@ def _new_pages(body: Any, device: torch.device) -> Cache:
 def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
     layer = PagedCacheLayer(_new_pages(body, device))
     layer.made_for = _format(body, device)
-    layer.record_past = any(getattr(x, "record_past", False) for x in cache.layers)
+    layer.record_past = is_recording(cache)
+    layer.records_prompts = layer.record_past and not getattr(cache, FOR_DRAFTS, False)
     layer.is_compileable = isinstance(cache, StaticCache)
     layer.max_columns = max([0, *(getattr(x, "max_compression_len", 0) for x in cache.layers)])
     has_windows = layer.is_compileable or any(x.is_sliding for x in cache.layers)
@@ -122,7 +132,7 @@ def attentions_of(body: Any) -> list[PatchedAttention]:
     return [*{x.layer_idx: x for x in body.modules() if isinstance(x, PatchedAttention)}.values()]
 
 
-def _install(cache: Any, first: PagedCacheLayer) -> Any:
+def install(cache: Any, first: PagedCacheLayer) -> Any:
     later = [LaterCacheLayer(first, number) for number in range(1, len(first.layer_configs()))]
     return _with_layers(cache, first, *later)
 

@@ -7,6 +7,7 @@ A plain call without gradients has them in the pages of a `c128.Cache`, and any 
 import contextlib
 import copy
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -29,6 +30,9 @@ from c128_inductor.hf._tensor_step import TensorStep
 _NO_TOKENS = torch.ones(0, 0, dtype=torch.bool, device="cpu")
 _SETTLING = threading.Lock()
 
+# An op takes no object, so it is given a cache's `handle` and looks the cache up here.
+BY_HANDLE: "weakref.WeakValueDictionary[int, CacheState]" = weakref.WeakValueDictionary()
+
 
 class Pending(NamedTuple):
     """The latest call. It counts once its plan has run, and is taken back otherwise."""
@@ -38,6 +42,7 @@ class Pending(NamedTuple):
     shape: tuple[int, int] = (0, 0)  # of its own tokens
     droppable: int = 0
     mask: Tensor | None = None
+    mask_version: int | None = None
     marks: list[Mark | None] | None = None  # of a step on the pages
     has_documents: Tensor | None = None  # of a first call, if the host has not looked
 
@@ -57,6 +62,7 @@ class CacheState(ReadOnlyLayer):
     Attributes:
         is_token: `[B, columns]` of the calls before `pending`, false for padding.
         record_past: whether `crop` must be able to drop all that came since the last one.
+        records_prompts: whether that is also the tokens before a draft.
         droppable: how many columns that is.
         keeps_all: whether `crop` must be able to drop any number of columns.
         follows_positions: whether its keys are rotated by `position_ids`, if a call has those.
@@ -80,7 +86,8 @@ class CacheState(ReadOnlyLayer):
     original: dict[str, Any] | None = None
     tensors: TensorCache | None = None
     hidden: HiddenKeys | None = None
-    record_past, droppable, max_columns = False, 0, 0
+    record_past = records_prompts = False
+    droppable = max_columns = 0
     reach = 32  # at first: assisted generation drafts up to 20 tokens by default
     keeps_all = follows_positions = counts_padding = is_changing = holds_nothing = False
 
@@ -93,6 +100,7 @@ class CacheState(ReadOnlyLayer):
         state = self._settled_state()
         pages = outside_transforms(lambda: copy.deepcopy(self.cache, memo))()
         vars(clone).update(state, cache=pages)  # nothing else is changed in place
+        clone._make_handle()
         return clone
 
     def __copy__(self) -> Self:
@@ -105,6 +113,9 @@ class CacheState(ReadOnlyLayer):
         if cache is not None:
             cache._layer_numbers = {}
         return state | {"cache": cache, "configs": self.layer_configs()}
+
+    def _make_handle(self) -> None:
+        self.handle, BY_HANDLE[id(self)] = torch.tensor(id(self), device="cpu"), self
 
     def adopt(self, layers: nn.Module, cache: Cache) -> None:
         """Serve these from now on, with these pages."""
@@ -145,8 +156,10 @@ class CacheState(ReadOnlyLayer):
         pending = self.pending
         return pending.is_token.shape[1] if pending and pending.plan.has_run else self.columns
 
-    def activate_past_recording(self, **_: Any) -> None:
+    def activate_past_recording(self, **options: Any) -> None:
+        """`generate` gives options, and a user has none to give."""
         self.record_past, self.original = True, None
+        self.records_prompts = self.records_prompts or not options
 
     @outside_transforms
     def reset(self) -> None:
@@ -173,7 +186,7 @@ class CacheState(ReadOnlyLayer):
                 f"a patched model's cache can be cropped to {self.reach} tokens under the most "
                 "that it has held, but into an unpatched model's tokens only if it recorded them "
                 f"for the present rows, and dropping {count} goes further: call "
-                "activate_past_recording before the calls that you may crop, and keep their logits"
+                "activate_past_recording before the calls that you may crop"
             ) from error
         self.droppable = 0
 

@@ -20,6 +20,7 @@ from c128_inductor._compat import (
     as_text,
     expect_true,
     fail,
+    forbids_graph_breaks,
     is_exporting,
     is_transformed,
     skip_when_outermost,
@@ -27,8 +28,10 @@ from c128_inductor._compat import (
 from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._cache import PagedCacheLayer
 from c128_inductor.hf._cache_setup import (
+    FOR_DRAFTS,
     attentions_of,
     first_cache,
+    is_recording,
     paged_layer_of,
     restore,
     static_cache,
@@ -43,13 +46,17 @@ from c128_inductor.hf._positions import (
     only_slides,
     packed_positions,
 )
-from c128_inductor.hf._sequences import TokenLayout
+from c128_inductor.hf._sequences import CACHE_NAMES, TokenLayout, cache_of
 from c128_inductor.hf._tensor_step import TensorStep
+from c128_inductor.hf._traced import traced_plan
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
 HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
-_CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
-CACHE = next((name for name in _CACHE_NAMES if name in PARAMETERS), "cache")
+CACHE = next((name for name in CACHE_NAMES if name in PARAMETERS), "cache")
+_PLANS_ON_HOST = (
+    "this call's cache is planned on the CPU: take the inputs from the model's "
+    "prepare_inputs_for_generation, outside the compiled function"
+)
 
 
 def is_patched(body: nn.Module) -> bool:
@@ -77,16 +84,16 @@ def _run_body(inner: Callable[..., Any], body: Any, arguments: dict[str, Any]) -
     elif step is None and cache is None:
         step, cache = _first_plan(body, arguments)
     elif step is None:
-        step = _cached_plan(body, cache, arguments)
+        step = _plan_for(body, cache, arguments)
     plan = _plan_for_layers(body, step, arguments)
 
     ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, "c128_plan": plan}
-    taken = (*_CACHE_NAMES, "offsets", "c128_is_checked")
+    taken = (*CACHE_NAMES, "offsets", "c128_is_checked")
     passed = {name: x for name, x in arguments.items() if name not in taken}
     if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
         passed["past_key_values"] = None
-    if isinstance(plan.cache, TensorStep):
-        plan.cache.open()
+    if step is not None:
+        step.has_started = True
     output = inner(**passed | ours)
     if isinstance(plan.cache, TensorStep):
         plan.cache.is_open = False
@@ -106,7 +113,8 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     arguments = dict(zip(HEAD_PARAMETERS, args, strict=False)) | kwargs
     cache, step = cache_of(arguments), arguments.get("c128_plan")
     if step is None and cache is not None and not isinstance(cache, Cache):
-        step = kwargs["c128_plan"] = _cached_plan(body, cache, arguments)
+        step = _plan_for(body, cache, arguments)
+        kwargs |= {"c128_plan": step, "c128_is_checked": True}
     if (losses := losses_for(body, arguments)) is not None:
         kwargs["c128_losses"] = losses
     had_run = step is not None and step.has_run
@@ -138,11 +146,7 @@ def plan_ahead(body: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"c128_is_checked": True}
     if is_compiling and "c128_is_checked" in kwargs:  # by this hook, before the graph began
         return None
-    plan, layer = None, next(iter(getattr(cache, "layers", ())), None)
-    if is_compiling and isinstance(layer, PagedCacheLayer):
-        plan = layer.planned(arguments, _needs_tensors(body, arguments))
-    plan = _cached_plan(body, cache, arguments) if plan is None else plan
-    return args, kwargs | {"c128_plan": plan, "c128_is_checked": True}
+    return args, kwargs | {"c128_plan": _plan_for(body, cache, arguments), "c128_is_checked": True}
 
 
 def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +156,7 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     if (cache := cache_of(kwargs)) is None or isinstance(cache, Cache):
         return inner(*args, **kwargs)
     # The cache is left out, or a static one would have a 4-D mask built for it.
-    inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in _CACHE_NAMES})
+    inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in CACHE_NAMES})
     inputs[CACHE] = cache
     is_first = kwargs.get("is_first_iteration")
     # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
@@ -174,7 +178,11 @@ def prepare_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: An
             "generate takes a DynamicCache or a StaticCache, got a c128.Cache: that serves calls "
             "of the model itself, with offsets from its extend"
         )
-    return inner(*args, **kwargs)
+    was_recording = is_recording(cache_of(given))
+    result = inner(*args, **kwargs)
+    if (cache := cache_of(given)) is not None and not was_recording:
+        setattr(cache, FOR_DRAFTS, True)
+    return result
 
 
 def prepare_static_cache(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,11 +208,6 @@ def losses_for(body: Any, arguments: dict[str, Any]) -> Losses | None:
             stacklevel=2,
         )
     return None
-
-
-def cache_of(arguments: dict[str, Any]) -> Any:
-    given = [arguments.get(name) for name in _CACHE_NAMES]
-    return given[1] if given[0] is None else given[0]
 
 
 def check_options(body: Any, arguments: dict[str, Any]) -> None:
@@ -271,7 +274,18 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
     return _cached_plan(body, cache, arguments, is_checked=True), cache
 
 
-@torch.compiler.disable  # the page allocator runs on the CPU, outside any graph
+def _plan_for(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
+    """The plan of a call with one of transformers' caches. A graph breaks here only if it may."""
+    plan, layer = None, next(iter(getattr(cache, "layers", ())), None)
+    if torch.compiler.is_compiling() and isinstance(layer, PagedCacheLayer):
+        plan = layer.planned(arguments, _needs_tensors(body, arguments))
+    if plan is None and forbids_graph_breaks() and not is_exporting():
+        is_plain = _is_causal(body, arguments) and not only_slides(body)
+        plan = traced_plan(body, cache, arguments) if is_plain else None
+    return _cached_plan(body, cache, arguments) if plan is None else plan
+
+
+@torch.compiler.disable(reason=_PLANS_ON_HOST)
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:

@@ -45,7 +45,7 @@ class ForwardBatch:
         has_padding: bool = True,
     ) -> None:
         self.batch, self.cache, self.rows, self.has_padding = batch, cache, rows, has_padding
-        self.has_run = False
+        self.has_started = self.has_run = False
         self.is_checked = False  # whether the call's `position_ids` need no more looking at
 
     def located(self) -> Self:
@@ -76,7 +76,11 @@ class ForwardBatch:
 
     def to(self, device: torch.device | None, non_blocking: bool = False) -> Self:
         """Accelerate calls this for each layer of a model that is spread over devices."""
-        if device is None or self.batch.offsets.device == torch.device(device):
+        if (
+            device is None
+            or self.batch is None
+            or self.batch.offsets.device == torch.device(device)
+        ):
             return self
         plan = _mapped(self, lambda x: x.to(device))
         plan.batch = _mapped(self.batch, lambda x: x.to(device))

@@ -13,6 +13,13 @@ from c128_inductor._checks import check_offsets, check_shape
 from c128_inductor._compat import anywhere, as_text, expect_true, fail, is_eager, is_traced
 from c128_inductor.kernels.common.table import require
 
+CACHE_NAMES = ("cache", "past_key_values")  # newer transformers take both names
+
+
+def cache_of(arguments: dict[str, Any]) -> Any:
+    given = [arguments.get(name) for name in CACHE_NAMES]
+    return given[1] if given[0] is None else given[0]
+
 
 class TokenLayout:
     """Reads where a call's sequences lie from its arguments. A cache holds `past` more columns.
@@ -39,6 +46,9 @@ class TokenLayout:
                     "a patched model takes no custom 4-D attention_mask: pass one of [B, T] for "
                     "padding, and position_ids that restart for packed documents",
                 )
+            has_cache = cache_of(arguments) is not None
+            if has_cache and self.mask.shape[1] > past + self.columns:  # it spans later calls too
+                self.mask = self.mask[:, : past + self.columns]
             check_shape("attention_mask", self.mask, [self.rows, past + self.columns])
             check = require if is_eager() else torch.ops.c128.require
             check(self.mask >= 0, "attention_mask must not be negative or additive")

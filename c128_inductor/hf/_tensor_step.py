@@ -44,10 +44,6 @@ class TensorStep:
         self.past, self.order, self.is_token, self.spare = past, order, is_token, spare
         self.numbers = {layer_idx: number for number, layer_idx in enumerate(sorted(order))}
         self.has_gradients = torch.is_grad_enabled()
-        self.open()
-
-    def open(self) -> None:
-        """The layers are about to run, perhaps after an attempt that failed."""
         self.is_open, self.kept = True, _Link(None, {})
 
     def bind(self, batch: Any, ends: Any, layer: Any) -> Batch:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import c128_inductor as c128
+from c128_inductor.hf import _cache_setup
 from tests.support.harness import assert_same_bits
 from tests.support.hf_models import (
     CACHE,
@@ -58,7 +59,10 @@ def test_drafts_that_are_rejected_leave_no_trace(draft):
     if getattr(model, "_is_stateful", False):
         pytest.skip("this release of transformers allows the model no drafts")
     text = torch.cat([torch.arange(1, VOCABULARY), text])  # so that any token has a long draft
-    ours = patched(model).generate(text[None], max_new_tokens=45, prompt_lookup_num_tokens=draft)
+    options = {"prompt_lookup_num_tokens": draft, "return_dict_in_generate": True}
+    output = patched(model).generate(text[None], max_new_tokens=45, **options)
+    ours = output.sequences
+    assert output[CACHE].layers[0].reach <= 64  # no ring has grown to hold the prompt
     assert_same_bits(ours[:, len(text) :], uncached(model, [text], max_new_tokens=45))
 
 
@@ -100,6 +104,76 @@ def test_the_cache_that_a_compiled_call_returns_is_continued(device, what):
     cache.reorder_cache(torch.tensor([1, 0]))
     logits = [ours(x, **{CACHE: cache}).logits for x in ids.flip(0)[:, 125:].split([1, 14], dim=1)]
     assert_close(torch.cat(logits, dim=1), expected.flip(0)[:, 125:])
+
+
+@pytest.mark.parametrize("prefill", ["eager", "compiled"])
+@pytest.mark.parametrize("what", ["function", "forward"])
+@torch.no_grad()
+def test_a_cache_is_continued_inside_a_graph_that_may_not_break(device, prefill, what):
+    model, texts = tiny_model(device, [HEAVY, SPARSE], index_topk=64), documents([140, 30], device)
+    ours, (ids, mask), given = patched(model), padded(texts, "left").values(), {}
+    step = ours.forward if what == "forward" else lambda *x, **options: ours(*x, **options)
+    step = torch.compile(step, backend="aot_eager", fullgraph=True)
+    given[CACHE] = transformers.DynamicCache(config=model.config)
+    (ours if prefill == "eager" else step)(ids[:, :123], mask[:, :123], **given)
+    found = [step(ids[:, n : n + 1], mask[:, : n + 1], **given).logits for n in range(123, 135)]
+    given[CACHE].crop(-2)
+    found[-2:] = [ours(ids[:, 133:], mask, **given).logits]
+    expected = torch.cat([model(x[None]).logits[:, -17:] for x in texts])
+    assert_close(torch.cat(found, dim=1), expected)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_transformers_recipe_for_a_compiled_decode_function_works(device):
+    model, ids = tiny_model(device, [SPARSE], index_topk=64), documents([50], device)[0][None]
+    ours, cache = patched(model), _cache_setup.static_cache(patched(model).model, 64)
+    step = torch.compile(lambda x, cache: ours(x, **{CACHE: cache}).logits, fullgraph=True)
+    ours(ids[:, :40], **{CACHE: cache})
+    found = [step(x.clone(), cache) for x in ids[:, 40:].split(1, dim=1)]
+    assert_close(torch.cat(found, dim=1), model(ids).logits[:, 40:])
+
+
+@torch.no_grad()
+def test_prepared_inputs_may_be_edited_in_place_and_given_again_after_a_failure():
+    model, ids = tiny_model(), documents([24])[0][None]
+    ours, mask = patched(model), torch.ones_like(ids)
+    given = {CACHE: ours(ids[:, :20])[CACHE], "attention_mask": mask}
+    inputs = ours.prepare_inputs_for_generation(ids[:, 20:], **given)
+    inputs.pop("position_ids", None)
+    inputs["attention_mask"][:, 18:20] = 0
+    with failing(ours.model.layers[1]):
+        ours(**inputs)
+    expected = model(torch.cat([ids[:, :18], ids[:, 20:]], dim=1)).logits[:, 18:]
+    assert_close(ours(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_each_chunk_may_be_given_the_whole_prompts_mask(has_gradients):
+    model, texts = tiny_model(), documents([40, 30])
+    ours, (ids, mask) = patched(model), padded(texts, "left").values()
+    given = {CACHE: transformers.DynamicCache()}
+    with torch.set_grad_enabled(has_gradients):
+        found = torch.cat([ours(x, mask, **given).logits for x in ids.split(16, dim=1)], dim=1)
+    assert_close(found[mask == 1], torch.cat([model(x[None]).logits[0] for x in texts]))
+
+
+@torch.no_grad()
+def test_a_users_recording_covers_the_prompts_of_generate():
+    model, ids = tiny_model(), documents([70])[0][None]
+    ours = patched(model)
+    cache = ours.generate(ids[:, :20], max_new_tokens=1, return_dict_in_generate=True)[CACHE]
+    cache.activate_past_recording()
+    ours.generate(ids, max_new_tokens=4, **{CACHE: cache})
+    cache.crop(20 - cache.get_seq_length())
+    assert_close(ours(ids[:, 20:], **{CACHE: cache}).logits, model(ids).logits[:, 20:])
+
+
+def test_accelerate_can_move_the_plan_of_a_first_call_with_gradients():
+    utils, ids = pytest.importorskip("accelerate.utils"), documents([9])[0][None]
+    ours = patched(tiny_model())
+    inputs = ours.prepare_inputs_for_generation(ids, **{CACHE: transformers.DynamicCache()})
+    assert_close(ours(**utils.send_to_device(inputs, "cpu")).logits, ours(ids).logits)
 
 
 @torch.no_grad()
