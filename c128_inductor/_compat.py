@@ -106,6 +106,18 @@ def _forbids_graph_breaks() -> bool:
 _forbids_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def graph_name() -> str | None:
+    """It tells the graph that Dynamo is tracing from any other."""
+    return _graph_name() if torch.compiler.is_dynamo_compiling() else None
+
+
+def _graph_name() -> str:
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+_graph_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def as_text(*numbers: Any) -> str:
     """Join numbers and names for an error message. A symbolic number shows its current value."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar

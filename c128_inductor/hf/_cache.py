@@ -26,6 +26,7 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 from c128_inductor.hf._tensor_step import TensorStep
 
+_DOCUMENT_MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
 
 
@@ -89,9 +90,8 @@ class PagedCacheLayer(CacheState):
         else:
             plan, marks = self._tensor_plan(is_token, order, device), None
         mask = arguments.get("attention_mask")
-        self.pending = Pending(
-            plan, is_token, (rows, columns), droppable, mask, _version(mask), marks
-        )
+        given = mask, _version(mask), tuple(map(arguments.get, _DOCUMENT_MARKS))
+        self.pending = Pending(plan, is_token, (rows, columns), droppable, *given, marks)
         if self.columns == 0:
             self._choose_positions(is_token)
         plan.follows_positions = self.follows_positions
@@ -114,8 +114,12 @@ class PagedCacheLayer(CacheState):
         if not fits or pending.shape != (rows, columns):
             return None
         if torch.compiler.is_compiling():
-            return pending.plan if mask is pending.mask else None
+            pairs = zip(_DOCUMENT_MARKS, pending.document_marks, strict=True)
+            is_same = columns == 1 or all(arguments.get(name) is x for name, x in pairs)
+            return pending.plan if is_same and mask is pending.mask else None
         if pending.plan is not arguments["c128_plan"]:
+            return None
+        if columns > 1 and self._layout(arguments, *self.is_token.shape).has_documents():
             return None
         if mask is pending.mask and (mask is None or pending.mask_version == _version(mask) >= 0):
             return pending.plan

@@ -43,6 +43,7 @@ class Pending(NamedTuple):
     droppable: int = 0
     mask: Tensor | None = None
     mask_version: int | None = None
+    document_marks: tuple[Any, ...] = ()
     marks: list[Mark | None] | None = None  # of a step on the pages
     has_documents: Tensor | None = None  # of a first call, if the host has not looked
 
@@ -246,7 +247,7 @@ class CacheState(ReadOnlyLayer):
             self.droppable, self.original = self.droppable + pending.droppable, None
         elif pending.marks is not None:
             outside_transforms(lambda: self.cache._retract(plan.batch._id, pending.marks))()
-        self.pending = None
+        self.pending, self.is_token = None, self.is_token.cpu()
 
     def _keep(self, is_token: Tensor) -> None:
         """Roll each row back to the tokens that this marks."""

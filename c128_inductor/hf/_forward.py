@@ -21,6 +21,7 @@ from c128_inductor._compat import (
     expect_true,
     fail,
     forbids_graph_breaks,
+    graph_name,
     is_exporting,
     is_transformed,
     skip_when_outermost,
@@ -93,7 +94,7 @@ def _run_body(inner: Callable[..., Any], body: Any, arguments: dict[str, Any]) -
     if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
         passed["past_key_values"] = None
     if step is not None:
-        step.has_started = True
+        step.has_started, step.graph = True, graph_name()
     output = inner(**passed | ours)
     if isinstance(plan.cache, TensorStep):
         plan.cache.is_open = False
@@ -274,10 +275,13 @@ def _first_plan(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch | No
     return _cached_plan(body, cache, arguments, is_checked=True), cache
 
 
+@skip_when_outermost
 def _plan_for(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     """The plan of a call with one of transformers' caches. A graph breaks here only if it may."""
+    if not torch.compiler.is_compiling():
+        return _cached_plan(body, cache, arguments)
     plan, layer = None, next(iter(getattr(cache, "layers", ())), None)
-    if torch.compiler.is_compiling() and isinstance(layer, PagedCacheLayer):
+    if isinstance(layer, PagedCacheLayer):
         plan = layer.planned(arguments, _needs_tensors(body, arguments))
     if plan is None and forbids_graph_breaks() and not is_exporting():
         is_plain = _is_causal(body, arguments) and not only_slides(body)

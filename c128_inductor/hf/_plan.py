@@ -26,6 +26,7 @@ class ForwardBatch:
         follows_positions: whether a step is rotated by the call's `position_ids`, if it has any.
         default_positions: `[T]`, what stands for those otherwise, unless the tokens' count does.
         shifts: what is added to each packed token's count to give its position, if anything.
+        graph: the name of the compiled graph that has run it, if any.
         is_causal: false if a token also sees the window after it.
     """
 
@@ -34,6 +35,7 @@ class ForwardBatch:
     follows_positions = False
     default_positions: Tensor | None = None
     is_causal = True
+    graph: str | None = None
     ends: Tensor | None = None
     shifts: Tensor | None = None
 

@@ -43,6 +43,7 @@ class TensorStep:
     ) -> None:
         self.past, self.order, self.is_token, self.spare = past, order, is_token, spare
         self.numbers = {layer_idx: number for number, layer_idx in enumerate(sorted(order))}
+        self.least = 0 * is_token.sum(1) if past is None else past.least
         self.has_gradients = torch.is_grad_enabled()
         self.is_open, self.kept = True, _Link(None, {})
 
@@ -78,9 +79,7 @@ class TensorStep:
         if len(layers) != len(self.order):
             return None
         lengths = self.is_token.sum(1).to(layers[0]["window"].device)
-        least = (lengths - self.spare).clamp(min=0)
-        if self.past is not None:
-            least = least.maximum(self.past.least.to(least.device))
+        least = (lengths - self.spare).maximum(self.least.to(lengths.device))
         return TensorCache([layers[self.order.index(x)] for x in self.numbers], lengths, least)
 
 

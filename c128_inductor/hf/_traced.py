@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
 from c128_inductor._cache.tensors import INDEXER, Held, TensorCache, read_pages
-from c128_inductor._compat import flatten
+from c128_inductor._compat import flatten, graph_name
 from c128_inductor.hf._cache import PagedCacheLayer, tensor_plan
 from c128_inductor.hf._cache_layers import UnfilledCacheLayer
 from c128_inductor.hf._cache_setup import attentions_of, install, is_recording
@@ -59,20 +59,23 @@ def _continued(
             return None
         if last.has_documents is not None:
             torch.ops.c128.require(~last.has_documents, _DOCUMENTS)
+    elif last is not None and last.plan.graph == graph_name():
+        return None  # this graph writes the pages, and the op would not wait for that
     if layout.rows != before.shape[0]:
         return None
     if past is None:
         dtype = torch.promote_types(body.embed_tokens.weight.dtype, torch.float32)
         past = _from_pages(layer, before, torch.empty(0, dtype=dtype, device=layout.device))
 
-    before = before.to(layout.device)
-    is_token = torch.cat([before, layout.is_token()], dim=1)
+    layer.tensors, layer.is_token = past, before  # in case the call fails and the graph goes on
+    is_token = torch.cat([before.to(layout.device), layout.is_token()], dim=1)
     marks = is_token if layout.mask is None else layout.mask.to(layout.device).ne(0) == is_token
     torch.ops.c128.require(marks, _OTHER_MARKS)
-    torch.ops.c128.require(layout.starts().sum(1) <= 1, _DOCUMENTS)
+    has_documents = layout.starts().sum(1) > 1
+    torch.ops.c128.require(~has_documents, _DOCUMENTS)
     step = TensorStep(past, order, is_token, layer.reach)
     plan = tensor_plan(step, layout.is_token(), has_padding=layout.mask is not None)
-    layer.pending, layer.original = Pending(plan, is_token), None
+    layer.pending, layer.original = Pending(plan, is_token, has_documents=has_documents), None
     return plan
 
 
@@ -97,7 +100,8 @@ def _from_pages(layer: PagedCacheLayer, is_token: Tensor, like: Tensor) -> Tenso
 def _read_pages(handle: Tensor, blanks: list[Tensor]) -> list[Tensor]:
     """A `TensorCache`'s `least`, and its tensors in the order of the pools, each like its blank."""
     layer = BY_HANDLE[int(handle)]
-    layer._check_whole()
+    if layer.pending and not layer.pending.plan.has_run:  # Dynamo reads any other after the graph
+        layer._settle()
     tensors = read_pages(layer.cache, len(blanks[0]), [x.shape[1] for x in blanks])
     least = tensors.least.maximum(tensors.lengths - layer.reach).to(blanks[0].device)
     return [least, *(x.to(y) for x, y in zip(flatten(tensors.layers)[0], blanks, strict=True))]

@@ -134,6 +134,30 @@ def test_transformers_recipe_for_a_compiled_decode_function_works(device):
     assert_close(torch.cat(found, dim=1), model(ids).logits[:, 40:])
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_documents_that_are_marked_after_the_inputs_were_prepared_are_refused(is_compiled):
+    ours, ids = patched(tiny_model(layer_types=[SPARSE])), documents([13])[0][None]
+    inputs = ours.prepare_inputs_for_generation(ids, **{CACHE: transformers.DynamicCache()})
+    inputs["position_ids"] = torch.arange(13)[None] % 7
+    with pytest.raises(ValueError, match="packed documents cannot go into a cache"):
+        torch.compile(lambda x: ours(**x), backend="eager", disable=not is_compiled)(inputs)
+
+
+@torch.no_grad()
+def test_a_graph_that_has_written_pages_does_not_read_them_as_tensors():
+    model, ids = tiny_model(layer_types=[SPARSE]), documents([13])[0][None]
+    given = {CACHE: (ours := patched(model))(ids[:, :9])[CACHE]}
+    inputs = ours.prepare_inputs_for_generation(ids[:, 9:11], **given)
+
+    def twice(inputs):
+        return ours(**inputs).logits, ours(ids[:, 11:], **given).logits
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="prepare_inputs_for_generation"):
+        torch.compile(twice, backend="aot_eager", fullgraph=True)(inputs)
+    assert_close(ours(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
+
+
 @torch.no_grad()
 def test_prepared_inputs_may_be_edited_in_place_and_given_again_after_a_failure():
     model, ids = tiny_model(), documents([24])[0][None]
