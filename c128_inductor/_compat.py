@@ -78,6 +78,14 @@ def is_tracing_subgraph() -> bool:
     return torch.compiler.is_dynamo_compiling() and _is_tracing_subgraph()
 
 
+def escaping_subgraph(change: Callable[..., Any], *args: Any) -> None:
+    """Change an outer object from inside such a region. The change must be made only once."""
+    if is_tracing_subgraph():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+    else:
+        change(*args)
+
+
 def is_traced_checkpoint(function: Any) -> bool:
     """Whether this is the op that Dynamo calls in place of `torch.utils.checkpoint.checkpoint`."""
     return bool(function.__name__ == "tag_activation_checkpoint")
@@ -93,29 +101,18 @@ _is_tracing_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined
 
 
 def forbids_graph_breaks() -> bool:
-    """Whether Dynamo is tracing with `fullgraph=True`."""
+    """Whether Dynamo is tracing with `fullgraph=True`, or under `error_on_graph_break`."""
     return torch.compiler.is_dynamo_compiling() and _forbids_graph_breaks()
 
 
 def _forbids_graph_breaks() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return InstructionTranslator.current_tx().one_graph
+    is_error = torch._dynamo.utils._get_error_on_graph_break()
+    return InstructionTranslator.current_tx().one_graph or is_error
 
 
 _forbids_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def graph_name() -> str | None:
-    """It tells the graph that Dynamo is tracing from any other."""
-    return _graph_name() if torch.compiler.is_dynamo_compiling() else None
-
-
-def _graph_name() -> str:
-    return str(torch._guards.CompileContext.current_compile_id())
-
-
-_graph_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def as_text(*numbers: Any) -> str:

@@ -76,8 +76,8 @@ class KeepingBatch(Batch):
         return super()._select(q, keys, weights, options)
 
     def _keep(self, name: str, x: Tensor) -> None:
-        """The indexer's choice has no gradient."""
-        self.kept[self._prefix + name] = x.detach() if self._prefix else x
+        """The indexer's choice has no gradient. A compiled region can let out no alias."""
+        self.kept[self._prefix + name] = x.detach().clone() if self._prefix else x
 
     def _keep_entries(self, entries: Tensor, ratio: int) -> None:
         first = owners(self._table(ratio), "query_row", self._ends - 1).entry_row

@@ -5,7 +5,7 @@ return them. In exchange each step copies all the entries.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import check_count, to_device
-from c128_inductor._compat import anywhere, outside_transforms
+from c128_inductor._compat import anywhere, forbids_graph_breaks, outside_transforms
 from c128_inductor.kernels.common import pages
 from c128_inductor.kernels.common.table import entry_bound
 
 INDEXER = "indexer."  # begins the names of an indexer's pools
+
+_TOO_FAR = "a sequence cannot be cropped or rolled back further than its keys were kept"
 
 Held = dict[str, Tensor]
 
@@ -44,25 +46,25 @@ class TensorCache:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorCache, (self._mapped(lambda _, x: x.detach()), self.lengths, self.least)
+        return TensorCache, (mapped(self.layers, lambda _, x: x.detach()), self.lengths, self.least)
 
     def selected(self, rows: Tensor) -> "TensorCache":
         def select(_: str, x: Tensor) -> Tensor:
             return x[rows.to(x.device)]
 
-        return TensorCache(self._mapped(select), select("", self.lengths), select("", self.least))
+        layers = mapped(self.layers, select)
+        return TensorCache(layers, select("", self.lengths), select("", self.least))
 
     def rolled_back(self, counts: Tensor) -> "TensorCache":
         lengths = self.lengths - (counts := counts.to(self.lengths.device))
-        if anywhere((lengths > 0) & (lengths < self.least)):
-            raise ValueError("a sequence has been rolled back further than its keys were kept")
+        refuse_where((lengths > 0) & (lengths < self.least), _TOO_FAR)
 
         def shift(name: str, x: Tensor) -> Tensor:
             if name.endswith("entries"):
                 return x.clone()  # under `no_grad` it leaves the graph, as the others do
             return take(x, torch.arange(x.shape[1], device=counts.device) - counts[:, None])
 
-        return TensorCache(self._mapped(shift), lengths, self.least.minimum(lengths))
+        return TensorCache(mapped(self.layers, shift), lengths, self.least.minimum(lengths))
 
     def keys(self, number: int, positions: Tensor) -> Tensor:
         """`[B, T, D]`: a layer's keys at recent `positions`, and zeros at negative ones."""
@@ -71,8 +73,17 @@ class TensorCache:
         found = take(keys, positions - lengths[:, None] + keys.shape[1])
         return found.where(positions[..., None] >= 0, 0)
 
-    def _mapped(self, function: Callable[[str, Tensor], Tensor]) -> list[Held]:
-        return [{name: function(name, x) for name, x in held.items()} for held in self.layers]
+
+def mapped(layers: list[Held], function: Callable[[str, Tensor], Tensor]) -> list[Held]:
+    return [{name: function(name, x) for name, x in held.items()} for held in layers]
+
+
+def refuse_where(condition: Tensor, message: str) -> None:
+    """Raise a `ValueError` if any is true. A graph that may not break raises it when it runs."""
+    if forbids_graph_breaks():
+        torch.ops.c128.require(~condition.cpu(), message)
+    elif anywhere(condition):
+        raise ValueError(message)
 
 
 def take(x: Tensor, places: Tensor) -> Tensor:
@@ -89,14 +100,22 @@ def last_places(is_marked: Tensor, count: int) -> Tensor:
 
 
 @outside_transforms
-def read_pages(cache: Cache, rows: int, widths: list[int] | None = None) -> TensorCache:
-    """A copy of the first slots of `cache`. `widths` has each pool's count of rows for a slot."""
+def read_pages(
+    cache: Cache, rows: int, widths: list[int] | None = None, newer: Mapping[Tensor, Tensor] = {}
+) -> TensorCache:
+    """A copy of the first slots of `cache`.
+
+    Args:
+        widths: each pool's count of rows for a slot.
+        newer: what to read in place of some of its buffers.
+    """
     sequences, rings = [cache._allocator.sequences[slot] for slot in range(rows)], cache._rings
     lengths, find = [x.length for x in sequences], _row_finder(cache, rows)
     layers: list[Held] = [{} for _ in cache.layers]
     for memory in cache._memories():
         for name in memory._host_counts:
-            for slot, held in enumerate(getattr(memory, name)[1 : 1 + rows, 0].tolist()):
+            counts = getattr(memory, name)
+            for slot, held in enumerate(newer.get(counts, counts)[1 : 1 + rows, 0].tolist()):
                 check_count(cache._origin, slot, held, lengths[slot])
     for index, (number, label, memory, name, pool) in enumerate(_pools(cache)):
         if widths is not None:
@@ -107,7 +126,7 @@ def read_pages(cache: Cache, rows: int, widths: list[int] | None = None) -> Tens
             is_keys = name == "window"
             needed = rings.window + rings.rollback if is_keys else rings.history(memory._ratio)
             width = max(min(max(lengths), needed), 1)
-        places, _ = find(name, memory._ratio, width, pool.device)
+        (places, _), pool = find(name, memory._ratio, width, pool.device), newer.get(pool, pool)
         if name == "groups":
             values = pool.flatten(0, 1)[places]
         else:

@@ -1,6 +1,5 @@
 """Plans each call of a patched model that has one of transformers' caches."""
 
-import contextlib
 from typing import Any, cast
 
 import numpy as np
@@ -11,22 +10,31 @@ from torch import Tensor
 from c128_inductor._cache.allocator import Mark
 from c128_inductor._cache.progress import to_device
 from c128_inductor._cache.tensor_batch import NextTokens
-from c128_inductor._cache.tensors import write_pages
+from c128_inductor._cache.tensors import refuse_where, write_pages
 from c128_inductor._compat import (
     anywhere,
+    as_text,
     at_fixed_address,
+    fail,
+    forbids_graph_breaks,
     is_transformed,
-    of_all_samples,
     version_of,
 )
-from c128_inductor.hf._cache_state import CacheState, Pending, Reused, power_of_two
+from c128_inductor.hf._cache_state import CacheState, Pending, Reused, everywhere, power_of_two
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._hidden import remarked
+from c128_inductor.hf._page_copy import copy_of_pages
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
 from c128_inductor.hf._tensor_step import TensorStep
 
 _DOCUMENT_MARKS = ("position_ids", "seq_idx", "cu_seq_lens_q")
+_DOCUMENTS = "packed documents cannot go into a cache: pass use_cache=False"
+_JUMP = (
+    "position_ids jump within a row, which starts another document, and packed documents cannot go "
+    "into a cache: pass use_cache=False, or positions that go up by one"
+)
+_NEEDS_MASK = "attention_mask must mark the tokens that the cache holds, since it has padding"
 _SMALL_MASK = 1 << 14  # elements, which the host reads sooner than it launches kernels on them
 
 
@@ -42,23 +50,24 @@ class PagedCacheLayer(CacheState):
         self.is_token = self.is_token.cpu()  # whatever the `map_location`
         self._make_handle()
 
-    def take_over(self, layers: list[Any], arguments: dict[str, Any]) -> None:
+    def take_over(
+        self, layers: list[Any], attentions: list[Any], arguments: dict[str, Any]
+    ) -> None:
         """Copy the `layers` that an unpatched model filled. This call's mask has their padding."""
         rows, columns = len(layers[0].keys), int(layers[0].get_seq_length())
         is_token = _marks(self._layout(arguments, rows, columns), columns)[:, :columns]
         conversion = Conversion(layers, is_token)
-        self.tensors, self.is_token = conversion.run([*self.cache._layer_numbers]), is_token
+        self.tensors, self.is_token = conversion.run(attentions), is_token
         # Only a layer that records, or one without a window, has more keys than its window needs.
         held = conversion.held_columns
         spare = columns if held >= columns else max(held + 1 - self.window, 0)
         self.droppable = spare if self.only_slides or self.record_past else 0
         self.follows_positions = self.only_slides
-        self.counts_padding = self.only_slides and anywhere(~is_token)
+        self.counts_padding = self.only_slides and everywhere(is_token) ^ True
 
-    def plan_first(self, attentions: list[Any], arguments: dict[str, Any]) -> ForwardBatch:
+    def plan_first(self, arguments: dict[str, Any], order: list[int]) -> ForwardBatch:
         """The plan of the call that makes this cache. The host reads its marks only later."""
-        self.configs = [x.config for x in sorted(attentions, key=lambda x: x.layer_idx)]
-        layout, order = TokenLayout(arguments), [x.layer_idx for x in attentions]
+        layout = TokenLayout(arguments)
         self._extend_reach(layout.columns, 0)
         is_token = layout.is_token()
         plan = ForwardBatch(None, TensorStep(None, order, is_token, self.reach))
@@ -75,7 +84,8 @@ class PagedCacheLayer(CacheState):
         self._check_whole()
         rows, columns = TokenLayout.main_input(arguments).shape[:2]
         if not rows or not columns:
-            raise ValueError(f"a patched model needs at least one token, got [{rows}, {columns}]")
+            got = as_text(rows, columns)
+            fail(ValueError, f"a patched model needs at least one token, got [{got}]")
         is_token, droppable = self._read_tokens(arguments), 0
         if self.record_past:
             # A draft is the tokens whose logits are kept. Without entries a prompt may go as well.
@@ -84,23 +94,34 @@ class PagedCacheLayer(CacheState):
             droppable = min(kept, columns) if kept and isinstance(kept, int) else columns
         self._extend_reach(self.columns + columns, self.droppable + droppable)
 
-        device = TokenLayout.main_input(arguments).device
+        device, mask = TokenLayout.main_input(arguments).device, arguments.get("attention_mask")
         if order is None:
             plan, marks = self._paged_plan(is_token.numpy()[:, self.columns :])
         else:
-            plan, marks = self._tensor_plan(is_token, order, device), None
-        mask = arguments.get("attention_mask")
-        given = mask, _version(mask), tuple(map(arguments.get, _DOCUMENT_MARKS))
-        self.pending = Pending(plan, is_token, (rows, columns), droppable, *given, marks)
+            plan, marks = self._tensor_plan(is_token, order, device, mask is not None), None
+        if forbids_graph_breaks():  # it runs at once, so nothing will ask whether it was `planned`
+            self.pending = Pending(plan, is_token, droppable=droppable)
+        else:
+            given = mask, _version(mask), tuple(map(arguments.get, _DOCUMENT_MARKS))
+            self.pending = Pending(plan, is_token, (rows, columns), droppable, *given, marks)
         if self.columns == 0:
             self._choose_positions(is_token)
-        plan.follows_positions = self.follows_positions
+        if self.only_slides:
+            self._add_positions(plan, rows, columns, device)
+        return plan
+
+    def _add_positions(
+        self, plan: ForwardBatch, rows: int, columns: int, device: torch.device
+    ) -> None:
+        flags = self.follows_positions, self.counts_padding
+        plan.follows_positions, plan.counts_padding = (
+            flags if forbids_graph_breaks() else map(bool, flags)
+        )
+        if plan.counts_padding is not False:
+            plan.columns = torch.arange(self.columns, self.columns + columns, device=device)
         if self.hidden:
             shifts = self.hidden.shifts(self.is_token).to(device)
             plan.shifts = plan.pack(shifts[:, None].expand(rows, columns))
-        if self.counts_padding:
-            plan.default_positions = torch.arange(self.columns, is_token.shape[1], device=device)
-        return plan
 
     def planned(self, arguments: dict[str, Any], needs_tensors: bool) -> ForwardBatch | None:
         """The plan that was made ahead for such a call, unless it has begun or been taken back."""
@@ -153,88 +174,81 @@ class PagedCacheLayer(CacheState):
         return ForwardBatch(batch, reused.memories, packed, has_padding), marks
 
     def _tensor_plan(
-        self, is_token: Tensor, order: list[int], device: torch.device
+        self, is_token: Tensor, order: list[int], device: torch.device, has_mask: bool
     ) -> ForwardBatch:
         past = self._as_tensors() if self.columns else None
         step = TensorStep(past, order, is_token, self.reach)
         if past is None:
             return ForwardBatch(None, step)
         is_new = is_token[:, self.columns :]
-        return tensor_plan(step, is_new.to(device), anywhere(~is_new))
+        has_padding = has_mask and everywhere(is_new) is not True
+        is_new, packed = is_new.to(device), None
+        batch = NextTokens(past.lengths.to(device), is_new.sum(1), is_new.shape[1])
+        if has_padding:  # each row's is packed after its tokens
+            packed = ((~is_new).byte().argsort(stable=True) + batch.offsets[:-1, None]).flatten()
+        return ForwardBatch(batch, step, packed, has_padding)
 
     def _layout(self, arguments: dict[str, Any], rows: int, columns: int) -> TokenLayout:
         """That of a call which goes on from so many rows and columns."""
         mask = arguments.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.numel() <= _SMALL_MASK:
+        if isinstance(mask, Tensor) and not forbids_graph_breaks() and mask.numel() <= _SMALL_MASK:
             mask = mask.cpu()
         layout = TokenLayout(arguments | {"attention_mask": mask}, columns)
         if columns and rows != layout.rows:
-            raise ValueError(f"the cache holds {rows} rows, and the batch {layout.rows}")
+            held, got = as_text(rows), as_text(layout.rows)
+            fail(ValueError, f"the cache holds {held} rows, and the batch {got}")
         return layout
 
     def _read_tokens(self, arguments: dict[str, Any]) -> Tensor:
         """`is_token` with this call's columns."""
         layout = self._layout(arguments, *self.is_token.shape)
-        if layout.columns > 1 and layout.has_documents():
-            self._check_jumps(layout)
+        is_traced = forbids_graph_breaks()
+        if layout.columns > 1 and (is_traced or layout.has_documents()):
+            self._check_documents(layout)
         is_token = _marks(layout, self.columns)
-        if self.columns and not _are_equal(earlier := is_token[:, : self.columns], self.is_token):
+        if not self.columns:
+            return is_token
+        earlier = is_token[:, : self.columns]
+        if is_traced and layout.mask is None and self.hidden is None and not self.only_slides:
+            refuse_where(~self.is_token, _NEEDS_MASK)  # this saves gathering the same rows
+        elif is_traced or not _are_equal(earlier, self.is_token):
             self._obey(earlier)
         return is_token
 
     def _obey(self, is_marked: Tensor) -> None:
-        """Follow a mask that does not mark the cached columns as before.
+        """Follow a mask that may not mark the cached columns as before.
 
         A batch of drafts is rejected by hiding them, since `crop` takes one count for all rows.
+        That copies no entries.
         """
         is_token = self.is_token
-        is_moved = _are_equal(is_marked, is_token.sort(1).values)  # all the padding is on the left
-        is_kept = is_token & (is_token.cumsum(1) <= is_marked.sum(1, keepdim=True))
-        with contextlib.suppress(ValueError):
-            if self.only_slides and (self.hidden or not is_moved):
-                sizes = self.window, min(self.window + self.reach, self.columns)
-                found = remarked(self._as_tensors(), self.hidden, is_token, is_marked, *sizes)
-                with self._changing():
-                    (self.tensors, self.hidden), self.is_token = found, is_marked
-                return
-            if _are_equal(is_marked, is_kept):
-                return self._keep(is_marked)
-        if is_moved and not (self.hidden and anywhere(self.hidden.shifts(is_token))):
+        is_rollback = self._uses_pages() and not self.only_slides
+        if is_rollback:
+            is_kept = is_token & (is_token.cumsum(1) <= is_marked.sum(1, keepdim=True))
+            is_rollback = torch.equal(is_marked, is_kept)
+        before = copy_of_pages(self, 0) if is_rollback else self._as_tensors()
+        found = remarked(before, self.hidden, is_token, is_marked, self.layer_configs(), self.reach)
+        if found is None:
             self.hidden = None
-            return
-        counts, marked, differs = map(of_all_samples, (is_token, is_marked, is_marked != is_token))
-        raise ValueError(
-            f"attention_mask must mark the {counts.sum(-1).tolist()} tokens that the cache holds, "
-            f"got {marked.sum(-1).tolist()} and a first difference at "
-            f"{differs.nonzero()[0].tolist()}: it may hide only a row's latest tokens, as many as "
-            "crop could drop, or with only sliding layers hide and show any keys that are held"
-        )
+        elif is_rollback:
+            self._keep(is_marked)
+            self.hidden = found[1]
+        else:
+            with self._changing():
+                (self.tensors, self.hidden), self.is_token = found, is_marked
 
-    def _check_jumps(self, layout: TokenLayout) -> None:
-        """A row seems to hold several sequences. It may be one, whose `position_ids` skip ahead."""
-        if not layout.has_jump():
-            raise ValueError("packed documents cannot go into a cache: pass use_cache=False")
-        if not (self.columns and self.follows_positions) or layout.has_documents(jumps=False):
-            raise ValueError(
-                "position_ids jump within a row, which starts another document, and packed "
-                "documents cannot go into a cache: pass use_cache=False, or positions that go up "
-                "by one"
-            )
+    def _check_documents(self, layout: TokenLayout) -> None:
+        """A row that seems to hold several sequences may be one whose `position_ids` skip ahead."""
+        jumps = layout.jumps()
+        refuse_where((layout.starts() & ~jumps).sum(1) > 1, _DOCUMENTS)
+        refuse_where(jumps.cpu() > (self.follows_positions if self.columns else False), _JUMP)
 
     def _extend_reach(self, columns: int, droppable: int) -> None:
         if self.only_slides:  # transformers can then crop whatever it still has the keys for
             droppable = columns if self.keeps_all else droppable + self.window
-        self.reach = max(self.reach, power_of_two(droppable))
-
-
-def tensor_plan(step: TensorStep, is_new: Tensor, has_padding: bool) -> ForwardBatch:
-    """The plan of a call that continues tensors. Each row's padding is packed after its tokens."""
-    assert step.past is not None
-    lengths, packed = step.past.lengths.to(is_new.device), None
-    batch = NextTokens(lengths, is_new.sum(1), is_new.shape[1])
-    if has_padding:
-        packed = ((~is_new).byte().argsort(stable=True) + batch.offsets[:-1, None]).flatten()
-    return ForwardBatch(batch, step, packed, has_padding)
+        # Each new size copies the pages' rings. Tensors are copied at every step in any case.
+        is_traced = torch.compiler.is_compiling()
+        self.reach = max(self.reach, droppable if is_traced else power_of_two(droppable))
 
 
 def _version(mask: Any) -> int:

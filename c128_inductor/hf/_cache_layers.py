@@ -7,7 +7,7 @@ from transformers.cache_utils import DynamicLayer
 
 HOLDS_NOTHING = (
     "this cache holds nothing: a call stores no tokens if it has packed documents, if it is "
-    "exported, or if it is given no cache and checkpoints its layers"
+    "exported, or if it is given no cache and trains with gradient_checkpointing"
 )
 
 

@@ -1,6 +1,6 @@
 """Puts our layers into one of transformers' caches, when a patched model is first given it."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,14 +8,12 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from c128_inductor._cache.model import Cache
-from c128_inductor._cache.settings import configs_of
-from c128_inductor._compat import fail, outside_transforms
+from c128_inductor._compat import fail, forbids_graph_breaks, outside_transforms
 from c128_inductor.hf._attention import PatchedAttention
 from c128_inductor.hf._cache import PagedCacheLayer
 from c128_inductor.hf._cache_layers import HOLDS_NOTHING, LaterCacheLayer, UnfilledCacheLayer
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._sequences import TokenLayout
-from c128_inductor.hf._tensor_step import TensorStep
 
 # Marks a cache that `generate` was given before it recorded. Any recording is then for drafts.
 FOR_DRAFTS = "c128_is_for_drafts"
@@ -34,9 +32,8 @@ def first_cache(body: Any, arguments: dict[str, Any]) -> tuple[ForwardBatch, Dyn
 
     This reads nothing from the device and makes no pages, so a compiler can trace it.
     """
-    layer = PagedCacheLayer(None)
-    plan = layer.plan_first(attentions_of(body), arguments)
-    cast(TensorStep, plan.cache).is_optional = True
+    layer = _without_pages(body)
+    plan = layer.plan_first(arguments, order_of(body))
     return plan, install(DynamicCache(), layer)
 
 
@@ -63,6 +60,9 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
     if isinstance(first, UnfilledCacheLayer):
         fail(ValueError, HOLDS_NOTHING)
     device = TokenLayout.main_input(arguments).device
+    if isinstance(first, PagedCacheLayer) and forbids_graph_breaks():
+        first.check_configs(_configs(body))
+        return first
     if isinstance(first, PagedCacheLayer):
         attention = next(x for x in body.layers.modules() if "original_config" in vars(x))
         is_empty = not (first.columns or first.pending)
@@ -74,8 +74,9 @@ def paged_layer_of(cache: Any, body: Any, arguments: dict[str, Any]) -> PagedCac
         return first
     layer = _new_layer(cache, body, device)
     if filled := [x for n, x in enumerate(cache.layers) if cache.get_seq_length(n)]:
-        layer.take_over(filled, arguments)
-    layer.original = vars(cache).copy()
+        layer.take_over(filled, _active_attentions(body), arguments)
+    if not forbids_graph_breaks():  # a graph that fails changes no object
+        layer.original = vars(cache).copy()
     install(cache, layer)
     return layer
 
@@ -104,9 +105,18 @@ def _new_pages(body: Any, device: torch.device) -> Cache:
     return cache
 
 
+def _without_pages(body: Any) -> PagedCacheLayer:
+    layer = PagedCacheLayer(None)
+    layer.configs = _configs(body)
+    return layer
+
+
 def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
-    layer = PagedCacheLayer(_new_pages(body, device))
-    layer.made_for = _format(body, device)
+    if forbids_graph_breaks():
+        layer = _without_pages(body)
+    else:
+        layer = PagedCacheLayer(_new_pages(body, device))
+        layer.made_for = _format(body, device)
     layer.record_past = is_recording(cache)
     layer.records_prompts = layer.record_past and not getattr(cache, FOR_DRAFTS, False)
     layer.is_compileable = isinstance(cache, StaticCache)
@@ -117,14 +127,28 @@ def _new_layer(cache: Any, body: Any, device: torch.device) -> PagedCacheLayer:
 
 
 def _cached_layers(body: Any) -> nn.Module:
-    """An attention module for each `layer_idx` in turn, and the embedding, which tells the dtype.
+    """The attention modules, and the embedding, which tells the dtype."""
+    return nn.ModuleList([*_active_attentions(body), body.embed_tokens])
+
+
+def _active_attentions(body: Any) -> list[PatchedAttention]:
+    """One for each `layer_idx` in turn.
 
     PEFT's copies of a module share its memory. This has the one that its wrapper now stands for.
     """
-    active = {id(getattr(getattr(x, "self_attn", None), "sinks", None)) for x in body.layers}
-    copies: list[Any] = sorted(configs_of(body), key=lambda x: id(x.sinks) in active)
-    layers = {layer.layer_idx: layer for layer in copies}
-    return nn.ModuleList([*(layers[number] for number in sorted(layers)), body.embed_tokens])
+    active = [getattr(getattr(x, "self_attn", None), "sinks", None) for x in body.layers]
+    copies = [x for x in body.modules() if isinstance(x, PatchedAttention)]
+    preferred = [x for x in copies if any(x.sinks is sinks for sinks in active)]
+    layers = {x.layer_idx: x for x in copies + preferred}
+    return [layers[number] for number in sorted(layers)]
+
+
+def _configs(body: Any) -> list[Any]:
+    return [x.config for x in sorted(attentions_of(body), key=lambda x: x.layer_idx)]
+
+
+def order_of(body: Any) -> list[int]:
+    return [x.layer_idx for x in attentions_of(body)]
 
 
 def attentions_of(body: Any) -> list[PatchedAttention]:

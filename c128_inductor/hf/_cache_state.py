@@ -1,13 +1,13 @@
 """What a patched model keeps inside one of transformers' caches: a sequence for each batch row.
 
 A plain call without gradients has them in the pages of a `c128.Cache`, and any other in a
-`TensorCache`. A call of the other kind converts them.
+`TensorCache`. A call of the other kind converts them. Only the host can assign pages, so a graph
+that may not break keeps tensors, unless its call was planned before it began.
 """
 
 import contextlib
 import copy
 import threading
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -20,18 +20,22 @@ from c128_inductor._cache.layer import Memory
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.plan import Step
 from c128_inductor._cache.settings import configs_of
-from c128_inductor._cache.tensors import TensorCache, read_pages
-from c128_inductor._compat import anywhere, is_transformed, outside_transforms
+from c128_inductor._cache.tensors import TensorCache, read_pages, refuse_where
+from c128_inductor._compat import (
+    anywhere,
+    fail,
+    forbids_graph_breaks,
+    is_transformed,
+    outside_transforms,
+)
 from c128_inductor.hf._cache_layers import HOLDS_NOTHING, ReadOnlyLayer
-from c128_inductor.hf._hidden import HiddenKeys
+from c128_inductor.hf._hidden import HiddenTokens
+from c128_inductor.hf._page_copy import Handle, copy_of_pages
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._tensor_step import TensorStep
 
 _NO_TOKENS = torch.ones(0, 0, dtype=torch.bool, device="cpu")
 _SETTLING = threading.Lock()
-
-# An op takes no object, so it is given a cache's `handle` and looks the cache up here.
-BY_HANDLE: "weakref.WeakValueDictionary[int, CacheState]" = weakref.WeakValueDictionary()
 
 
 class Pending(NamedTuple):
@@ -67,7 +71,8 @@ class CacheState(ReadOnlyLayer):
         droppable: how many columns that is.
         keeps_all: whether `crop` must be able to drop any number of columns.
         follows_positions: whether its keys are rotated by `position_ids`, if a call has those.
-        counts_padding: whether they are rotated by their columns otherwise.
+        counts_padding: whether they are rotated by their columns otherwise. A graph that may not
+            break leaves these two as tensors.
         max_columns: a static cache's length, for which room is made at once.
         is_changing: whether its rows are being cropped or selected, or that was cut short.
         reach: how many tokens under the most that it has held `crop` can go.
@@ -75,7 +80,7 @@ class CacheState(ReadOnlyLayer):
         tensors: what it holds, unless the pages do.
         made_for: what decided the pages' format.
         original: the attributes of transformers' cache before this layer, until anything changes.
-        hidden: keys that a mask may show again.
+        hidden: tokens that a mask may show again.
         configs: those of its model's layers, while it has no pages that a model has adopted.
     """
 
@@ -86,15 +91,19 @@ class CacheState(ReadOnlyLayer):
     made_for: tuple[Any, ...] = ()
     original: dict[str, Any] | None = None
     tensors: TensorCache | None = None
-    hidden: HiddenKeys | None = None
+    hidden: HiddenTokens | None = None
     record_past = records_prompts = False
     droppable = max_columns = 0
     reach = 32  # at first: assisted generation drafts up to 20 tokens by default
-    keeps_all = follows_positions = counts_padding = is_changing = holds_nothing = False
+    follows_positions: bool | Tensor = False
+    counts_padding: bool | Tensor = False
+    keeps_all = is_changing = holds_nothing = False
 
     def __init__(self, cache: Cache | None) -> None:
         super().__init__()
         self.cache: Any = cache
+        # Dynamo compiles again when an attribute of the class becomes one of the instance.
+        self.droppable, self.is_changing, self.holds_nothing = 0, False, False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = object.__new__(type(self))
@@ -116,18 +125,22 @@ class CacheState(ReadOnlyLayer):
         return state | {"cache": cache, "configs": self.layer_configs()}
 
     def _make_handle(self) -> None:
-        self.handle, BY_HANDLE[id(self)] = torch.tensor(id(self), device="cpu"), self
+        self.handle = None if self.cache is None else Handle.of(self)
 
     def adopt(self, layers: nn.Module, cache: Cache) -> None:
         """Serve these from now on, with these pages."""
         configs = configs_of(layers)
-        if [*configs.values()] != self.layer_configs():
-            raise ValueError(
-                "this cache was filled by a model with other attention layers, or another "
-                "quantize_keys"
-            )
+        self.check_configs([*configs.values()])
         cache._layer_numbers = {layer: number for number, layer in enumerate(configs)}
         self.cache, self.configs = cache, None
+
+    def check_configs(self, configs: list[Any]) -> None:
+        if configs != self.layer_configs():
+            fail(
+                ValueError,
+                "this cache was filled by a model with other attention layers, or another "
+                "quantize_keys",
+            )
 
     def layer_configs(self) -> list[Any]:
         return self.configs or [layer.cache_config for layer in self.cache._layer_numbers]
@@ -146,11 +159,21 @@ class CacheState(ReadOnlyLayer):
         return max(config.sliding_window for config in self.layer_configs())
 
     def _as_tensors(self) -> TensorCache:
+        if self.tensors is None and forbids_graph_breaks():
+            return copy_of_pages(self, self.columns)
         return self.tensors or read_pages(self.cache, len(self.is_token))
+
+    def _uses_pages(self) -> bool:
+        """Whether a change between calls is made to the pages."""
+        return self.tensors is None and not (is_transformed() or forbids_graph_breaks())
+
+    def _drop_pages(self) -> None:
+        """A graph cannot free them, so a later call makes others."""
+        self.configs, self.cache, self.reused = self.layer_configs(), None, None
 
     def _choose_positions(self, first: Tensor) -> None:
         """Calls disagree on whether padding takes up positions, so with any we count for them."""
-        self.follows_positions = self.only_slides and not anywhere(~first)
+        self.follows_positions = self.only_slides and everywhere(first)
         self.counts_padding = False
 
     def get_seq_length(self) -> int:
@@ -165,7 +188,9 @@ class CacheState(ReadOnlyLayer):
     @outside_transforms
     def reset(self) -> None:
         self.is_changing = True
-        if self.cache is not None:
+        if forbids_graph_breaks():
+            self._drop_pages()
+        elif self.cache is not None:
             self.cache.free(list(self.cache.lengths))
             self.cache._edit_counts(Tensor.zero_)
         self.is_token, self.droppable, self.holds_nothing = _NO_TOKENS, 0, False
@@ -196,8 +221,7 @@ class CacheState(ReadOnlyLayer):
         if not (rows := len(self.is_token)):
             return
         sources = torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()]
-        uses_tensors = self.tensors is not None or is_transformed()
-        tensors = self._as_tensors().selected(sources) if uses_tensors else None
+        tensors = None if self._uses_pages() else self._as_tensors().selected(sources)
         if tensors is None:
             self._make_room(max(rows, len(sources)), self.columns)
         with self._changing():
@@ -230,7 +254,7 @@ class CacheState(ReadOnlyLayer):
     def _settled_state(self) -> dict[str, Any]:
         with _SETTLING:  # threads may copy one prompt's cache at once
             self._settle()
-        return vars(self) | {"original": None, "reused": None}
+        return vars(self) | {"original": None, "reused": None, "handle": None}
 
     def _settle(self) -> None:
         if (pending := self.pending) is None:
@@ -241,10 +265,17 @@ class CacheState(ReadOnlyLayer):
             is_token, has_documents = pending.is_token.cpu(), pending.has_documents
             if has_documents is not None:
                 self._choose_positions(is_token)
-                tensors = None if anywhere(has_documents) else tensors
+                if forbids_graph_breaks():
+                    refuse_where(has_documents, HOLDS_NOTHING)
+                elif anywhere(has_documents):
+                    tensors = None
             self.holds_nothing = isinstance(step, TensorStep) and tensors is None
             self.is_token, self.tensors = _NO_TOKENS if self.holds_nothing else is_token, tensors
             self.droppable, self.original = self.droppable + pending.droppable, None
+        elif pending.marks is not None and forbids_graph_breaks():
+            if self.columns and self.tensors is None:
+                self.tensors = copy_of_pages(self, self.columns, retracts=True)
+            self._drop_pages()
         elif pending.marks is not None:
             outside_transforms(lambda: self.cache._retract(plan.batch._id, pending.marks))()
         self.pending, self.is_token = None, self.is_token.cpu()
@@ -253,10 +284,10 @@ class CacheState(ReadOnlyLayer):
         """Roll each row back to the tokens that this marks."""
         counts = self.is_token.sum(1) - is_token.sum(1)
         with self._changing():
-            if self.tensors is not None or is_transformed():
-                self.tensors = self._as_tensors().rolled_back(counts)
-            else:
+            if self._uses_pages():
                 self.cache.rollback(range(len(counts)), counts.tolist())
+            else:
+                self.tensors = self._as_tensors().rolled_back(counts)
             self.is_token = is_token
             self.hidden = self.hidden and self.hidden.cropped(self.columns)
 
@@ -274,10 +305,10 @@ class CacheState(ReadOnlyLayer):
 
     def _check_whole(self) -> None:
         if self.is_changing:
-            raise RuntimeError("a change of this cache's rows or length was interrupted: reset it")
+            fail(RuntimeError, "a change of this cache's rows or length was interrupted: reset it")
         self._settle()
         if self.holds_nothing:
-            raise ValueError(HOLDS_NOTHING)
+            fail(ValueError, HOLDS_NOTHING)
 
     def _make_room(self, rows: int, columns: int) -> None:
         """Grow in powers of two, since each new size copies the cache."""
@@ -286,6 +317,11 @@ class CacheState(ReadOnlyLayer):
             max_tokens=rows * power_of_two(max(columns, self.max_columns, 4096)),
             max_rollback=self.reach,
         )
+
+
+def everywhere(x: Tensor) -> bool | Tensor:
+    """Whether all are true. A graph that may not break gets a tensor."""
+    return x.all() if forbids_graph_breaks() else not anywhere(~x)
 
 
 def power_of_two(least: int) -> int:

@@ -4,17 +4,21 @@ Each layer of such a cache has its last keys. For each compressor it also has th
 inputs that later entries need, in a form that depends on the release of transformers.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from c128_inductor._cache.tensors import INDEXER, Held, TensorCache, last_places, take
-from c128_inductor._compat import anywhere, of_all_samples
+from c128_inductor._cache.tensors import INDEXER, Held, TensorCache, last_places, refuse_where, take
+from c128_inductor._compat import fail, forbids_graph_breaks
 from c128_inductor.hf._attention import loaded
-from c128_inductor.hf._recorded import Recorded, recorded_calls, recorded_keys
+from c128_inductor.hf._recorded import Recorded, recorded_keys, sure_calls
 from c128_inductor.nn._rounding import rounded_for_indexer, rounded_keys
+
+_CACHE = "this cache, which no patched model filled,"
+_OTHER_KEYS = "holds keys from another model, from prefix tuning or from a call that failed"
 
 
 class _Compressed(NamedTuple):
@@ -29,7 +33,7 @@ class Conversion:
 
     Attributes:
         is_token: `[B, T]` on the CPU, for all the columns that `layers` were given.
-        calls: how many of the latest recorded calls are copied, so that `crop` can drop them.
+        are_sure: for the latest recorded calls, whether `crop` may drop each.
         least: `[B, 1]`, the lengths under which a row would need what was not copied.
     """
 
@@ -37,21 +41,21 @@ class Conversion:
         self.layers, self.is_token = layers, is_token
         self.lengths = is_token.sum(1, keepdim=True)
         self.least = torch.zeros_like(self.lengths)
-        self.calls = recorded_calls(layers)
+        self.are_sure = sure_calls(layers)
 
     @property
     def held_columns(self) -> int:
         """How many of the last columns the first layer has keys for."""
-        return recorded_keys(self.layers[0], self.calls).shape[2]
+        return recorded_keys(self.layers[0], self.is_token.shape[1], self.are_sure)[0].shape[1]
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()  # the call that follows may have gradients, though its planning has none
     def run(self, attentions: list[Any]) -> TensorCache:
         if len(self.layers) != len(attentions):
             _refuse(f"has {len(self.layers)} layers, where the model has {len(attentions)}")
-        layers = [self._held(*pair) for pair in zip(attentions, self.layers, strict=True)]
-        device = layers[0]["window"].device
-        return TensorCache(layers, *(x.flatten().to(device) for x in (self.lengths, self.least)))
+        # The call that follows may have gradients, though its planning has none. This enables them.
+        with nullcontext() if forbids_graph_breaks() else torch.inference_mode(False):
+            layers = [self._held(*pair) for pair in zip(attentions, self.layers, strict=True)]
+            ends = [x.flatten().to(layers[0]["window"].device) for x in (self.lengths, self.least)]
+        return TensorCache(layers, *ends)
 
     def _held(self, attention: Any, layer: Any) -> Held:
         config = attention.config
@@ -75,16 +79,20 @@ class Conversion:
         rows, columns = self.is_token.shape
         keys, values = layer.keys, layer.values
         fits = layer.get_seq_length() == columns and keys.shape[:2] == (rows, 1)
-        if not fits or keys.shape[3] != config.head_dim or not _are_same(keys, values):
-            _refuse("holds keys from another model, from prefix tuning or from a call that failed")
-        keys = recorded_keys(layer, self.calls)[:, 0, :columns]  # a static layer has spare columns
-        start = columns - keys.shape[1]
-        dropped = self.is_token[:, :start].sum(1, keepdim=True)
+        if not fits or keys.shape[3] != config.head_dim or keys.shape != values.shape:
+            _refuse(_OTHER_KEYS)
+        # DeepSeek-V4's keys are its values. Those of padding may be NaN.
+        _refuse_where((keys != values) & ~(keys.isnan() & values.isnan()), _OTHER_KEYS)
+        keys, first = recorded_keys(layer, columns, self.are_sure)
+        start, is_dropped = columns - keys.shape[1], torch.arange(columns, device="cpu") < first
+        dropped = (self.is_token & is_dropped).sum(1, keepdim=True)
         least = (dropped + config.sliding_window - 1).where(dropped > 0, 0)
-        if anywhere(least > self.lengths):
-            is_masked = anywhere(~self.is_token)
-            cause = "columns that the mask hides took their room" if is_masked else "it was cropped"
-            _refuse(f"has dropped keys that are still in a row's window, as {cause}")
+        lacks, reason = least > self.lengths, "has dropped keys that are still in a row's window"
+        _refuse_where(
+            lacks & ~self.is_token.all(),
+            f"{reason}, as columns that the mask hides took their room",
+        )
+        _refuse_where(lacks, f"{reason}, as it was cropped")
         self.least = self.least.maximum(least)
         keys = F.pad(keys, (0, 0, 1, 0))  # so that it has a row
         return take(keys, last_places(self.is_token, keys.shape[1]) + 1 - start)
@@ -92,15 +100,16 @@ class Conversion:
     def _groups(self, layer: Any, name: str, tail: Tensor, config: Any) -> Tensor:
         """The compressor's last inputs, from its tail and from its records."""
         ratio, overlap = config._ratio, config._is_sparse
-        calls = [x.in_order(overlap) for x in Recorded.latest_first(layer, name)[: self.calls]]
+        records = Recorded.latest_first(layer, name)[: len(self.are_sure)]
+        calls = [x.in_order(overlap) for x in records]
         width = tail.shape[1] + sum(inputs.shape[1] for inputs, _, _ in calls)
         positions = self.lengths + torch.arange(-width, 0, device="cpu")
         first, least = (self.lengths // ratio - int(overlap)) * ratio, self.lengths
         groups = take(tail, positions - first)
-        for inputs, start, earlier_length in calls:
+        for (inputs, start, earlier_length), is_sure in zip(calls, self.are_sure, strict=True):
             is_earlier = (positions < first).to(tail.device)[..., None]
             groups = take(inputs, positions - start).where(is_earlier, groups)
-            first, least = start, earlier_length
+            first, least = first.minimum(start), earlier_length.where(is_sure, least)
         self.least = self.least.maximum(least)
         return groups
 
@@ -116,8 +125,8 @@ class Conversion:
                 f"lacks the state of this model's {name}, as after prefix tuning, or after a crop "
                 "that followed a change of rows"
             )
-        if anywhere(self.lengths // ratio > found.entries.shape[1]):
-            _refuse(f"has too few entries of the {name} for its tokens")
+        lacks = self.lengths // ratio > found.entries.shape[1]
+        _refuse_where(lacks, f"has too few entries of the {name} for its tokens")
         return found
 
     def _buffered(self, layer: Any, name: str, compressor: Any, config: Any) -> _Compressed:
@@ -126,8 +135,9 @@ class Conversion:
         entries, kv, score = (
             x[name] for x in (layer.compressed_kv, layer.buffer_kv, layer.buffer_gate)
         )
-        if anywhere(~self.is_token):
-            _refuse("has padding, which this release of transformers pools into the entries")
+        _refuse_where(
+            ~self.is_token, "has padding, which this release of transformers pools into the entries"
+        )
         if (len(kv), entries.shape[1], kv.shape[1]) != (rows, *divmod(columns, ratio)):
             _refuse(
                 "has entries of other tokens than its keys, as after a crop or a change of rows"
@@ -144,11 +154,9 @@ class Conversion:
         return _Compressed(entries, torch.cat([earlier, tail], dim=1))
 
 
-def _are_same(keys: Tensor, values: Tensor) -> bool:
-    """DeepSeek-V4's keys are its values. Those of padding may be NaN."""
-    keys, values = of_all_samples(keys), of_all_samples(values)
-    return keys.shape == values.shape and torch.allclose(keys, values, 0, 0, equal_nan=True)
-
-
 def _refuse(reason: str) -> NoReturn:
-    raise ValueError(f"this cache, which no patched model filled, {reason}")
+    fail(ValueError, f"{_CACHE} {reason}")
+
+
+def _refuse_where(condition: Tensor, reason: str) -> None:
+    refuse_where(condition, f"{_CACHE} {reason}")

@@ -21,7 +21,6 @@ from c128_inductor._compat import (
     expect_true,
     fail,
     forbids_graph_breaks,
-    graph_name,
     is_exporting,
     is_transformed,
     skip_when_outermost,
@@ -33,6 +32,7 @@ from c128_inductor.hf._cache_setup import (
     attentions_of,
     first_cache,
     is_recording,
+    order_of,
     paged_layer_of,
     restore,
     static_cache,
@@ -49,7 +49,6 @@ from c128_inductor.hf._positions import (
 )
 from c128_inductor.hf._sequences import CACHE_NAMES, TokenLayout, cache_of
 from c128_inductor.hf._tensor_step import TensorStep
-from c128_inductor.hf._traced import traced_plan
 
 PARAMETERS = list(inspect.signature(DeepseekV4Model.forward).parameters)[1:]
 HEAD_PARAMETERS = list(inspect.signature(DeepseekV4ForCausalLM.forward).parameters)[1:]
@@ -89,12 +88,12 @@ def _run_body(inner: Callable[..., Any], body: Any, arguments: dict[str, Any]) -
     plan = _plan_for_layers(body, step, arguments)
 
     ours = {"attention_mask": {"sliding_attention": None}, "use_cache": False, "c128_plan": plan}
-    taken = (*CACHE_NAMES, "offsets", "c128_is_checked")
+    taken = (*CACHE_NAMES, "offsets", "is_causal", "c128_is_checked")
     passed = {name: x for name, x in arguments.items() if name not in taken}
     if "past_key_values" in arguments:  # newer transformers warn that this name is deprecated
         passed["past_key_values"] = None
     if step is not None:
-        step.has_started, step.graph = True, graph_name()
+        step.has_started = True
     output = inner(**passed | ours)
     if isinstance(plan.cache, TensorStep):
         plan.cache.is_open = False
@@ -159,6 +158,8 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     # The cache is left out, or a static one would have a 4-D mask built for it.
     inputs = inner(*args, **{name: x for name, x in kwargs.items() if name not in CACHE_NAMES})
     inputs[CACHE] = cache
+    if forbids_graph_breaks():
+        return inputs
     is_first = kwargs.get("is_first_iteration")
     # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
     with contextlib.suppress(ValueError):
@@ -284,8 +285,7 @@ def _plan_for(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
     if isinstance(layer, PagedCacheLayer):
         plan = layer.planned(arguments, _needs_tensors(body, arguments))
     if plan is None and forbids_graph_breaks() and not is_exporting():
-        is_plain = _is_causal(body, arguments) and not only_slides(body)
-        plan = traced_plan(body, cache, arguments) if is_plain else None
+        plan = paged_layer_of(cache, body, arguments).plan(arguments, order_of(body))
     return _cached_plan(body, cache, arguments) if plan is None else plan
 
 
@@ -293,7 +293,7 @@ def _plan_for(body: Any, cache: Any, arguments: dict[str, Any]) -> ForwardBatch:
 def _cached_plan(
     body: Any, cache: Any, arguments: dict[str, Any], is_checked: bool = False
 ) -> ForwardBatch:
-    order = [x.layer_idx for x in attentions_of(body)] if _needs_tensors(body, arguments) else None
+    order = order_of(body) if _needs_tensors(body, arguments) else None
     try:
         plan = paged_layer_of(cache, body, arguments).plan(arguments, order)
         if not (is_checked or plan.is_checked):

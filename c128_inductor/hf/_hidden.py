@@ -1,27 +1,27 @@
-"""Lets a mask hide cached keys and show them again, in a model that has only sliding layers."""
+"""Follows a mask that hides cached tokens, or shows hidden ones again."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from c128_inductor._cache.tensors import TensorCache, last_places, take
-from c128_inductor._compat import anywhere
+from c128_inductor._cache.tensors import Held, TensorCache, last_places, mapped, take
+from c128_inductor._compat import anywhere, forbids_graph_breaks, of_all_samples
 
 
 @dataclass(frozen=True)
-class HiddenKeys:
+class HiddenTokens:
     """What masks have hidden.
 
     Attributes:
-        keys: each layer's `[B, S, D]`, of the latest hidden tokens.
+        layers: each layer's `window` and `groups`, `[B, S, channels]`, of the latest such tokens.
         columns: `[B, S]`, theirs or -1.
-        is_counted: the columns that take up a position, up to the last such mask. A held key stays
-            rotated as it was, whatever is hidden or shown before it.
+        is_counted: the columns that take up a position, up to the last such mask. Without entries,
+            a held key stays rotated as it was, whatever is hidden or shown before it.
     """
 
-    keys: list[Tensor]
+    layers: list[Held]
     columns: Tensor
     is_counted: Tensor
 
@@ -29,57 +29,160 @@ class HiddenKeys:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HiddenKeys, ([x.detach() for x in self.keys], self.columns, self.is_counted)
+        layers = mapped(self.layers, lambda _, x: x.detach())
+        return HiddenTokens, (layers, self.columns, self.is_counted)
 
-    def selected(self, rows: Tensor) -> "HiddenKeys":
-        keys = [x[rows.to(x.device)] for x in self.keys]
-        return HiddenKeys(keys, self.columns[rows], self.is_counted[rows])
+    def __post_init__(self) -> None:
+        for name in "columns", "is_counted":  # whatever a pickle's `map_location`
+            object.__setattr__(self, name, getattr(self, name).cpu())
 
-    def cropped(self, columns: int) -> "HiddenKeys":
+    def selected(self, rows: Tensor) -> "HiddenTokens":
+        layers = mapped(self.layers, lambda _, x: x[rows.to(x.device)])
+        return HiddenTokens(layers, self.columns[rows], self.is_counted[rows])
+
+    def cropped(self, columns: int) -> "HiddenTokens":
         held = self.columns.where(self.columns < columns, -1)
-        return HiddenKeys(self.keys, held, self.is_counted[:, :columns])
+        return HiddenTokens(self.layers, held, self.is_counted[:, :columns])
 
     def shifts(self, is_token: Tensor) -> Tensor:
         """`[B]`: the next token's position, less the count of those before it."""
         return self.is_counted.sum(1) - is_token[:, : self.is_counted.shape[1]].sum(1)
 
 
+class _Places(NamedTuple):
+    """Where a new mask's tokens come from: back from the end of a pool, or on among the hidden.
+
+    Attributes:
+        shown, hidden: `[B, size]`, for the latest tokens of each kind.
+        least: that of the new `TensorCache`.
+        columns, is_counted: those of the new `HiddenTokens`.
+    """
+
+    shown: Tensor
+    hidden: Tensor
+    least: Tensor
+    columns: Tensor
+    is_counted: Tensor
+
+
 def remarked(
     tensors: TensorCache,
-    hidden: HiddenKeys | None,
+    hidden: HiddenTokens | None,
     is_token: Tensor,
     is_marked: Tensor,
-    window: int,
-    size: int,
-) -> tuple[TensorCache, HiddenKeys]:
+    configs: list[Any],
+    reach: int,
+) -> tuple[TensorCache, HiddenTokens] | None:
     """What holds the columns that `is_marked`, in place of those that `is_token`.
 
-    Each of the results has room for `size` keys.
+    It is None if the mask has only moved the padding to the left, and the host can see that.
     """
-    width, device = min(x["window"].shape[1] for x in tensors.layers), tensors.lengths.device
-    keys = [x["window"][:, -width:] for x in tensors.layers]
-    positions = is_token.sum(1, keepdim=True) + torch.arange(-width, 0, device="cpu")
-    is_kept = positions > tensors.least.cpu()[:, None] - window
-    columns = last_places(is_token, width).where(is_kept, -1)
-    is_counted = is_token
+    window = max(x.sliding_window for x in configs)
+    ratios = [x._ratio for x in configs if x._ratio]
+    span = max([window, *(x._ratio * (1 + int(x._is_sparse)) for x in configs if x._ratio)])
+    columns, is_counted = is_token[:, :0].long(), is_token
     if hidden is not None:
-        is_counted = torch.cat([hidden.is_counted, is_token[:, hidden.is_counted.shape[1] :]], 1)
-        keys = [torch.cat(pair, dim=1) for pair in zip(keys, hidden.keys, strict=True)]
-        columns = torch.cat([columns, hidden.columns], dim=1)
+        later = is_token[:, hidden.is_counted.shape[1] :]
+        columns, is_counted = hidden.columns, torch.cat([hidden.is_counted, later], dim=1)
+    marks = is_token, is_marked, is_counted, columns, tensors.least.cpu()
+    find = torch.ops.c128_hf.find_places if forbids_graph_breaks() else _find_places
+    if not (found := find(*marks, window, ratios, min(span + reach, is_token.shape[1]), reach)):
+        return None
 
-    # For each column, its place among the `keys` or -1. The first place is for the column -1.
-    places = columns.new_full((len(columns), 1 + is_token.shape[1]), -1)
+    places = _Places(*found)
+    rings = _gathered(tensors, hidden, places.shown)
+    shown = [x | y for x, y in zip(tensors.layers, rings, strict=True)]
+    lengths, least = (x.to(tensors.lengths.device) for x in (is_marked.sum(1), places.least))
+    rings = _gathered(tensors, hidden, places.hidden)
+    return TensorCache(shown, lengths, least), HiddenTokens(
+        rings, places.columns, places.is_counted
+    )
+
+
+def _gathered(tensors: TensorCache, hidden: HiddenTokens | None, places: Tensor) -> list[Held]:
+    """The rows at `places`, of each pool that has a row for each token."""
+    layers = []
+    for number, held in enumerate(tensors.layers):
+        rings = {name: x for name, x in held.items() if not name.endswith("entries")}
+        for name, x in [*rings.items()]:
+            both = x if hidden is None else torch.cat([x, hidden.layers[number][name].to(x)], dim=1)
+            rings[name] = take(both, x.shape[1] + places)
+        layers.append(rings)
+    return layers
+
+
+def _find_places(
+    is_token: Tensor,
+    is_marked: Tensor,
+    is_counted: Tensor,
+    columns: Tensor,
+    least: Tensor,
+    window: int,
+    ratios: list[int],
+    size: int,
+    reach: int,
+) -> list[Tensor]:
+    """The `_Places`, or nothing if the mask has only moved the padding to the left."""
+    differs, counts, lengths = is_token != is_marked, is_token.cumsum(1), is_marked.sum(1)
     numbers = torch.arange(columns.shape[1], device="cpu").expand_as(columns)
+    places = columns.new_full((len(columns), 1 + is_token.shape[1]), -1)  # the first for -1
     places = places.scatter(1, columns + 1, numbers)[:, 1:]
-    shown, lengths = take(places, wanted := last_places(is_marked, size)), is_marked.sum(1)
-    known = ((shown >= 0) & (wanted >= 0)).flip(1).cumprod(1).sum(1)
-    least = (lengths - known + window - 1).where(known < lengths, 0)
-    if anywhere(least > lengths):
-        raise ValueError("the mask shows keys that were never computed, or are no longer held")
+    is_hidden, places = places >= 0, (counts - counts[:, -1:] - 1).where(is_token, places)
+    is_known = (counts > least[:, None] - (0 if ratios else window - 1)).where(is_token, is_hidden)
 
-    layers = [{"window": take(x, shown)} for x in keys]
-    columns = last_places((places >= 0) & ~is_marked, size)
+    if ratios:  # an entry cannot be made again, so the tokens that both masks begin with made all
+        is_common = differs.cumsum(1) == 0
+        common = (is_token & is_common).sum(1)
+        lacks = (is_marked & ~is_common & ~is_known).any(1) | (common > 0) & (common < least)
+        for ratio in ratios:
+            lacks = lacks | (lengths // ratio > common // ratio)
+        least = least.minimum(common).maximum(lengths - reach)
+    else:
+        first = (is_marked.cumsum(1) * (is_marked & ~is_known)).amax(1).maximum(lengths - size)
+        least = (first + window - 1).where(first > 0, 0)
+        lacks = least > lengths
+
+    is_shifted = anywhere(is_counted.sum(1) != counts[:, -1])
+    is_moved = anywhere(differs) and not (is_shifted or anywhere(is_marked != is_token.sort(1)[0]))
+    if is_moved and (anywhere(lacks) or not anywhere(is_marked & is_hidden)):
+        return []
+    if anywhere(lacks):
+        held, marked, differs = map(of_all_samples, (counts[:, -1], lengths, differs))
+        raise ValueError(
+            f"attention_mask must mark the {held.tolist()} tokens that the cache holds, got "
+            f"{marked.tolist()} and a first difference at {differs.nonzero()[0].tolist()}: it may "
+            "hide and show only tokens that crop could reach, and may change no compressed entry"
+        )
+
     is_settled = (is_token & is_marked).flip(1).cumsum(1).flip(1) > 0  # up to the last that stays
-    is_counted = is_counted.where(is_settled, is_marked)
-    hidden = HiddenKeys([take(x, take(places, columns)) for x in keys], columns, is_counted)
-    return TensorCache(layers, lengths.to(device), least.to(device)), hidden
+    is_settled = is_settled | ~differs.any(1, keepdim=True)
+    is_counted = is_marked.clone() if ratios else is_counted.where(is_settled, is_marked)
+    columns = last_places(is_known & ~is_marked, size)
+    shown = take(places, last_places(is_marked, size))
+    return [shown, take(places, columns), least, columns, is_counted]
+
+
+@torch.library.custom_op("c128_hf::find_places", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _find_places_in_graph(
+    is_token: Tensor,
+    is_marked: Tensor,
+    is_counted: Tensor,
+    columns: Tensor,
+    least: Tensor,
+    window: int,
+    ratios: list[int],
+    size: int,
+    reach: int,
+) -> list[Tensor]:
+    """Padding that has moved gets the places of a mask that changes nothing."""
+    sizes = window, ratios, size, reach
+    found = _find_places(is_token, is_marked, is_counted, columns, least, *sizes)
+    found = found or _find_places(is_marked, is_marked, is_marked, columns[:, :0], least, *sizes)
+    return [x.contiguous() for x in found]
+
+
+@_find_places_in_graph.register_fake
+def _(is_token: Tensor, *others: Any) -> list[Tensor]:
+    shown, hidden, columns = (others[3].new_empty(is_token.shape[0], others[6]) for _ in range(3))
+    is_counted = is_token.new_empty(is_token.shape)
+    return [shown, hidden, others[3].new_empty(is_token.shape[0]), columns, is_counted]

@@ -24,18 +24,17 @@ class ForwardBatch:
         has_padding: false if every one of the `[B, T]` is known to be a token.
         ends: `[B]`, beside a whole batch that is kept: the packed row after each row's last token.
         follows_positions: whether a step is rotated by the call's `position_ids`, if it has any.
-        default_positions: `[T]`, what stands for those otherwise, unless the tokens' count does.
+        counts_padding: whether it is rotated by its `columns` otherwise, or by the tokens' count.
         shifts: what is added to each packed token's count to give its position, if anything.
-        graph: the name of the compiled graph that has run it, if any.
         is_causal: false if a token also sees the window after it.
     """
 
     positions: Tensor
     is_token: Tensor
-    follows_positions = False
-    default_positions: Tensor | None = None
+    columns: Tensor | None = None
+    follows_positions: bool | Tensor = False
+    counts_padding: bool | Tensor = False
     is_causal = True
-    graph: str | None = None
     ends: Tensor | None = None
     shifts: Tensor | None = None
 

@@ -30,10 +30,14 @@ def located_step(step: ForwardBatch, arguments: dict[str, Any]) -> ForwardBatch:
     step was planned.
     """
     plan = step.located()
-    if step.follows_positions:
-        given = arguments.get("position_ids")
-        if (positions := step.default_positions if given is None else given) is not None:
-            plan.positions = packed_positions(plan, arguments, positions)
+    given, is_used = arguments.get("position_ids"), step.follows_positions
+    if given is None:
+        given, is_used = step.columns, step.counts_padding
+    if given is not None and is_used is not False:
+        given = packed_positions(plan, arguments, given)
+        plan.positions = (
+            given if is_used is True else given.where(is_used.to(given.device), plan.positions)
+        )
     return plan
 
 

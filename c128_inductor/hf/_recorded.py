@@ -30,30 +30,41 @@ class Recorded(NamedTuple):
         return first.masked_fill((places >= self.counts[:, :1] % self.ratio)[..., None], 0)
 
 
-def recorded_calls(layers: list[Any]) -> int:
-    """How many of the latest recorded calls are sure to have had the rows that `layers` have now.
+def sure_calls(layers: list[Any]) -> list[Tensor]:
+    """For the latest recorded calls, whether each is sure to have had the present rows.
 
     transformers leaves its records as they are when it reorders, selects or repeats rows. That
     shows as a call whose tails are not the next one's, provided that those tell the rows apart.
     """
     kept = [(x, name) for x in layers for name in getattr(x, "compression_tails", ())]
-    tails, count = [layer.compression_tails[name] for layer, name in kept], 0
-    for records in zip(*(Recorded.latest_first(*x) for x in kept), strict=False):
-        if not all(torch.equal(x.groups[:, -1], y) for x, y in zip(records, tails, strict=True)):
+    tails = [layer.compression_tails[name] for layer, name in kept]
+    found: list[Tensor] = []
+    for records in zip(*[Recorded.latest_first(*x) for x in kept], strict=False):
+        pairs = [(x.groups[:, -1], y) for x, y in zip(records, tails, strict=True)]
+        if any(x.shape != y.shape for x, y in pairs):
             break
-        if _distinct_rows(tails) < _distinct_rows([x.groups for x in records]):
-            break
-        tails, count = [x.earlier_tail() for x in records], count + 1
-    return count
+        are_told_apart = _equal_rows(tails) <= _equal_rows([x.groups for x in records])
+        checks = [*found[-1:], are_told_apart, *[(x == y).all().cpu() for x, y in pairs]]
+        found.append(torch.stack(checks).all())
+        tails = [x.earlier_tail() for x in records]
+    return found
 
 
-def recorded_keys(layer: Any, calls: int) -> Tensor:
-    """A layer's last keys. A static one records them apart, and `calls` of its records are sure."""
-    is_sure = calls == len(Recorded.latest_first(layer, "compressor"))
-    history = getattr(layer, "keys_history", None)
-    return torch.cat(history, dim=2) if history and is_sure else layer.keys
+def recorded_keys(layer: Any, columns: int, are_sure: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """A layer's last keys `[B, T, D]`, and the first of its `columns` whose key is sure.
+
+    A static layer has spare columns, and records its keys apart.
+    """
+    keys, history = layer.keys[:, 0, :columns], getattr(layer, "keys_history", None)
+    first = torch.full((), columns - keys.shape[1], device="cpu")
+    if not history or len(are_sure) != len(Recorded.latest_first(layer, "compressor")):
+        return keys, first
+    earlier = torch.cat(history, dim=2)[:, 0, :columns][:, : -keys.shape[1]]
+    is_sure = are_sure[-1] if are_sure else True
+    return torch.cat([earlier, keys], dim=1), first - earlier.shape[1] * is_sure
 
 
-def _distinct_rows(tensors: list[Tensor]) -> int:
-    sums = [x.flatten(1).sum(1, dtype=torch.float64).tolist() for x in tensors]
-    return len({*zip(*sums, strict=True)})
+def _equal_rows(tensors: list[Tensor]) -> Tensor:
+    """The count of pairs of rows that nothing tells apart."""
+    sums = torch.stack([x.flatten(1).sum(1, dtype=torch.float64).cpu() for x in tensors], dim=1)
+    return (sums[:, None] == sums).all(2).triu(1).sum()

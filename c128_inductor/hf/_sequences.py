@@ -117,24 +117,23 @@ class TokenLayout:
         earlier = self.is_token().cumsum(1) - 1
         return earlier - earlier.where(self.starts(), 0).cummax(1).values
 
-    def has_documents(self, jumps: bool = True) -> bool:
-        """Whether some row holds more than one sequence, with or without those after a jump."""
-        starts = self.starts() if jumps else self.starts() & ~self._jumps()
-        return anywhere(starts.sum(1) > 1)
+    def has_documents(self) -> bool:
+        """Whether some row holds more than one sequence."""
+        return anywhere(self.starts().sum(1) > 1)
 
     def has_jump(self) -> bool:
-        """Whether `position_ids` alone begin a sequence at another position than 0."""
+        return anywhere(self.jumps())
+
+    def jumps(self) -> Tensor:
+        """`[B, T]`: true where `position_ids` alone begin a sequence at another position than 0."""
         if self.positions is None or self.bounds is not None or self.numbers is not None:
-            return False
-        return anywhere(self._jumps())
+            return torch.zeros_like(self.is_token())
+        return self.starts() & (self._previous() >= 0) & (self.new(self.positions) > 0)
 
     def new(self, x: Tensor) -> Tensor:
         """The columns of this call's tokens, for each row."""
         x = x.narrow(-1, x.shape[-1] - self.columns, self.columns)
         return x.to(self.device).expand(self.rows, self.columns)
-
-    def _jumps(self) -> Tensor:
-        return self.starts() & (self._previous() >= 0) & (self.new(self.positions) > 0)
 
     def _previous(self) -> Tensor:
         """`[B, T]`: the column of the token before, or -1."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from c128_inductor._batch.batch import Batch
 from c128_inductor._cache.tensor_batch import ContinuingBatch, KeepingBatch
 from c128_inductor._cache.tensors import Held, TensorCache
-from c128_inductor._compat import is_tracing_subgraph
+from c128_inductor._compat import escaping_subgraph
 
 _CHECKPOINTED = (
     "a patched model has no gradient into a call that filled its cache under a reentrant "
@@ -31,12 +31,7 @@ class TensorStep:
         order: each `layer_idx`, in the order in which the layers run.
         is_token: `[B, columns]`, with the earlier columns.
         spare: how many tokens it must be possible to roll back.
-
-    Attributes:
-        is_optional: whether to keep nothing, rather than break a graph to keep it.
     """
-
-    is_optional = False
 
     def __init__(
         self, past: TensorCache | None, order: list[int], is_token: Tensor, spare: int
@@ -53,21 +48,20 @@ class TensorStep:
         if self.past is not None:
             held = self.past.layers[self.numbers[layer.layer_idx]]
             return ContinuingBatch(batch, held, columns, self.spare)
-        return batch if self._is_skipped() else KeepingBatch(batch, ends, columns, self.spare)
+        return KeepingBatch(batch, ends, columns, self.spare)
 
     def keep(self, batch: Any) -> None:
         """It is closed by the time that a checkpoint runs a layer again."""
-        if not self.is_open or self._is_skipped():
+        if not self.is_open:
             return
         if self.has_gradients and not torch.is_grad_enabled():
             with torch.enable_grad():
                 keys, leaf = batch.kept["window"], torch.empty(0, requires_grad=True)
                 batch.kept["window"] = WithoutGradient.apply(_CHECKPOINTED, keys, leaf)
-        self.kept = _Link(self.kept, batch.kept)
+        escaping_subgraph(self._add, batch.kept)
 
-    def _is_skipped(self) -> bool:
-        """A compiled checkpoint lets nothing out but its results."""
-        return self.is_optional and is_tracing_subgraph()
+    def _add(self, held: Held) -> None:
+        self.kept = _Link(self.kept, held)
 
     def result(self) -> TensorCache | None:
         """None unless each layer has kept its tensors once."""

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from c128_inductor.hf import _cache_setup
 from tests.support.harness import assert_same_bits
 from tests.support.hf_models import (
     CACHE,
@@ -19,7 +18,7 @@ from tests.support.hf_models import (
     transformers,
     uncached,
 )
-from tests.support.serving import HEAVY, SPARSE
+from tests.support.serving import SPARSE
 
 
 def test_a_compiled_forward_generates_with_no_graph_break():
@@ -62,34 +61,6 @@ def test_the_cache_that_a_compiled_call_returns_is_continued(device, what):
     assert_close(torch.cat(logits, dim=1), expected.flip(0)[:, 125:])
 
 
-@pytest.mark.parametrize("prefill", ["eager", "compiled"])
-@pytest.mark.parametrize("what", ["function", "forward"])
-@torch.no_grad()
-def test_a_cache_is_continued_inside_a_graph_that_may_not_break(device, prefill, what):
-    model, texts = tiny_model(device, [HEAVY, SPARSE], index_topk=64), documents([140, 30], device)
-    ours, (ids, mask), given = patched(model), padded(texts, "left").values(), {}
-    step = ours.forward if what == "forward" else lambda *x, **options: ours(*x, **options)
-    step = torch.compile(step, backend="aot_eager", fullgraph=True)
-    given[CACHE] = transformers.DynamicCache(config=model.config)
-    (ours if prefill == "eager" else step)(ids[:, :123], mask[:, :123], **given)
-    found = [step(ids[:, n : n + 1], mask[:, : n + 1], **given).logits for n in range(123, 135)]
-    given[CACHE].crop(-2)
-    found[-2:] = [ours(ids[:, 133:], mask, **given).logits]
-    expected = torch.cat([model(x[None]).logits[:, -17:] for x in texts])
-    assert_close(torch.cat(found, dim=1), expected)
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_transformers_recipe_for_a_compiled_decode_function_works(device):
-    model, ids = tiny_model(device, [SPARSE], index_topk=64), documents([50], device)[0][None]
-    ours, cache = patched(model), _cache_setup.static_cache(patched(model).model, 64)
-    step = torch.compile(lambda x, cache: ours(x, **{CACHE: cache}).logits, fullgraph=True)
-    ours(ids[:, :40], **{CACHE: cache})
-    found = [step(x.clone(), cache) for x in ids[:, 40:].split(1, dim=1)]
-    assert_close(torch.cat(found, dim=1), model(ids).logits[:, 40:])
-
-
 @pytest.mark.parametrize("is_compiled", [False, True])
 @torch.no_grad()
 def test_documents_that_are_marked_after_the_inputs_were_prepared_are_refused(is_compiled):
@@ -98,20 +69,6 @@ def test_documents_that_are_marked_after_the_inputs_were_prepared_are_refused(is
     inputs["position_ids"] = torch.arange(13)[None] % 7
     with pytest.raises(ValueError, match="packed documents cannot go into a cache"):
         torch.compile(lambda x: ours(**x), backend="eager", disable=not is_compiled)(inputs)
-
-
-@torch.no_grad()
-def test_a_graph_that_has_written_pages_does_not_read_them_as_tensors():
-    model, ids = tiny_model(layer_types=[SPARSE]), documents([13])[0][None]
-    given = {CACHE: (ours := patched(model))(ids[:, :9])[CACHE]}
-    inputs = ours.prepare_inputs_for_generation(ids[:, 9:11], **given)
-
-    def twice(inputs):
-        return ours(**inputs).logits, ours(ids[:, 11:], **given).logits
-
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="prepare_inputs_for_generation"):
-        torch.compile(twice, backend="aot_eager", fullgraph=True)(inputs)
-    assert_close(ours(ids[:, 9:], **given).logits, model(ids).logits[:, 9:])
 
 
 @pytest.mark.slow

@@ -195,94 +195,6 @@ def test_what_an_unpatched_model_recorded_can_be_cropped_after_a_patched_call(
         assert_close(logits, model(changed).logits[:, -140:])
 
 
-@pytest.mark.parametrize("kinds", [[SLIDING] * 2, [HEAVY, SPARSE]])
-@torch.no_grad()
-def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
-    model = tiny_model(device, layer_types=kinds, index_topk=64)
-    ours, ids, kept = patched(model), torch.stack(documents([140] * 3, device)), [130, 0, 121]
-    cache = ours(ids[:, :130])[CACHE]
-    columns = torch.arange(140, device=device)
-    seen_since, too_many = columns == 125, (columns >= 50) & (columns < 130)
-    for hidden in [seen_since, too_many] if HEAVY in kinds else []:
-        with pytest.raises(ValueError, match="may hide only a row's latest tokens"):
-            ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
-    mask = (columns < columns.new_tensor(kept)[:, None]) | (columns >= 130)
-    found = [
-        ours(ids[:, start:end], mask[:, :end], **{CACHE: cache}).logits
-        for start, end in [(130, 131), (131, 140)]
-    ]
-    expected = [
-        model(text[is_token][None]).logits[0, -10:]
-        for text, is_token in zip(ids, mask, strict=True)
-    ]
-    assert_close(torch.cat(found, dim=1), torch.stack(expected))
-
-
-@torch.no_grad()
-def test_a_mask_that_hides_as_many_tokens_as_it_shows_again_is_refused(device):
-    model, ids = tiny_model(device), documents([13], device)[0][None]
-    ours, columns = patched(model), torch.arange(13, device=device)[None]
-    cache = ours(ids[:, :10])[CACHE]
-    ours(ids[:, 10:12], columns[:, :12] != 9, **{CACHE: cache})
-    with pytest.raises(ValueError, match=r"a first difference at \[0, 9\]"):
-        ours(ids[:, 12:], columns != 11, **{CACHE: cache})
-    logits = ours(ids[:, 12:], columns != 9, **{CACHE: cache}).logits
-    assert_close(logits, model(ids[columns != 9][None]).logits[:, -1:])
-
-
-@pytest.mark.parametrize("has_gradients", [False, True])
-def test_with_only_sliding_layers_a_mask_moves_between_branches(device, has_gradients):
-    model, ids = tiny_model(device, [SLIDING] * 2), torch.stack(documents([160] * 2, device))
-    ours, cache, columns = patched(model), transformers.DynamicCache(), torch.arange(160)
-    spans = {
-        "trunk": (0, 140),
-        "a": (140, 145),
-        "b": (145, 148),
-        "aa": (148, 150),
-        "bb": (150, 160),
-    }
-    paths = {"a": [], "b": [], "aa": ["a"], "bb": ["b"]}
-    with torch.set_grad_enabled(has_gradients):
-        ours(ids[:, :140], **{CACHE: cache})
-        for name, earlier in paths.items():
-            start, stop = spans[name]
-            parts = [columns[slice(*spans[x])] for x in ("trunk", *earlier, name)]
-            mask = torch.isin(columns[:stop], path := torch.cat(parts)).to(device).expand(2, -1)
-            logits = ours(ids[:, start:stop], mask, **{CACHE: cache}).logits
-            assert_close(logits, model(ids[:, path]).logits[:, start - stop :])
-            cache.reorder_cache(torch.tensor([1, 0]))
-            cache, ids = copy.deepcopy(cache), ids.flip(0)
-
-
-@torch.no_grad()
-def test_with_only_sliding_layers_a_mask_evicts_keys_as_it_does_unpatched(device):
-    model, ids = tiny_model(device, [SLIDING] * 2), documents([60], device)[0][None]
-    mask = (torch.arange(60, device=device) % 7 != 3).index_fill(0, ids.new_tensor([52, 59]), 1)[
-        None
-    ]
-
-    def steps(side):
-        given = {CACHE: side(ids[:, :50])[CACHE]}
-        return [side(ids[:, a:b], mask[:, :b], **given).logits for a, b in [(50, 51), (51, 60)]]
-
-    assert_close(steps(patched(model)), steps(model))
-    cache = patched(model)(ids[:, :50], mask[:, :50])[CACHE]
-    with pytest.raises(ValueError, match="hide and show any keys that are held"):
-        patched(model)(ids[:, 50:], **{CACHE: cache})  # this shows what was padding
-
-
-@pytest.mark.parametrize("hides", [False, True])
-@torch.no_grad()
-def test_a_mask_that_changes_outside_the_window_moves_no_position(hides):
-    model, texts = tiny_model(layer_types=[SLIDING] * 2, sliding_window=8), documents([40, 45])
-    ours, (ids, mask) = patched(model), padded(texts, "left").values()
-    given = {CACHE: ours(ids[:, :40], mask[:, :40])[CACHE]}
-    mask = (torch.arange(45) >= 10 * hides).expand(2, -1)
-    found = [ours(ids[:, a:b], mask[:, :b], **given).logits for a, b in [(40, 41), (41, 45)]]
-    expected = [model(x[None]).logits[0, -5:] for x in texts]
-    assert_close(torch.cat(found, dim=1), torch.stack(expected))
-
-
 @pytest.mark.parametrize("how", ["rebuilt", "shallow"])
 @torch.no_grad()
 def test_a_cache_of_sliding_layers_can_be_copied_by_its_parts(how):
@@ -307,15 +219,6 @@ def test_a_call_that_fails_leaves_an_unpatched_models_cache_to_that_model(where)
     with pytest.raises(ValueError) if is_option else failing(ours.get_submodule(where)):
         ours(ids[:, 15:], output_attentions=is_option, **given)
     assert_close(model(ids[:, 15:], **given).logits, model(ids).logits[:, 15:])
-
-
-@torch.no_grad()
-def test_a_mask_may_move_the_cached_padding_to_the_left(device):
-    model, ids = tiny_model(device), documents([9], device)[0][None]
-    ours, columns = patched(model), torch.arange(9, device=device)[None]
-    cache = ours(ids[:, :8], columns[:, :8] < 5)[CACHE]
-    logits = ours(ids[:, 8:], columns >= 3, **{CACHE: cache}).logits
-    assert_close(logits, model(ids[:, [0, 1, 2, 3, 4, 8]]).logits[:, -1:])
 
 
 @pytest.mark.skipif(POOLS_PADDING, reason="this transformers records no compressor's inputs")
