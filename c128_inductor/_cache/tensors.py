@@ -130,8 +130,7 @@ def read_pages(
         if name == "groups":
             values = pool.flatten(0, 1)[places]
         else:
-            dtype = pool.dtype if pool.is_floating_point() else torch.bfloat16
-            values = pages.read(pool, places, memory._channels, dtype)
+            values = pages.read(pool, places, memory._channels, _read_dtype(pool))
         layers[number][label] = values.unflatten(0, (rows, width))
     ends = torch.tensor([lengths, [x.min_length for x in sequences]], device="cpu")
     return TensorCache(layers, *to_device(ends, layers[0]["window"].device))
@@ -155,6 +154,18 @@ def write_pages(tensors: TensorCache, cache: Cache) -> None:
         else:
             pages.write(pool, places, values)
     cache._count_every_token()
+
+
+def formats_of(cache: Cache) -> list[dict[str, tuple[torch.dtype, torch.device]]]:
+    """Those of the tensors that `read_pages` makes."""
+    layers: list[dict[str, Any]] = [{} for _ in cache.layers]
+    for number, label, _, _, pool in _pools(cache):
+        layers[number][label] = _read_dtype(pool), pool.device
+    return layers
+
+
+def _read_dtype(pool: Tensor) -> torch.dtype:
+    return pool.dtype if pool.is_floating_point() else torch.bfloat16
 
 
 def _pools(cache: Cache) -> Iterator[tuple[int, str, Any, str, Tensor]]:

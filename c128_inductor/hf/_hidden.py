@@ -56,6 +56,7 @@ class _Places(NamedTuple):
         shown, hidden: `[B, size]`, for the latest tokens of each kind.
         least: that of the new `TensorCache`.
         columns, is_counted: those of the new `HiddenTokens`.
+        is_moved: whether the mask has only moved the padding to the left, so that no token changes.
     """
 
     shown: Tensor
@@ -63,6 +64,7 @@ class _Places(NamedTuple):
     least: Tensor
     columns: Tensor
     is_counted: Tensor
+    is_moved: Tensor
 
 
 def remarked(
@@ -85,11 +87,12 @@ def remarked(
         later = is_token[:, hidden.is_counted.shape[1] :]
         columns, is_counted = hidden.columns, torch.cat([hidden.is_counted, later], dim=1)
     marks = is_token, is_marked, is_counted, columns, tensors.least.cpu()
-    find = torch.ops.c128_hf.find_places if forbids_graph_breaks() else _find_places
-    if not (found := find(*marks, window, ratios, min(span + reach, is_token.shape[1]), reach)):
+    sizes = window, ratios, min(span + reach, is_token.shape[1]), reach
+    if forbids_graph_breaks():
+        places = _Places(*torch.ops.c128_hf.find_places(*marks, *sizes))
+    elif (places := _Places(*_find_places(*marks, *sizes))).is_moved:
         return None
 
-    places = _Places(*found)
     rings = _gathered(tensors, hidden, places.shown)
     shown = [x | y for x, y in zip(tensors.layers, rings, strict=True)]
     lengths, least = (x.to(tensors.lengths.device) for x in (is_marked.sum(1), places.least))
@@ -122,7 +125,7 @@ def _find_places(
     size: int,
     reach: int,
 ) -> list[Tensor]:
-    """The `_Places`, or nothing if the mask has only moved the padding to the left."""
+    """The `_Places`. This reads values, so a graph calls it as an op."""
     differs, counts, lengths = is_token != is_marked, is_token.cumsum(1), is_marked.sum(1)
     numbers = torch.arange(columns.shape[1], device="cpu").expand_as(columns)
     places = columns.new_full((len(columns), 1 + is_token.shape[1]), -1)  # the first for -1
@@ -136,16 +139,20 @@ def _find_places(
         lacks = (is_marked & ~is_common & ~is_known).any(1) | (common > 0) & (common < least)
         for ratio in ratios:
             lacks = lacks | (lengths // ratio > common // ratio)
-        least = least.minimum(common).maximum(lengths - reach)
+        new_least = least.minimum(common).maximum(lengths - reach)
     else:
         first = (is_marked.cumsum(1) * (is_marked & ~is_known)).amax(1).maximum(lengths - size)
-        least = (first + window - 1).where(first > 0, 0)
-        lacks = least > lengths
+        new_least = (first + window - 1).where(first > 0, 0)
+        lacks = new_least > lengths
 
     is_shifted = anywhere(is_counted.sum(1) != counts[:, -1])
     is_moved = anywhere(differs) and not (is_shifted or anywhere(is_marked != is_token.sort(1)[0]))
     if is_moved and (anywhere(lacks) or not anywhere(is_marked & is_hidden)):
-        return []
+        same = is_marked, is_marked, is_marked, columns[:, :0], least
+        return [
+            *_find_places(*same, window, ratios, size, reach)[:-1],
+            torch.tensor(True, device="cpu"),
+        ]
     if anywhere(lacks):
         held, marked, differs = map(of_all_samples, (counts[:, -1], lengths, differs))
         raise ValueError(
@@ -159,30 +166,18 @@ def _find_places(
     is_counted = is_marked.clone() if ratios else is_counted.where(is_settled, is_marked)
     columns = last_places(is_known & ~is_marked, size)
     shown = take(places, last_places(is_marked, size))
-    return [shown, take(places, columns), least, columns, is_counted]
+    found = shown, take(places, columns), new_least, columns, is_counted
+    return [*(x.contiguous() for x in found), torch.tensor(False, device="cpu")]
 
 
-@torch.library.custom_op("c128_hf::find_places", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _find_places_in_graph(
-    is_token: Tensor,
-    is_marked: Tensor,
-    is_counted: Tensor,
-    columns: Tensor,
-    least: Tensor,
-    window: int,
-    ratios: list[int],
-    size: int,
-    reach: int,
-) -> list[Tensor]:
-    """Padding that has moved gets the places of a mask that changes nothing."""
-    sizes = window, ratios, size, reach
-    found = _find_places(is_token, is_marked, is_counted, columns, least, *sizes)
-    found = found or _find_places(is_marked, is_marked, is_marked, columns[:, :0], least, *sizes)
-    return [x.contiguous() for x in found]
+_op = torch.library.custom_op(
+    "c128_hf::find_places", _find_places, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 
 
-@_find_places_in_graph.register_fake
+@_op.register_fake
 def _(is_token: Tensor, *others: Any) -> list[Tensor]:
-    shown, hidden, columns = (others[3].new_empty(is_token.shape[0], others[6]) for _ in range(3))
-    is_counted = is_token.new_empty(is_token.shape)
-    return [shown, hidden, others[3].new_empty(is_token.shape[0]), columns, is_counted]
+    *_, least, _, _, size, _ = others
+    shown, hidden, columns = (least.new_empty(least.shape[0], size) for _ in range(3))
+    is_counted, is_moved = is_token.new_empty(is_token.shape), is_token.new_empty(())
+    return [shown, hidden, least.new_empty(least.shape), columns, is_counted, is_moved]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from c128_inductor._cache.tensors import INDEXER, Held, TensorCache, read_pages
+from c128_inductor._cache.tensors import INDEXER, Held, TensorCache, formats_of, read_pages
 from c128_inductor._compat import flatten
 from c128_inductor.kernels.common.table import entry_bound
 
@@ -20,16 +20,12 @@ class Handle(NamedTuple):
     """Stands for a `CacheState` that has pages, since an op takes no object."""
 
     number: Tensor
-    dtype: torch.dtype  # it holds the values of any pool
-    devices: list[torch.device]  # each layer's
+    formats: list[dict[str, tuple[torch.dtype, torch.device]]]
 
     @staticmethod
     def of(state: Any) -> "Handle":
         _BY_NUMBER[id(state)] = state
-        is_double = any(x.dtype == torch.float64 for x in state.cache.buffers())
-        dtype = torch.float64 if is_double else torch.float32
-        devices = [layer.window.device for layer in state.cache.layers]
-        return Handle(torch.tensor(id(state), device="cpu"), dtype, devices)
+        return Handle(torch.tensor(id(state), device="cpu"), formats_of(state.cache))
 
 
 def copy_of_pages(state: Any, columns: int, retracts: bool = False) -> TensorCache:
@@ -37,8 +33,8 @@ def copy_of_pages(state: Any, columns: int, retracts: bool = False) -> TensorCac
 
     If this `retracts`, a call that was planned and has not run is taken back first.
     """
-    (number, dtype, devices), rows, blanks = state.handle, len(state.is_token), []
-    for config, device in zip(state.layer_configs(), devices, strict=True):
+    rows, blanks = len(state.is_token), []
+    for config, formats in zip(state.layer_configs(), state.handle.formats, strict=True):
         sizes = {"window": (config.sliding_window + state.reach, config.head_dim)}
         halves = 1 + int(config._is_sparse)
         parts = [("", config.head_dim), (INDEXER, config.index_head_dim)][:halves]
@@ -46,9 +42,13 @@ def copy_of_pages(state: Any, columns: int, retracts: bool = False) -> TensorCac
             sizes[prefix + "entries"] = entry_bound(columns, config._ratio), channels
             sizes[prefix + "groups"] = halves * config._ratio + state.reach, 2 * halves * channels
         blanks.append(
-            {x: torch.empty(rows, *size, dtype=dtype, device=device) for x, size in sizes.items()}
+            {
+                name: torch.empty(rows, *sizes[name], dtype=dtype, device=device)
+                for name, (dtype, device) in formats.items()
+            }
         )
     flat = [x for held in blanks for x in held.values()]
+    number = state.handle.number
     least, *found = torch.ops.c128_hf.read_pages(number, _buffers(state), flat, retracts)
     values, lengths = iter(found), state.is_token.sum(1).to(least.device)
     layers: list[Held] = [{name: next(values) for name in held} for held in blanks]
@@ -73,8 +73,7 @@ def _read_pages(
     if retracts:
         state._settle()
     tensors = read_pages(state.cache, len(blanks[0]), widths, {} if retracts else written)
-    found = [x.to(y) for x, y in zip(flatten(tensors.layers)[0], blanks, strict=True)]
-    return [tensors.least.to(blanks[0].device, copy=True), *found]
+    return [tensors.least.clone(), *flatten(tensors.layers)[0]]
 
 
 @_read_pages.register_fake

@@ -20,6 +20,7 @@ from tests.support.hf_models import (
 from tests.support.serving import HEAVY, SLIDING, SPARSE
 
 in_one_graph = partial(torch.compile, backend="aot_eager", fullgraph=True)
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
 def models(device="cpu", kinds=(SPARSE,)):
@@ -80,11 +81,12 @@ def test_a_cache_that_records_is_cropped_by_all_that_a_graph_added():
     assert_close(logits_of(ours)(cache, ids[:, 10:]), model(ids).logits[:, 10:])
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
-def test_a_mask_hides_tokens_and_shows_them_again(device):
+def test_a_mask_hides_tokens_and_shows_them_again(device, backend):
     model, ours, ids = models(device, [HEAVY])
     cache, columns = ours(ids[:, :20])[CACHE], torch.arange(70, device=device).expand(2, -1)
-    step = in_one_graph(logits_of(ours))
+    step = in_one_graph(logits_of(ours), backend=backend)
     for is_token in (columns < 15) | (columns == 20), (columns < 22) & (columns != 20):
         stop = cache.get_seq_length() + 1
         expected = model(ids[is_token].view(2, -1)).logits[:, -1:]
@@ -120,8 +122,9 @@ def test_attention_in_both_directions_fills_and_continues_a_cache():
 
 
 @pytest.mark.parametrize("is_run", [True, False])
+@pytest.mark.parametrize("backend", BACKENDS)
 @torch.no_grad()
-def test_a_call_follows_one_that_was_prepared_on_the_pages(device, is_run):
+def test_a_call_follows_one_that_was_prepared_on_the_pages(device, backend, is_run):
     model, ours, ids = models(device)
     cache, step = ours(ids[:, :9])[CACHE], logits_of(ours)
     inputs = ours.prepare_inputs_for_generation(ids[:, 9:14], **{CACHE: cache})
@@ -130,7 +133,7 @@ def test_a_call_follows_one_that_was_prepared_on_the_pages(device, is_run):
         first = ours(**inputs).logits if is_run else step(cache, ids[:, 9:14])
         return first, step(cache, ids[:, 14:17])
 
-    found = *in_one_graph(both)(), step(cache, ids[:, 17:])
+    found = *in_one_graph(both, backend=backend)(), step(cache, ids[:, 17:])
     assert_close(torch.cat(found, dim=1), model(ids).logits[:, 9:])
 
 
