@@ -56,14 +56,17 @@ class PagedCacheLayer(CacheState):
         """Copy the `layers` that an unpatched model filled. This call's mask has their padding."""
         rows, columns = len(layers[0].keys), int(layers[0].get_seq_length())
         is_token = _marks(self._layout(arguments, rows, columns), columns)[:, :columns]
+        self.follows_positions = self.only_slides
+        self.counts_padding = self.only_slides and everywhere(is_token) ^ True
+        if self.only_slides:  # the padding has keys too, so the mask can hide it like any token
+            is_token = torch.ones_like(is_token)
         conversion = Conversion(layers, is_token)
         self.tensors, self.is_token = conversion.run(attentions), is_token
         # Only a layer that records, or one without a window, has more keys than its window needs.
         held = conversion.held_columns
         spare = columns if held >= columns else max(held + 1 - self.window, 0)
         self.droppable = spare if self.only_slides or self.record_past else 0
-        self.follows_positions = self.only_slides
-        self.counts_padding = self.only_slides and everywhere(is_token) ^ True
+        self._extend_reach(columns, self.droppable)
 
     def plan_first(self, arguments: dict[str, Any], order: list[int]) -> ForwardBatch:
         """The plan of the call that makes this cache. The host reads its marks only later."""
@@ -106,7 +109,7 @@ class PagedCacheLayer(CacheState):
             self.pending = Pending(plan, is_token, (rows, columns), droppable, *given, marks)
         if self.columns == 0:
             self._choose_positions(is_token)
-        if self.only_slides:
+        if self.only_slides or self.hidden:
             self._add_positions(plan, rows, columns, device)
         return plan
 
@@ -119,9 +122,9 @@ class PagedCacheLayer(CacheState):
         )
         if plan.counts_padding is not False:
             plan.columns = torch.arange(self.columns, self.columns + columns, device=device)
-        if self.hidden:
-            shifts = self.hidden.shifts(self.is_token).to(device)
-            plan.shifts = plan.pack(shifts[:, None].expand(rows, columns))
+        shifts = None if self.hidden is None else self.hidden.shifts(self.is_token)
+        if shifts is not None and everywhere(shifts == 0) is not True:
+            plan.shifts = plan.pack(shifts.to(device)[:, None].expand(rows, columns))
 
     def planned(self, arguments: dict[str, Any], needs_tensors: bool) -> ForwardBatch | None:
         """The plan that was made ahead for such a call, unless it has begun or been taken back."""

@@ -104,6 +104,7 @@ class CacheState(ReadOnlyLayer):
         self.cache: Any = cache
         # Dynamo compiles again when an attribute of the class becomes one of the instance.
         self.droppable, self.is_changing, self.holds_nothing = 0, False, False
+        self.pending = self.tensors = self.hidden = self.reused = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = object.__new__(type(self))
@@ -216,11 +217,12 @@ class CacheState(ReadOnlyLayer):
             ) from error
         self.droppable = 0
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def batch_select_indices(self, indices: Any) -> None:
         self._settle()
         if not (rows := len(self.is_token)):
             return
-        sources = torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()]
+        chosen = indices.cpu() if isinstance(indices, Tensor) else indices
+        sources = torch.arange(rows, device="cpu")[chosen, ...]
         tensors = None if self._uses_pages() else self._as_tensors().selected(sources)
         if tensors is None:
             self._make_room(max(rows, len(sources)), self.columns)
@@ -272,6 +274,9 @@ class CacheState(ReadOnlyLayer):
             self.holds_nothing = isinstance(step, TensorStep) and tensors is None
             self.is_token, self.tensors = _NO_TOKENS if self.holds_nothing else is_token, tensors
             self.droppable, self.original = self.droppable + pending.droppable, None
+            if self.hidden and not (isinstance(step, TensorStep) and step.has_gradients):
+                with torch.no_grad():
+                    self.hidden = self.hidden.cropped(self.columns)
         elif pending.marks is not None and forbids_graph_breaks():
             if self.columns and self.tensors is None:
                 self.tensors = copy_of_pages(self, self.columns, retracts=True)

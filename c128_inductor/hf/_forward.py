@@ -96,7 +96,7 @@ def _run_body(inner: Callable[..., Any], body: Any, arguments: dict[str, Any]) -
         step.has_started = True
     output = inner(**passed | ours)
     if isinstance(plan.cache, TensorStep):
-        plan.cache.is_open = False
+        plan.cache.close()
     if step is not None and not isinstance(cache, Cache):
         step.has_run = True
     if cache is None:
@@ -120,7 +120,10 @@ def head_forward(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: Any
     had_run = step is not None and step.has_run
     try:
         output = inner(*args, **kwargs)
-        return output if losses is None else with_losses(output, losses, body, arguments)
+        output = output if losses is None else with_losses(output, losses, body, arguments)
+        if forbids_graph_breaks() and step is not None and isinstance(step.cache, TensorStep):
+            cache.layers[0]._settle()  # so that the next call's graph is that of any other tensors
+        return output
     except BaseException:
         if step is not None:
             step.has_run = had_run

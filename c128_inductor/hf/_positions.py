@@ -35,9 +35,9 @@ def located_step(step: ForwardBatch, arguments: dict[str, Any]) -> ForwardBatch:
         given, is_used = step.columns, step.counts_padding
     if given is not None and is_used is not False:
         given = packed_positions(plan, arguments, given)
-        plan.positions = (
-            given if is_used is True else given.where(is_used.to(given.device), plan.positions)
-        )
+        if isinstance(is_used, Tensor):
+            given = given.where(is_used.to(given.device), plan.positions)
+        plan.positions = given
     return plan
 
 

@@ -14,6 +14,8 @@ _CHECKPOINTED = (
     "a patched model has no gradient into a call that filled its cache under a reentrant "
     "checkpoint: pass use_reentrant=False, or give the model the whole sequence"
 )
+with torch.inference_mode(False):  # whatever the mode in which this module is first used
+    _LEAF = torch.empty(0, device="cpu", requires_grad=True)  # a graph cannot make one
 
 
 class _Link:
@@ -40,7 +42,8 @@ class TensorStep:
         self.numbers = {layer_idx: number for number, layer_idx in enumerate(sorted(order))}
         self.least = 0 * is_token.sum(1) if past is None else past.least
         self.has_gradients = torch.is_grad_enabled()
-        self.is_open, self.kept = True, _Link(None, {})
+        self.kept = _Link(None, {})
+        self.last: _Link | None = None
 
     def bind(self, batch: Any, ends: Any, layer: Any) -> Batch:
         """A whole `batch` has the `ends` of the rows' sequences, and any other continues `past`."""
@@ -51,23 +54,26 @@ class TensorStep:
         return KeepingBatch(batch, ends, columns, self.spare)
 
     def keep(self, batch: Any) -> None:
-        """It is closed by the time that a checkpoint runs a layer again."""
-        if not self.is_open:
+        """A checkpoint runs a layer again after `close`. If compiled, it needs the same graph."""
+        if not torch.compiler.is_compiling() and self.last is not None:
             return
         if self.has_gradients and not torch.is_grad_enabled():
             with torch.enable_grad():
-                keys, leaf = batch.kept["window"], torch.empty(0, requires_grad=True)
-                batch.kept["window"] = WithoutGradient.apply(_CHECKPOINTED, keys, leaf)
+                keys = batch.kept["window"]
+                batch.kept["window"] = WithoutGradient.apply(_CHECKPOINTED, keys, _LEAF)
         escaping_subgraph(self._add, batch.kept)
 
     def _add(self, held: Held) -> None:
         self.kept = _Link(self.kept, held)
 
+    def close(self) -> None:
+        self.last = self.kept
+
     def result(self) -> TensorCache | None:
         """None unless each layer has kept its tensors once."""
         layers: list[Held] = []
-        link = self.kept
-        while link.before is not None:
+        link = self.last
+        while link is not None and link.before is not None:
             layers.insert(0, link.held)
             link = link.before
         if len(layers) != len(self.order):

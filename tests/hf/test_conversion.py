@@ -252,3 +252,12 @@ def test_what_was_recorded_before_a_change_of_rows_is_not_cropped(rows, kinds, l
         cache.crop(-13)
     cache.crop(-12)
     assert_close(ours(ids, **{CACHE: cache}).logits, expected)
+
+
+@pytest.mark.parametrize("rows", [slice(1, 3), [1, 2], (1, 2), torch.tensor([False, True, True])])
+@torch.no_grad()
+def test_rows_are_selected_by_any_index(rows):
+    model, ids = tiny_model(), torch.stack(documents([9] * 3))
+    cache = (ours := patched(model))(ids[:, :8])[CACHE]
+    cache.batch_select_indices(rows)
+    assert_close(ours(ids[1:, 8:], **{CACHE: cache}).logits, model(ids[1:]).logits[:, 8:])

@@ -202,6 +202,17 @@ def test_a_layer_in_a_region_of_its_own_fills_the_default_cache(region):
     assert_close(ours.model.embed_tokens.weight.grad, model.model.embed_tokens.weight.grad)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_compiled_layer_inside_a_checkpoint_trains_beside_the_default_cache(is_reentrant):
+    model, ours, ids = models()
+    forward = in_one_graph((layer := ours.model.layers[0]).forward)
+    layer.forward = lambda x, **y: checkpoint(partial(forward, **y), x, use_reentrant=is_reentrant)
+    for each in model, ours:
+        (output := each(ids, labels=ids)).loss.backward()
+    assert_close(ours.model.embed_tokens.weight.grad, model.model.embed_tokens.weight.grad)
+    assert_close(output[CACHE].layers[0].keys, model(ids)[CACHE].layers[0].keys)
+
+
 def test_the_default_cache_does_not_undo_a_compiled_checkpoint():
     _, ours, ids = models()
     layer = ours.model.layers[0]

@@ -29,7 +29,7 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
     columns = torch.arange(140, device=device)
     in_an_entry, too_many = columns == 125, (columns >= 50) & (columns < 130)
     for hidden in [in_an_entry, too_many] if HEAVY in kinds else []:
-        with pytest.raises(ValueError, match="crop could reach, and may change no compressed"):
+        with pytest.raises(ValueError, match=r"crop could reach .* may change no compressed"):
             ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
     mask = (columns < columns.new_tensor(kept)[:, None]) | (columns >= 130)
     found = [
@@ -130,6 +130,23 @@ def test_gradients_reach_tokens_that_were_hidden_for_a_while():
             torch.testing.assert_close(ours.get_parameter(name).grad, x.grad, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("how", ["crop", "call"])
+def test_hidden_tokens_leave_the_graph_with_the_others(how):
+    model, ids = tiny_model(layer_types=[HEAVY]), documents([14])[0][None]
+    ours, columns = patched(model), torch.arange(14)[None]
+    given = {CACHE: ours(ids[:, :11])[CACHE]}
+    ours(ids[:, 11:12], columns[:, :12] != 10, **given).logits.sum().backward()
+    with torch.no_grad():
+        if how == "crop":
+            given[CACHE].crop(0)
+        else:
+            ours(ids[:, 12:13], columns[:, :13] != 10, **given)
+    start = given[CACHE].get_seq_length()
+    logits = ours(ids[:, start:], (columns < 11) | (columns >= start), **given).logits
+    logits.sum().backward()  # this would raise if it reached the graph that has been freed
+    assert_close(logits, model(torch.cat([ids[:, :11], ids[:, start:]], dim=1)).logits[:, 11:])
+
+
 def changed_mask(rng, mask, columns, ratio):
     """Whether it changes an entry and whether it shows a token, and the mask."""
     marked, row = mask.clone(), rng.randrange(len(mask))
@@ -153,7 +170,7 @@ def test_any_mask_that_changes_no_entry_is_followed(device, kind, how):
         step = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     with torch.no_grad():
         given = {CACHE: ours(ids[:, :start])[CACHE]}
-    mask, positions = torch.ones_like(ids, dtype=torch.bool), torch.arange(250).repeat(2, 1)
+    mask, positions = torch.ones_like(ids, dtype=torch.bool), torch.ones_like(ids).cumsum(1) - 1
     tried = collections.Counter()
     for _ in range(40):
         stop = start + (1 if how == "one graph" else rng.randint(1, 2))
@@ -166,12 +183,37 @@ def test_any_mask_that_changes_no_entry_is_followed(device, kind, how):
                     step(ids[:, start:stop], marked[:, :stop], **given)
                 continue
             logits = step(ids[:, start:stop], marked[:, :stop], **given)
-        positions[:, start:stop] = marked.cumsum(1)[:, start:stop] - 1
         for row, is_token in enumerate(marked[:, :stop]):
-            text, places = (x.to(device)[row, :stop][is_token][None] for x in (ids, positions))
-            expected = model(text, torch.ones_like(text), places, use_cache=False).logits
-            assert_close(logits[row], expected[0, start - stop :])
+            last = positions[row, :start][is_token[:start]][-1]
+            positions[row, start:stop] = last + 1 + torch.arange(stop - start, device=device)
+            # transformers 5.17 takes a position for the count, and would show it later entries.
+            for end in range(start + 1, stop + 1):
+                text, places = (x[row, :end][is_token[:end]][None] for x in (ids, positions))
+                expected = model(text, torch.ones_like(text), places, use_cache=False).logits
+                assert_close(logits[row, end - start - 1], expected[0, -1])
         mask, start = marked, stop
         if how == "mixed":
             given = pickle.loads(pickle.dumps(given))
     assert {(True, False), (False, False), (False, True)} <= {*tried}
+
+
+@pytest.mark.parametrize("kind", [HEAVY, SLIDING])
+@torch.no_grad()
+def test_padding_that_moves_to_the_left_does_not_show_rejected_drafts(kind):
+    model, ids = tiny_model(layer_types=[kind]), documents([7])[0][None]
+    ours, mask = patched(model), torch.tensor([[1, 1, 1, 0, 0, 1, 1]])
+    given = {CACHE: ours(ids[:, :5])[CACHE]}
+    ours(ids[:, 5:6], mask[:, :6], **given)
+    logits = ours(ids[:, 6:], mask.sort().values, **given).logits
+    assert_close(logits, model(ids[mask == 1][None]).logits[:, -1:])
+
+
+@torch.no_grad()
+def test_sliding_layers_show_what_was_hidden_when_an_unpatched_models_cache_was_converted():
+    model, ids = tiny_model(layer_types=[SLIDING] * 2), documents([12])[0][None]
+    ours, columns = patched(model), torch.arange(12)[None]
+    given = {CACHE: model(ids[:, :10])[CACHE]}
+    for stop, mask in (11, (columns < 8) | (columns > 9)), (12, columns != 10):
+        position = mask[:, :stop].sum(1, keepdim=True) - 1
+        logits = ours(ids[:, stop - 1 : stop], mask[:, :stop], position, **given).logits
+        assert_close(logits, model(ids[mask & (columns < stop)][None]).logits[:, -1:])
