@@ -20,7 +20,14 @@ from c128_inductor._compat import (
     is_transformed,
     version_of,
 )
-from c128_inductor.hf._cache_state import CacheState, Pending, Reused, everywhere, power_of_two
+from c128_inductor.hf._cache_state import (
+    CacheState,
+    Pending,
+    Reused,
+    everywhere,
+    on_cpu,
+    power_of_two,
+)
 from c128_inductor.hf._conversion import Conversion
 from c128_inductor.hf._hidden import remarked
 from c128_inductor.hf._page_copy import copy_of_pages
@@ -59,7 +66,7 @@ class PagedCacheLayer(CacheState):
         self.follows_positions = self.only_slides
         self.counts_padding = self.only_slides and everywhere(is_token) ^ True
         if self.only_slides:  # the padding has keys too, so the mask can hide it like any token
-            is_token = torch.ones_like(is_token)
+            is_token = on_cpu(torch.ones_like(is_token))
         conversion = Conversion(layers, is_token)
         self.tensors, self.is_token = conversion.run(attentions), is_token
         # Only a layer that records, or one without a window, has more keys than its window needs.
@@ -262,8 +269,9 @@ def _version(mask: Any) -> int:
 def _marks(layout: TokenLayout, past: int) -> Tensor:
     """`[B, past + T]` on the CPU: false where the call's mask has padding."""
     if layout.mask is None:
-        return torch.ones(layout.rows, past + layout.columns, dtype=torch.bool, device="cpu")
-    return layout.mask.ne(0).cpu()
+        size = layout.rows, past + layout.columns
+        return on_cpu(torch.ones(size, dtype=torch.bool, device="cpu"))
+    return on_cpu(layout.mask.ne(0))
 
 
 def _are_equal(x: Any, y: Any) -> bool:

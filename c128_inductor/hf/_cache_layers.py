@@ -14,6 +14,10 @@ HOLDS_NOTHING = (
 class ReadOnlyLayer(DynamicLayer):
     """Shows a model layer's window as transformers' `keys` and `values`, which are copies."""
 
+    def __init__(self) -> None:
+        """The base class sets `keys` too, and torch 2.11's Dynamo would read that value back."""
+        self.is_initialized = False
+
     def _window(self) -> Tensor | None:
         raise NotImplementedError
 

@@ -35,6 +35,7 @@ from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._tensor_step import TensorStep
 
 _NO_TOKENS = torch.ones(0, 0, dtype=torch.bool, device="cpu")
+_TRUE = torch.ones(1, dtype=torch.bool, device="cpu")
 _SETTLING = threading.Lock()
 
 
@@ -264,7 +265,7 @@ class CacheState(ReadOnlyLayer):
         plan, step = pending.plan, pending.plan.cache
         if plan.has_run:
             tensors = step.result() if isinstance(step, TensorStep) else None
-            is_token, has_documents = pending.is_token.cpu(), pending.has_documents
+            is_token, has_documents = on_cpu(pending.is_token), pending.has_documents
             if has_documents is not None:
                 self._choose_positions(is_token)
                 if forbids_graph_breaks():
@@ -322,6 +323,11 @@ class CacheState(ReadOnlyLayer):
             max_tokens=rows * power_of_two(max(columns, self.max_columns, 4096)),
             max_rollback=self.reach,
         )
+
+
+def on_cpu(marks: Tensor) -> Tensor:
+    """In a graph they also read a tensor, as Inductor cannot move a sum of constants to a GPU."""
+    return marks.cpu() & _TRUE if forbids_graph_breaks() else marks.cpu()
 
 
 def everywhere(x: Tensor) -> bool | Tensor:

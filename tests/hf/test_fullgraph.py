@@ -155,6 +155,18 @@ def test_a_graph_crops_selects_and_reads_a_cache(device):
     assert_close(logits, model(ids[rows // 2]).logits[:, 20:])
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@torch.no_grad()
+def test_a_graph_continues_and_reads_the_cache_that_it_has_made(device, backend):
+    model, ours, ids = models(device, [SLIDING])
+
+    def run(side):
+        cache = side(ids[:, :40])[CACHE]
+        return logits_of(side)(cache, ids[:, 40:]), cache.layers[0].keys
+
+    assert_close(in_one_graph(run, backend=backend)(ours), run(model))
+
+
 @torch.no_grad()
 def test_a_graph_resets_a_cache():
     model, ours, ids = models()
