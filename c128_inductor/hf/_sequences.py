@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from c128_inductor._batch.batch import Batch, NamedBatch
-from c128_inductor._cache.tensors import last_places
 from c128_inductor._checks import check_offsets, check_shape
 from c128_inductor._compat import anywhere, as_text, expect_true, fail, is_eager, is_traced
 from c128_inductor.kernels.common.table import require
@@ -87,7 +86,8 @@ class TokenLayout:
         if order is not None:
             return is_token.sum(1).cumsum(0)
         firsts = torch.arange(self.rows, device=self.device) * self.columns
-        return firsts + last_places(is_token, 1).squeeze(1) + 1
+        # Not `last_places`: on a GPU, Inductor cannot search the sums of a mask that is constant.
+        return firsts + (torch.arange(1, self.columns + 1, device=self.device) * is_token).amax(1)
 
     def is_token(self) -> Tensor:
         """`[B, T]`: true for a token, and false for padding."""
