@@ -141,8 +141,8 @@ class LayerCache(nn.Module, Memory):
         positions, pool = positions.to(self.window.device), self.window
         starts = pages.PAGE_ROWS + self._ring * torch.arange(len(positions), device=pool.device)
         rows = (starts[:, None] + positions % self._ring).flatten()
-        dtype = pool.dtype if pool.is_floating_point() else torch.bfloat16
-        keys = pages.read(pool, rows, self._channels, dtype).unflatten(0, positions.shape)
+        keys = pages.read(pool, rows, self._channels, read_dtype(pool))
+        keys = keys.unflatten(0, positions.shape)
         return keys.where(positions[..., None] >= 0, 0)
 
     def _resizable(self) -> Memory:
@@ -219,6 +219,11 @@ class LayerCache(nn.Module, Memory):
             pages.write(new, pages.PAGE_ROWS + target, keys)
         else:
             new.flatten(0, 1)[target] = old.flatten(0, 1)[source]
+
+
+def read_dtype(pool: Tensor) -> torch.dtype:
+    """That of a copy of a pool's rows. FP8 pages are held as bytes."""
+    return pool.dtype if pool.is_floating_point() else torch.bfloat16
 
 
 def counts_of(lengths: list[int]) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from c128_inductor._cache.layer import read_dtype
 from c128_inductor._cache.model import Cache
 from c128_inductor._cache.progress import check_count, to_device
 from c128_inductor._compat import anywhere, forbids_graph_breaks, outside_transforms
@@ -130,7 +131,7 @@ def read_pages(
         if name == "groups":
             values = pool.flatten(0, 1)[places]
         else:
-            values = pages.read(pool, places, memory._channels, _read_dtype(pool))
+            values = pages.read(pool, places, memory._channels, read_dtype(pool))
         layers[number][label] = values.unflatten(0, (rows, width))
     ends = torch.tensor([lengths, [x.min_length for x in sequences]], device="cpu")
     return TensorCache(layers, *to_device(ends, layers[0]["window"].device))
@@ -160,12 +161,8 @@ def formats_of(cache: Cache) -> list[dict[str, tuple[torch.dtype, torch.device]]
     """Those of the tensors that `read_pages` makes."""
     layers: list[dict[str, Any]] = [{} for _ in cache.layers]
     for number, label, _, _, pool in _pools(cache):
-        layers[number][label] = _read_dtype(pool), pool.device
+        layers[number][label] = read_dtype(pool), pool.device
     return layers
-
-
-def _read_dtype(pool: Tensor) -> torch.dtype:
-    return pool.dtype if pool.is_floating_point() else torch.bfloat16
 
 
 def _pools(cache: Cache) -> Iterator[tuple[int, str, Any, str, Tensor]]:
