@@ -256,6 +256,8 @@ class PagedCacheLayer(CacheState):
     def _extend_reach(self, columns: int, droppable: int) -> None:
         if self.only_slides:  # transformers can then crop whatever it still has the keys for
             droppable = columns if self.keeps_all else droppable + self.window
+        else:  # and it can hide any of the latest tokens until it drops a key
+            droppable = max(droppable, self.window)
         # Each new size copies the pages' rings. Tensors are copied at every step in any case.
         is_traced = torch.compiler.is_compiling()
         self.reach = max(self.reach, droppable if is_traced else power_of_two(droppable))

@@ -23,8 +23,8 @@ in_one_graph = partial(torch.compile, backend="aot_eager", fullgraph=True)
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
-def models(device="cpu", kinds=(SPARSE,)):
-    model = tiny_model(device, kinds, index_topk=64)
+def models(device="cpu", kinds=(SPARSE,), **fields):
+    model = tiny_model(device, kinds, index_topk=64, **fields)
     return model, patched(model), torch.stack(documents([70] * 2, device))
 
 
@@ -186,7 +186,7 @@ def test_a_graph_resets_a_cache():
 )
 @torch.no_grad()
 def test_a_refusal_names_its_cause_and_leaves_the_cache(device, fault, cause):
-    model, ours, ids = models(device)
+    model, ours, ids = models(device, sliding_window=16)
     columns, step = torch.arange(70, device=device).expand(2, -1), logits_of(ours)
     cache = ours(ids[:, :60], columns[:, :60] > 0)[CACHE]
     calls = {

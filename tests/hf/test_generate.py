@@ -60,7 +60,7 @@ def test_drafts_that_are_rejected_leave_no_trace(draft):
     options = {"prompt_lookup_num_tokens": draft, "return_dict_in_generate": True}
     output = patched(model).generate(text[None], max_new_tokens=45, **options)
     ours = output.sequences
-    assert output[CACHE].layers[0].reach <= 64  # no ring has grown to hold the prompt
+    assert output[CACHE].layers[0].reach == 128  # no ring has grown to hold the prompt
     assert_same_bits(ours[:, len(text) :], uncached(model, [text], max_new_tokens=45))
 
 
@@ -112,8 +112,8 @@ def test_a_returned_cache_can_be_copied_widened_cropped_and_grown():
     ours = patched(model)
     expected, cache = ours(ids, use_cache=False).logits, ours(ids[:, :130])[CACHE]
     cache = copy.deepcopy(cache)
-    with pytest.raises(ValueError, match=r"cropped to 32 tokens under.*dropping 33"):
-        cache.crop(-33)
+    with pytest.raises(ValueError, match=r"cropped to 128 tokens under.*dropping 129"):
+        cache.crop(-129)
     cache.crop(-4)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([3, 0, 2]))
@@ -224,7 +224,7 @@ def test_a_call_that_fails_is_as_if_it_had_not_been_made(where, cached):
             ours(torch.full((1, 100), VOCABULARY), past_key_values=cache)
     else:
         with failing(ours.get_submodule(where)):
-            ours(ids[:, : 32 if cached else 100], past_key_values=cache)
+            ours(ids[:, :128], past_key_values=cache)
     assert cache.get_seq_length() == cached
     logits = ours(ids[:, cached:], past_key_values=cache).logits
     assert_close(logits, model(ids).logits[:, cached:])

@@ -27,7 +27,7 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
     ours, ids, kept = patched(model), torch.stack(documents([140] * 3, device)), [130, 0, 121]
     cache = ours(ids[:, :130])[CACHE]
     columns = torch.arange(140, device=device)
-    in_an_entry, too_many = columns == 125, (columns >= 50) & (columns < 130)
+    in_an_entry, too_many = columns == 125, (columns >= 1) & (columns < 130)
     for hidden in [in_an_entry, too_many] if HEAVY in kinds else []:
         with pytest.raises(ValueError, match=r"crop could reach .* may change no compressed"):
             ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
@@ -41,6 +41,23 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
         for text, is_token in zip(ids, mask, strict=True)
     ]
     assert_close(torch.cat(found, dim=1), torch.stack(expected))
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("kept", [1, 42])
+def test_a_mask_may_hide_any_latest_tokens_of_a_sequence_within_the_window(
+    device, has_gradients, kept
+):
+    model = tiny_model(device, layer_types=[HEAVY, SPARSE], index_topk=64)
+    ours, ids = patched(model), documents([140], device)[0][None]
+    columns = torch.arange(140, device=device)[None]
+    mask = (columns < kept) | (columns >= 127)
+    with torch.set_grad_enabled(has_gradients):
+        given = {CACHE: ours(ids[:, :127])[CACHE]}
+        found = [
+            ours(ids[:, a:b], mask[:, :b], **given).logits for a, b in [(127, 128), (128, 140)]
+        ]
+    assert_close(torch.cat(found, dim=1), model(ids[mask][None]).logits[:, kept:])
 
 
 @torch.no_grad()
