@@ -187,7 +187,7 @@ class LayerCache(nn.Module, Memory):
         for name, old in self._pools().items():
             grown[name] = old.new_zeros(sizes[name], *old.shape[1:])
             at_fixed_address(expect_same_columns(grown[name]))  # for `_resizable`
-            if name == "entries" or not len(old) or self._sizes[1] == rings.rollback:
+            if name == "entries" or not allocator.sequences or self._sizes[1] == rings.rollback:
                 grown[name][: len(old)] = old
             else:
                 self._copy_rings(name, grown[name], allocator, rings)
