@@ -16,7 +16,10 @@ class ReadOnlyLayer(DynamicLayer):
 
     def __init__(self) -> None:
         """The base class sets `keys` too, and torch 2.11's Dynamo would read that value back."""
-        self.is_initialized = False
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.get_seq_length() > 0
 
     def _window(self) -> Tensor | None:
         raise NotImplementedError
@@ -31,7 +34,15 @@ class ReadOnlyLayer(DynamicLayer):
     keys = values = property(lambda self: self._window(), _refuse_keys)
 
     def update(self, *_: Any, **__: Any) -> Any:
-        raise ValueError("this cache was filled by a patched model, and serves only patched ones")
+        raise ValueError(
+            "this cache has been given to a patched model, and serves only patched ones: make a "
+            "new one"
+        )
+
+    def _do_nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    offload = prefetch = lazy_initialization = _do_nothing
 
 
 class LaterCacheLayer(ReadOnlyLayer):
@@ -47,10 +58,8 @@ class LaterCacheLayer(ReadOnlyLayer):
     def _window(self) -> Tensor | None:
         return self.first._window(self.number)
 
-    def _leave_to_first(self, *_: Any, **__: Any) -> None:
-        pass
-
-    reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _leave_to_first
+    reset = crop = reorder_cache = ReadOnlyLayer._do_nothing
+    batch_select_indices = batch_repeat_interleave = ReadOnlyLayer._do_nothing
 
 
 class UnfilledCacheLayer(DynamicLayer):

@@ -212,9 +212,10 @@ class CacheState(ReadOnlyLayer):
         except ValueError as error:
             raise ValueError(
                 f"a patched model's cache can be cropped to {self.reach} tokens under the most "
-                "that it has held, but into an unpatched model's tokens only if it recorded them "
-                f"for the present rows, and dropping {count} goes further: call "
-                "activate_past_recording before the calls that you may crop"
+                f"that it has held, even in a call that failed, and dropping {count} goes further: "
+                "call activate_past_recording before the calls that you may crop. If an unpatched "
+                "model began the cache, its tokens can go only if it recorded them for the present "
+                "rows"
             ) from error
         self.droppable = 0
 

@@ -148,21 +148,24 @@ def _find_places(
         is_common = differs.cumsum(1) == 0
         common = (is_token & is_common).sum(1)
         lacks = (is_marked & ~is_common & ~is_known).any(1) | (common > 0) & (common < least)
-        for ratio in ratios:
-            lacks = lacks | (lengths // ratio > common // ratio)
+        changed = [ratio for ratio in ratios if anywhere(lengths // ratio > common // ratio)]
         new_least = least.minimum(common).maximum(lengths - reach)
     else:
         first = (is_marked.cumsum(1) * (is_marked & ~is_known)).amax(1).maximum(lengths - size)
         new_least = (first + window - 1).where(first > 0, 0)
-        lacks = new_least > lengths
+        lacks, changed = new_least > lengths, []
 
-    if anywhere(lacks):
+    if anywhere(lacks) or changed:
         held, marked, differs = map(of_all_samples, (counts[:, -1], lengths, differs))
-        rule = "may change no compressed entry" if ratios else "needs a whole window of such keys"
+        rule = "may hide and show only tokens that crop could reach and that were no padding"
+        if changed:
+            rule = f"may change no compressed entry, and each {min(changed)} tokens make one"
+        elif not ratios:
+            rule += ", and needs a whole window of such keys"
         raise ValueError(
             f"attention_mask must mark the {held.tolist()} tokens that the cache holds, got "
-            f"{marked.tolist()} and a first difference at {differs.nonzero()[0].tolist()}: it may "
-            f"hide and show only tokens that crop could reach and that were no padding, and {rule}"
+            f"{marked.tolist()} and a first difference at {differs.nonzero()[0].tolist()}: it "
+            + rule
         )
 
     columns = last_places(is_known & ~is_marked, size)

@@ -128,7 +128,7 @@ def test_a_cache_that_lacks_some_state_is_refused_and_left_as_it_was():
     assert_close(model(ids[:, 140:], **{CACHE: copy.deepcopy(cache)}).logits, expected)
 
     (ours := patched(model))(ids[:, 140:], **{CACHE: cache})
-    with pytest.raises(ValueError, match="an unpatched model's tokens only if"):
+    with pytest.raises(ValueError, match="its tokens can go only if it recorded"):
         cache.crop(-11)
     cache.crop(-10)
     assert_close(ours(ids[:, 140:], **{CACHE: cache}).logits, expected)

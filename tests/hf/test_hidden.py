@@ -28,8 +28,9 @@ def test_a_mask_may_hide_the_latest_tokens_of_each_row(device, kinds):
     cache = ours(ids[:, :130])[CACHE]
     columns = torch.arange(140, device=device)
     in_an_entry, too_many = columns == 125, (columns >= 1) & (columns < 130)
-    for hidden in [in_an_entry, too_many] if HEAVY in kinds else []:
-        with pytest.raises(ValueError, match=r"crop could reach .* may change no compressed"):
+    causes = {"may change no compressed entry": in_an_entry, "crop could reach": too_many}
+    for cause, hidden in causes.items() if HEAVY in kinds else []:
+        with pytest.raises(ValueError, match=cause):
             ours(ids[:, 130:], (~hidden).expand(3, -1), **{CACHE: cache})
     mask = (columns < columns.new_tensor(kept)[:, None]) | (columns >= 130)
     found = [
