@@ -41,6 +41,7 @@ from c128_inductor.hf._cache_setup import (
 from c128_inductor.hf._indexer import Losses, with_losses
 from c128_inductor.hf._plan import ForwardBatch
 from c128_inductor.hf._positions import (
+    check_not_repeated,
     check_step,
     check_whole,
     located_step,
@@ -164,6 +165,8 @@ def prepare_inputs(inner: Callable[..., Any], body: Any, *args: Any, **kwargs: A
     if forbids_graph_breaks():
         return inputs
     is_first = kwargs.get("is_first_iteration")
+    if is_first and is_recording(cache) and kwargs.get("next_sequence_length", 0) is None:
+        check_not_repeated(cache, inputs)
     # A wrapper such as PEFT's may still change the inputs. If they stay wrong, `forward` raises.
     with contextlib.suppress(ValueError):
         if is_first and paged_layer_of(cache, body, inputs).record_past:

@@ -70,6 +70,19 @@ def check_whole(body: Any, arguments: dict[str, Any]) -> None:
             _warn_of_count(body)
 
 
+def check_not_repeated(cache: Any, inputs: dict[str, Any]) -> None:
+    """With drafts, the first step of `generate` is given all its input, whatever is cached."""
+    given, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if given is None or (mask is not None and mask.shape[-1] > given.shape[-1]):
+        return
+    if (held := cache.get_seq_length()) and not anywhere(given[:, 0] != 0):
+        raise ValueError(
+            f"with drafts, transformers' generate would add the {held} cached tokens a second "
+            "time: pass an empty cache or, if there is no padding, only the new tokens with the "
+            "whole attention_mask"
+        )
+
+
 def warn_of_jumps(body: Any, layout: TokenLayout) -> None:
     if (
         not is_traced(layout.positions)

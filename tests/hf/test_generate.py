@@ -65,6 +65,31 @@ def test_drafts_that_are_rejected_leave_no_trace(draft):
 
 
 @torch.no_grad()
+def test_drafts_continue_a_cache_without_adding_its_tokens_again():
+    model, ids = tiny_model(), documents([12])[0].repeat(5)[None]
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this release of transformers allows the model no drafts")
+    ours, options = patched(model), {"prompt_lookup_num_tokens": 5, "max_new_tokens": 8}
+    options |= {CACHE: ours(ids[:, :30])[CACHE], "attention_mask": torch.ones_like(ids)}
+    with pytest.raises(ValueError, match="would add the 30 cached tokens a second time"):
+        ours.generate(ids, **options)
+    tokens = ours.generate(ids[:, 30:], **options)
+    assert_same_bits(tokens[:, 30:], uncached(model, [ids[0]], max_new_tokens=8))
+
+
+@torch.no_grad()
+def test_a_cache_is_initialized_while_it_holds_tokens():
+    model, ids = tiny_model(), documents([9])[0][None]
+    cache = patched(model)(ids)[CACHE]
+    cache.layers[0].offload()
+    assert cache.is_initialized and cache.get_seq_length() == 9
+    cache.reset()
+    assert not cache.is_initialized
+    with pytest.raises(ValueError, match="serves only patched ones: make a new one"):
+        model(ids, **{CACHE: cache})
+
+
+@torch.no_grad()
 def test_prepared_inputs_may_be_edited_in_place_and_given_again_after_a_failure():
     model, ids = tiny_model(), documents([24])[0][None]
     ours, mask = patched(model), torch.ones_like(ids)
@@ -228,6 +253,19 @@ def test_a_call_that_fails_is_as_if_it_had_not_been_made(where, cached):
     assert cache.get_seq_length() == cached
     logits = ours(ids[:, cached:], past_key_values=cache).logits
     assert_close(logits, model(ids).logits[:, cached:])
+
+
+@torch.no_grad()
+def test_a_failed_calls_tokens_count_against_the_reach_of_crop():
+    model, ids = tiny_model(), documents([300])[0][None]
+    ours = patched(model)
+    cache = ours(ids[:, :200])[CACHE]
+    with failing(ours.lm_head):
+        ours(ids[:, :100], past_key_values=cache)
+    with pytest.raises(ValueError, match="even in a call that failed, and dropping 29"):
+        cache.crop(-29)
+    cache.crop(-28)
+    assert_close(ours(ids[:, 172:], past_key_values=cache).logits, model(ids).logits[:, 172:])
 
 
 @torch.no_grad()
